@@ -1,0 +1,1 @@
+"""Loading trained networks, and one view of any of them."""

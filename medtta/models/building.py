@@ -1,0 +1,88 @@
+"""Building a network from the name of its class and its arguments."""
+
+import hashlib
+import importlib
+import inspect
+import pkgutil
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from medtta.errors import InputError
+from medtta.models.spec import ModelSpec
+
+
+def build_network(spec: ModelSpec, *, pretrained_encoder: bool = False) -> nn.Module:
+    """An untrained network. Unless asked, smp does not fetch its encoder's weights."""
+    with beside_class_file(spec):
+        constructor = _constructor(spec)
+        arguments = dict(spec.args)
+        if (
+            not pretrained_encoder
+            and "encoder_weights" in inspect.signature(constructor).parameters
+        ):
+            arguments["encoder_weights"] = None
+        try:
+            network = constructor(**arguments)
+        except Exception as error:
+            raise InputError(
+                f"{spec.path}: {spec.class_name} cannot be built from its arguments "
+                f"({type(error).__name__}: {error}). Check `args` under `model`."
+            ) from error
+    if not isinstance(network, nn.Module):
+        raise InputError(
+            f"{spec.class_name}: gave a {type(network).__name__}, not a torch.nn.Module. "
+            "Name the network's class under `model`."
+        )
+    return network
+
+
+@contextmanager
+def beside_class_file(spec: ModelSpec) -> Iterator[None]:
+    """Let the user's file import its neighbours, as it could when it ran as a script."""
+    folders = [str(spec.class_file.resolve().parent)] if spec.class_file else []
+    sys.path[:0] = folders
+    try:
+        yield
+    finally:
+        for folder in folders:
+            sys.path.remove(folder)
+
+
+def _constructor(spec: ModelSpec) -> Callable[..., Any]:
+    name = str(spec.class_name)
+    if spec.class_file and not spec.class_file.is_file():
+        raise InputError(f"{spec.class_file}: no such file. Check `class` under `model`.")
+    try:
+        if spec.class_file:
+            found = getattr(_import_file(spec.class_file), name.rpartition(":")[2])
+        else:
+            found = pkgutil.resolve_name(name)
+    except Exception as error:
+        raise InputError(
+            f"`class: {name}` cannot be imported ({type(error).__name__}: {error}). Write it in "
+            "full, as monai.networks.nets.UNet, or as networks.py:MyNet for a file of your own."
+        ) from error
+    is_network = isinstance(found, type) and issubclass(found, nn.Module)
+    # Calling any installed function with a config's arguments would be running its code.
+    if is_network or (callable(found) and (spec.class_file or spec.trust)):
+        return found
+    raise InputError(
+        f"`class: {name}` is not a torch.nn.Module class. If it is a function that builds the "
+        "network, set `trust: true` under `model`."
+    )
+
+
+def _import_file(file: Path) -> ModuleType:
+    """Import it from a private package, so that relative imports work and names never clash."""
+    folder = file.resolve().parent
+    name = f"_medtta_user_{hashlib.sha256(bytes(folder)).hexdigest()[:12]}"
+    package = sys.modules.setdefault(name, ModuleType(name))
+    package.__path__ = [str(folder)]
+    importlib.invalidate_caches()
+    return importlib.import_module(f"{name}.{file.stem}")
