@@ -1,0 +1,134 @@
+"""The tables that people read, made from a summary."""
+
+import pandas as pd
+
+from medtta.evaluation.display import Table
+from medtta.evaluation.metrics import EMPTY_RULE, FRACTIONS, HD95_DEFINITION, METRICS
+from medtta.evaluation.statistics import MIN_PATIENTS
+from medtta.evaluation.summary import ALL, BASELINE, MARGIN
+
+GAP = "-"
+HARM_RULE = (
+    f"A case is helped or harmed when its Dice is more than {100 * MARGIN:g} points above or "
+    f"below that of `{BASELINE}`, the unadapted model."
+)
+STATISTICS_RULE = (
+    f"Each patient counts once, with the mean of their cases. The change from `{BASELINE}` has a "
+    "95% bootstrap interval; p is Wilcoxon's signed-rank test with Holm's correction over methods "
+    f"and sites (over methods alone for all sites together). Both need {MIN_PATIENTS} patients."
+)
+
+
+def figure(value: float, metric: str = "dice", sign: str = "") -> str:
+    """A metric's value as tables show it: fractions in per cent."""
+    if pd.isna(value):
+        return GAP
+    return f"{100 * value:{sign}z.1f}" if metric in FRACTIONS else f"{value:{sign}z.2f}"
+
+
+def heading(metric: str) -> str:
+    return METRICS[metric] + (" (%)" if metric in FRACTIONS else "")
+
+
+def p_value(p: float) -> str:
+    return "<0.001" if p < 0.001 else f"{p:.3f}"
+
+
+def dice_table(summary: pd.DataFrame) -> Table:
+    """Dice per site and method, with the unadapted model first."""
+    overall = summary[summary["class"] == ALL]
+    sizes = overall.groupby("site", sort=False)["cases"].max()
+    sites = sorted(sizes.index, key=lambda site: site == ALL)
+    rows = []
+    for method, results in overall.groupby("method", sort=False):
+        by_site = results.set_index("site").reindex(sites)
+        dice = [
+            figure(row.dice) + ("*" if row.cases < sizes[row.Index] else "")
+            for row in by_site.itertuples()
+        ]
+        rows.append([method, *dice, *map(_count, by_site.loc[ALL, ["helped", "harmed"]])])
+    notes = [HARM_RULE]
+    if (overall["cases"] < overall["site"].map(sizes)).any():
+        notes.append("* Some cases have no score from this method, so this mean is over fewer.")
+    columns = [f"{_site(site)} ({sizes[site]})" for site in sites]
+    title = "Dice (%), mean over classes and then over cases (number of cases in brackets)"
+    return Table(title, ["method", *columns, "helped", "harmed"], rows, notes)
+
+
+def metrics_table(summary: pd.DataFrame) -> Table:
+    """Every metric's mean per method and class, with the empty masks counted beside them."""
+    pooled = _without_repeats(summary[summary["site"] == ALL], ["class"])
+    metrics = [metric for metric in METRICS if metric in pooled]
+    names = ["method", "class"] if pooled["method"].nunique() > 1 else ["class"]
+    rows = [
+        [
+            *_names(row, names),
+            *(figure(row[metric], metric) for metric in metrics),
+            *(_count(row[column]) for column in ("cases", "missed", "spurious")),
+        ]
+        for _, row in pooled.iterrows()
+    ]
+    header = [*names, *map(heading, metrics), "cases", "missed", "spurious"]
+    notes = [HD95_DEFINITION, "Volume error is predicted minus reference.", EMPTY_RULE]
+    if pooled[metrics].isna().any(axis=None):
+        notes.append("Only some cases have a spacing, so distances and volumes have no mean here.")
+    return Table("Means over cases", header, rows, notes, labels=len(names))
+
+
+def statistics_table(summary: pd.DataFrame) -> Table:
+    """The summary's statistics per method, site and class."""
+    metric = summary["metric"].iloc[0]
+    shown = _without_repeats(summary, ["site", "class"])
+    names = ["method", "site", "class"]
+    columns = {
+        "patients": shown["patients"].map(_count),
+        "mean ± SD": [
+            figure(mean, metric) + ("" if pd.isna(sd) else f" ± {figure(sd, metric)}")
+            for mean, sd in zip(shown["patient_mean"], shown["patient_sd"], strict=True)
+        ],
+        "median": [figure(median, metric) for median in shown["patient_median"]],
+        "change [95% CI]": [change(row, metric) for _, row in shown.iterrows()],
+        "p": [_verdict(row) for _, row in shown.iterrows()],
+        "helped": [_count(count) for count in shown["helped"]],
+        "harmed": [_count(count) for count in shown["harmed"]],
+        "worst Dice loss": shown["worst_loss"].map(figure),
+    }
+    if shown["seed_sd"].notna().any():
+        columns["SD over seeds"] = [figure(sd, metric) for sd in shown["seed_sd"]]
+    rows = [
+        [*_names(row, names), *cells]
+        for (_, row), *cells in zip(shown.iterrows(), *columns.values(), strict=True)
+    ]
+    notes = [STATISTICS_RULE, HARM_RULE, *[HD95_DEFINITION] * metric.startswith("hd95"), EMPTY_RULE]
+    return Table(f"{heading(metric)} per patient", [*names, *columns], rows, notes, len(names))
+
+
+def change(row: pd.Series, metric: str = "dice") -> str:
+    """A summary row's paired difference, with its interval where it has one."""
+    mean, low, high = (figure(row[key], metric, "+") for key in ("difference", "ci_low", "ci_high"))
+    return mean if pd.isna(row["ci_low"]) else f"{mean} [{low}, {high}]"
+
+
+def _verdict(row: pd.Series) -> str:
+    return (row["note"] or GAP) if pd.isna(row["p_holm"]) else p_value(row["p_holm"])
+
+
+def _without_repeats(summary: pd.DataFrame, columns: list[str]) -> pd.DataFrame:
+    """Leave out the pooled rows of a column with one name, which they would only repeat."""
+    for column in columns:
+        if summary[column].nunique() == 2:
+            summary = summary[summary[column] != ALL]
+    return summary
+
+
+def _names(row: pd.Series, columns: list[str]) -> list[str]:
+    pooled = {"site": _site(ALL), "class": "mean of classes"}
+    return [pooled[column] if row[column] == ALL else row[column] for column in columns]
+
+
+def _site(site: str) -> str:
+    return "all sites" if site == ALL else site
+
+
+def _count(count: float) -> str:
+    return GAP if pd.isna(count) else str(int(count))

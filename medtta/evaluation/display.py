@@ -1,0 +1,103 @@
+"""A table of formatted text, as it appears in a terminal, Markdown, LaTeX or CSV."""
+
+import re
+import textwrap
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from medtta.atomic import written_whole
+from medtta.errors import InputError
+from medtta.evaluation.tables import write_table
+
+_TEXT_WIDTH = 100
+_LATEX_COMMANDS = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "±": r"$\pm$",
+    # These would be read as arguments of the line break that ends the row before.
+    "[": "{[}",
+    "*": "{*}",
+}
+_LATEX = str.maketrans(_LATEX_COMMANDS | {sign: "\\" + sign for sign in "&%$#_{}"})
+_MARKDOWN_SIGNS = re.compile(r"[\\`*_\[\]<>|&~$]")
+
+
+@dataclass(frozen=True)
+class Table:
+    """Cells of text. The first `labels` columns hold names, and the rest figures."""
+
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    notes: Sequence[str] = ()
+    labels: int = 1
+
+    def __str__(self) -> str:
+        lines = self._cells(_one_line)
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        signs = self._alignments("<", ">")
+        columns = "  ".join(f"{{:{s}{width}}}" for s, width in zip(signs, widths, strict=True))
+        body = [columns.format(*line).rstrip() for line in lines]
+        notes = [textwrap.fill(note, _TEXT_WIDTH) for note in self.notes]
+        return "\n".join([self.title, "", *body, "", *notes]).rstrip()
+
+    def markdown(self) -> str:
+        header, *rows = self._cells(_markdown)
+        lines = [header, self._alignments(":--", "--:"), *rows]
+        body = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+        return "\n\n".join([_markdown(self.title), body, *map(_markdown, self.notes)]) + "\n"
+
+    def latex(self) -> str:
+        """A `table` environment, which needs the booktabs package."""
+        header, *rows = (" & ".join(line) + r" \\" for line in self._cells(_latex))
+        caption = " ".join([f"{self.title}.", *self.notes])
+        lines = [
+            r"\begin{table}",
+            rf"\caption{{{_latex(caption)}}}",
+            rf"\begin{{tabular}}{{{''.join(self._alignments('l', 'r'))}}}",
+            *[r"\toprule", header, r"\midrule", *rows, r"\bottomrule"],
+            r"\end{tabular}",
+            r"\end{table}",
+        ]
+        return "\n".join(lines) + "\n"
+
+    def _cells(self, escape: Callable[[str], str]) -> list[list[str]]:
+        return [[escape(cell) for cell in line] for line in (self.header, *self.rows)]
+
+    def _alignments(self, left: str, right: str) -> list[str]:
+        return [left] * self.labels + [right] * (len(self.header) - self.labels)
+
+
+def check_export_path(path: Path) -> None:
+    if path.suffix.lower() not in (".csv", ".md", ".tex"):
+        raise InputError(f"{path}: unknown kind of table. End the name in .csv, .md or .tex.")
+
+
+def export(numbers: pd.DataFrame, table: Table, path: Path) -> None:
+    """Write by the file's suffix: `numbers` in full as CSV, or `table` as Markdown or LaTeX."""
+    check_export_path(path)
+    if path.suffix.lower() == ".csv":
+        write_table(numbers, path)
+        return
+    with written_whole(path) as scratch:
+        text = table.markdown() if path.suffix.lower() == ".md" else table.latex()
+        scratch.write_text(text, encoding="utf-8")
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def _markdown(text: str) -> str:
+    return _MARKDOWN_SIGNS.sub(r"\\\g<0>", _one_line(text))
+
+
+def _latex(text: str) -> str:
+    return _one_line(text).translate(_LATEX)

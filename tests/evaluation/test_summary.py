@@ -1,0 +1,149 @@
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+from medtta.errors import InputError
+from medtta.evaluation.comparison import dice_table, metrics_table, statistics_table
+from medtta.evaluation.statistics import holm, paired_test
+from medtta.evaluation.summary import ALL, summarise
+
+
+def scores(method, dice, site="a", patients=None, structure="gland", **columns):
+    names = [f"case{number}" for number in range(len(dice))]
+    fixed = {"seed": 0, "round": 1, "detection": "present", "region": False} | columns
+    rows = {"method": method, "site": site, "case": names, "patient": patients or names}
+    return pd.DataFrame({**rows, "class": structure, "dice": dice, **fixed})
+
+
+def summary_of(*tables, metric="dice"):
+    return summarise(pd.concat(tables, ignore_index=True), metric)
+
+
+def row(summary, method, site=ALL, structure=ALL):
+    return summary.set_index(["method", "site", "class"]).loc[method, site, structure]
+
+
+def test_overall_dice_averages_classes_then_cases_and_leaves_regions_out():
+    summary = summary_of(
+        scores("source", [0.9, 0.7], structure="white"),
+        scores("source", [0.5, 0.3], structure="grey"),
+        scores("source", [1.0, 1.0], structure="cord", region=True),
+        scores("source", [0.2], site="b", structure="white"),
+        scores("source", [0.4], site="b", structure="grey"),
+    )
+    assert row(summary, "source").dice == pytest.approx((0.7 + 0.5 + 0.3) / 3)
+    assert row(summary, "source", "a").dice == pytest.approx(0.6)
+    assert row(summary, "source", "a", "cord").dice == 1
+
+
+def test_a_patient_with_several_scans_counts_once():
+    patients = ["p", "p", "p", "q"]
+    summary = summary_of(
+        scores("source", [0.5, 0.5, 0.5, 0.5], patients=patients),
+        scores("tsd", [0.8, 0.9, 1.0, 0.3], patients=patients),
+    )
+    tsd = row(summary, "tsd")
+    assert (tsd.cases, tsd.patients, tsd.helped, tsd.harmed) == (4, 2, 3, 1)
+    assert tsd.dice == pytest.approx(0.75)
+    assert (tsd.patient_mean, tsd.patient_median) == pytest.approx((0.6, 0.6))
+    assert tsd.patient_sd == pytest.approx(stats.tstd([0.9, 0.3]))
+    assert (tsd.difference, tsd.worst_loss) == pytest.approx((0.1, 0.2))
+    assert np.isnan(tsd.p) and np.isnan(tsd.ci_low)
+    assert tsd.note == "too few patients to test (2)"
+
+
+def test_equal_patient_names_at_two_sites_are_two_people():
+    summary = summary_of(scores("source", [0.5]), scores("source", [0.7], site="b"))
+    assert row(summary, "source").patients == 2
+
+
+def test_a_loss_of_exactly_two_points_is_no_harm():
+    summary = summary_of(scores("source", [0.8, 0.8]), scores("tsd", [0.78, 0.779]))
+    assert row(summary, "tsd").harmed == 1
+
+
+def test_seeds_are_averaged_and_only_the_last_round_counts():
+    summary = summary_of(
+        scores("source", [0.5, 0.5], round=2),
+        scores("tsd", [0.0, 0.0]),
+        scores("tsd", [0.5, 0.7], round=2),
+        scores("tsd", [0.7, 0.9], round=2, seed=1),
+    )
+    tsd = row(summary, "tsd")
+    assert (tsd.cases, tsd.dice, tsd.difference) == pytest.approx((2, 0.7, 0.2))
+    assert tsd.seed_sd == pytest.approx(stats.tstd([0.6, 0.8]))
+
+
+def test_statistics_agree_with_scipy():
+    rng = np.random.default_rng(1)
+    before = rng.uniform(0.4, 0.8, 19)
+    after = {"bn": before + rng.normal(0.01, 0.05, 19), "tsd": before + rng.normal(0.05, 0.05, 19)}
+    summary = summary_of(scores("source", before), *(scores(*item) for item in after.items()))
+    p = {method: stats.wilcoxon(dice, before).pvalue for method, dice in after.items()}
+    assert p["tsd"] < p["bn"]
+    assert row(summary, "tsd").p_holm == pytest.approx(2 * p["tsd"])
+    assert row(summary, "bn").p_holm == pytest.approx(max(p["bn"], 2 * p["tsd"]))
+    for method, dice in after.items():
+        result = row(summary, method)
+        interval = stats.bootstrap((dice - before,), np.mean, method="percentile", rng=rng)
+        assert result.p == pytest.approx(p[method])
+        assert (result.ci_low, result.ci_high) == pytest.approx(
+            interval.confidence_interval, abs=2e-3
+        )
+
+
+def test_holm_steps_down_and_skips_tests_that_were_not_made():
+    adjusted = holm([0.04, np.nan, 0.01, 0.03, 0.6, 0.7])
+    np.testing.assert_allclose(adjusted, [0.12, np.nan, 0.05, 0.12, 1, 1])
+
+
+def test_unchanged_scores_get_a_statement():
+    test = paired_test(np.zeros(10))
+    assert np.isnan(test.p) and test.note == "no patient's score changed"
+
+
+def test_other_metrics_get_the_same_statistics_while_harm_stays_a_matter_of_dice():
+    tables = scores("source", [0.8], hd95_mm=9.0), scores("tsd", [0.5], hd95_mm=4.0)
+    tsd = row(summary_of(*tables, metric="hd95_mm"), "tsd")
+    assert (tsd.difference, tsd.harmed) == (-5, 1)
+    with pytest.raises(InputError, match="dice, hd95_mm"):
+        summary_of(*tables, metric="hd")
+
+
+def test_millimetres_and_voxels_are_never_pooled():
+    summary = summary_of(
+        scores("source", [0.8], hd95_mm=2.0), scores("source", [0.8], site="b", hd95_voxels=6.0)
+    )
+    assert row(summary, "source", "a").hd95_mm == 2
+    assert row(summary, "source")[["hd95_mm", "hd95_voxels"]].isna().all()
+    assert "Only some cases have a spacing" in str(metrics_table(summary))
+
+
+def test_the_table_puts_source_first_and_marks_means_over_fewer_cases():
+    summary = summary_of(
+        scores("tsd", [0.9]),
+        scores("source", [0.5, 0.7]),
+        scores("source", [0.6], site="b"),
+        scores("tsd", [0.5], site="b"),
+    )
+    table = dice_table(summary)
+    assert table.header == ["method", "a (2)", "b (1)", "all sites (3)", "helped", "harmed"]
+    assert table.rows == [
+        ["source", "60.0", "60.0", "60.0", "-", "-"],
+        ["tsd", "90.0*", "50.0", "70.0*", "1", "1"],
+    ]
+    assert "no score from this method" in str(table)
+
+
+def test_misses_are_counted_beside_the_means():
+    summary = summary_of(scores("source", [0, 0, 1], detection=["missed", "spurious", "absent"]))
+    assert metrics_table(summary).rows == [["gland", "33.3", "3", "1", "1"]]
+
+
+def test_the_statistics_table_says_why_there_is_no_p_value():
+    summary = summary_of(scores("source", [0.5, 0.7]), scores("tsd", [0.6, 0.9]))
+    assert statistics_table(summary).rows[1] == [
+        *["tsd", "a", "gland", "2", "75.0 ± 21.2", "75.0", "+15.0"],
+        *["too few patients to test (2)", "2", "0", "0.0"],
+    ]
