@@ -1,0 +1,1 @@
+"""Scans and labels: reading, pairing, preprocessing, and writing masks back."""

@@ -1,0 +1,1 @@
+"""DICOM series in, SEG and RTSTRUCT labels in, SEG out. Needs the `dicom` extra."""

@@ -1,0 +1,131 @@
+"""Writing a mask as a DICOM Segmentation that refers to its series."""
+
+from collections.abc import Mapping
+from io import BytesIO
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from medtta import __version__
+from medtta.atomic import written_whole
+from medtta.data.alignment import rearranged
+from medtta.data.dicom.files import discreetly, require_extra
+from medtta.data.dicom.series import series_frames
+from medtta.data.formats.suffixes import is_dicom
+from medtta.data.mask import Mask
+from medtta.data.reading import located
+from medtta.data.sources import Series, Source
+from medtta.errors import InputError
+
+if TYPE_CHECKING:
+    from highdicom.seg import Segmentation, SegmentDescription
+    from pydicom import Dataset
+
+# DICOM requires these but lets them be empty, and anonymisers delete them.
+_MAY_BE_EMPTY = (
+    *("PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber"),
+    *("StudyID", "StudyDate", "StudyTime", "ReferringPhysicianName", "SliceThickness"),
+)
+_LONGEST_TEXT = 64
+
+
+def dicom_series(scan: str | Source) -> Series | None:
+    """The scan's DICOM files, or None if it has another format."""
+    source = located(scan)
+    series = source if isinstance(source, Series) else Series((source,))
+    return series if is_dicom(series.files[0]) else None
+
+
+def write_seg(
+    mask: Mask, scan: str | Source, path: str | Path, classes: Mapping[int, str], description: str
+) -> None:
+    """Write a segment for each class, numbered from 1 in the order of their labels.
+
+    The file repeats the series' patient and study identifiers, as viewers need it to.
+    """
+    series = dicom_series(scan)
+    if series is None:
+        raise InputError(f"{scan}: is not DICOM, so no SEG can refer to it. Save the mask instead.")
+    require_extra(series.files[0], "highdicom")
+    frames, grid = series_frames(series)
+    # highdicom wants frames in the order of the source files, then of the frames within each.
+    order = sorted(range(len(frames)), key=lambda place: (frames[place].path, frames[place].index))
+    sources = list({frames[place].path: frames[place].dataset for place in order}.values())
+    values = sorted({*classes, *mask.values()} - {0}) or [1]
+    stored = rearranged(mask.stored, mask.grid, grid)
+    if stored is None:
+        raise InputError(
+            f"{series}: ({grid}) is not the mask's grid ({mask.grid}). Give its own scan."
+        )
+    pixels = _segment_pixels(Mask(stored[..., order], grid, bits=mask.bits), values)
+    names = [classes.get(value, f"class{value}") for value in values]
+    with written_whole(path) as scratch, scratch.open("wb") as file:
+        file.write(_encoded(series, sources, pixels, names, description))
+
+
+def _segment_pixels(mask: Mask, values: list[int]) -> np.ndarray:
+    """(frames, rows, columns) of segment numbers, with a last axis of segments if they overlap."""
+    if mask.overlapping:
+        return np.stack([mask.select(value).T for value in values], axis=-1)
+    numbers = np.zeros(mask.grid.shape[::-1], np.min_scalar_type(len(values)))
+    for number, value in enumerate(values, 1):
+        numbers[mask.select(value).T] = number
+    return numbers
+
+
+def _encoded(
+    series: Series, sources: list["Dataset"], pixels: np.ndarray, names: list[str], description: str
+) -> bytes:
+    buffer = BytesIO()
+    with discreetly(series.files[0]):
+        try:
+            _segmentation(sources, pixels, names, description).save_as(buffer)
+        except (AttributeError, KeyError, TypeError, ValueError):
+            raise InputError(
+                f"{series}: its headers lack UIDs or other attributes that a SEG must refer to. "
+                "Export the series again with them, or use the NIfTI mask."
+            ) from None
+    return buffer.getvalue()
+
+
+def _segmentation(
+    sources: list["Dataset"], pixels: np.ndarray, names: list[str], description: str
+) -> "Segmentation":
+    import highdicom as hd
+
+    for source in sources:
+        for keyword in _MAY_BE_EMPTY:
+            source.setdefault(keyword)
+    return hd.seg.Segmentation(
+        source_images=sources,
+        pixel_array=pixels,
+        segmentation_type="BINARY",
+        segment_descriptions=[_segment(number, name) for number, name in enumerate(names, 1)],
+        series_instance_uid=hd.UID(),
+        series_number=1000 + int(sources[0].get("SeriesNumber") or 0),
+        sop_instance_uid=hd.UID(),
+        instance_number=1,
+        manufacturer="medtta",
+        manufacturer_model_name="medtta (research use only)",
+        software_versions=__version__,
+        device_serial_number="none",
+        series_description=_short_text(description),
+    )
+
+
+def _segment(number: int, name: str) -> "SegmentDescription":
+    import highdicom as hd
+    from pydicom.sr.codedict import codes
+
+    algorithm = hd.AlgorithmIdentificationSequence(
+        "medtta", codes.cid7162.ArtificialIntelligence, __version__
+    )
+    tissue = codes.SCT.Tissue
+    return hd.seg.SegmentDescription(
+        number, _short_text(name), tissue, tissue, "AUTOMATIC", algorithm
+    )
+
+
+def _short_text(text: str) -> str:
+    return text.replace("\\", "/")[:_LONGEST_TEXT]

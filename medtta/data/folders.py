@@ -1,0 +1,162 @@
+"""Cases from folders and globs, including nnU-Net's and the Decathlon's layouts."""
+
+import logging
+import re
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+from medtta.data.case import Case
+from medtta.data.formats.suffixes import PICTURES, suffix_of
+from medtta.data.listing import Entry, list_images
+from medtta.data.names import some_of, without_role
+from medtta.data.pairing import gather_structures, pair
+from medtta.data.site_spec import SiteSpec
+from medtta.data.sources import Series, Source, files_of
+
+log = logging.getLogger(__name__)
+
+Scans = dict[Entry, tuple[Source, ...]]
+"""Each scan with its channels."""
+
+_IMAGE_FOLDER = re.compile(r"images(tr|ts|val?)?", re.IGNORECASE)
+_CHANNEL = re.compile(r"(.+)_(\d{4})")
+# More files than this, numbered from _0000, are more likely cases than channels.
+_MOST_CHANNELS = 8
+
+
+def folder_cases(spec: SiteSpec, problems: list[str]) -> list[Case]:
+    """Cases without a site yet. What could not be paired is added to `problems`."""
+    layout = _layout(spec.path) if spec.path else [(spec.images[0], None)]
+    cases = []
+    for images, labels in layout:
+        cases += _cases(images, spec.labels or labels, spec, problems)
+    return cases
+
+
+def labelled(scans: list[Entry], labels: list[Entry], problems: list[str]) -> dict[Entry, Source]:
+    """Each scan's label: one file, or one for each structure."""
+    partners = pair(scans, labels)
+    found = {scan: label.source for scan, label in partners.items()}
+    used = set(partners.values())
+    spare = [label for label in labels if label not in used]
+    for scan, (structures, parts) in gather_structures(scans, spare).items():
+        if scan in partners:
+            # Beside `case_gmseg`, `case_seg` is one structure among others.
+            structures, parts = gather_structures([scan], [partners[scan], *parts])[scan]
+        if scan not in partners or partners[scan] in parts:
+            found[scan] = structures
+            used.update(parts)
+    if labels and (names := [scan.name for scan in scans if scan not in found]):
+        problems.append(f"no label was found for {some_of(names)}; these go unscored.")
+    if names := [str(label.source) for label in labels if label not in used]:
+        problems.append(f"no single scan was found for the labels {some_of(names)}.")
+    return found
+
+
+def _layout(path: Path) -> list[tuple[Path, Path | None]]:
+    """Image folders, each with the label folder that lies beside it."""
+    if not path.is_dir():
+        return [(path, None)]
+    folders = [path] if _IMAGE_FOLDER.fullmatch(path.name) else sorted(path.iterdir())
+    layout = []
+    for folder in folders:
+        if match := _IMAGE_FOLDER.fullmatch(folder.name):
+            beside = {other.name.lower(): other for other in folder.parent.iterdir()}
+            split = (match[1] or "").lower()
+            layout.append((folder, beside.get(f"labels{split}") or beside.get(f"masks{split}")))
+    return layout or [(path, None)]
+
+
+def _cases(
+    location: Path, labels_at: Path | None, spec: SiteSpec, problems: list[str]
+) -> list[Case]:
+    images = list_images(location, stack=spec.stack, series=spec.series)
+    if labels_at:
+        labels = list_images(labels_at, stack=spec.stack)
+        sources = {label.source for label in labels}
+        images = [
+            e for e in images if e.source not in sources and not (e.dicom and e.dicom.is_label)
+        ]
+        if not labels:
+            problems.append(f"{labels_at} holds no labels, so nothing is scored.")
+    else:
+        labels = [entry for entry in images if entry.is_label and not location.is_file()]
+        images = [entry for entry in images if not entry.is_label or location.is_file()]
+    images = _without_stray_pictures(images, problems)
+    _announce_stacks(images, spec)
+    if len(spec.images) > 1:
+        scans = _listed_channels(images, spec, problems)
+    else:
+        scans = _numbered_channels(images, labels, spec.numbered)
+    if labels_at and labels_at.is_file() and len(scans) == len(labels) == 1:
+        found = dict.fromkeys(scans, labels[0].source)
+    else:
+        found = labelled(list(scans), labels, problems)
+    # The header tells which scans share a patient; the first of them lends its name.
+    patients: dict[str, str] = {}
+    return [
+        Case("", scan.name, _patient(scan, patients), channels, found.get(scan))
+        for scan, channels in scans.items()
+    ]
+
+
+def _patient(scan: Entry, patients: dict[str, str]) -> str:
+    if scan.dicom and scan.dicom.identity:
+        return patients.setdefault(scan.dicom.identity, scan.name)
+    return scan.name
+
+
+def _is_picture(entry: Entry) -> bool:
+    return suffix_of(files_of(entry.source)[0]) in PICTURES
+
+
+def _without_stray_pictures(images: list[Entry], problems: list[str]) -> list[Entry]:
+    """Exports come with thumbnails and a viewer's icons."""
+    if not any(entry.dicom for entry in images):
+        return images
+    if names := [str(entry.source) for entry in images if _is_picture(entry)]:
+        problems.append(f"the pictures among its DICOM files were left out: {some_of(names)}.")
+    return [entry for entry in images if not _is_picture(entry)]
+
+
+def _announce_stacks(images: list[Entry], spec: SiteSpec) -> None:
+    stacks = [e.name for e in images if isinstance(e.source, Series) and not e.dicom]
+    if stacks and spec.numbered is None:
+        log.info(
+            "Numbered pictures are read as the slices of %s. "
+            "If each is a case, set `numbered: cases` for the site.",
+            some_of(stacks),
+        )
+
+
+def _listed_channels(first: list[Entry], spec: SiteSpec, problems: list[str]) -> Scans:
+    channels = {entry: [entry.source] for entry in first}
+    for location in spec.images[1:]:
+        others = list_images(location, stack=spec.stack, series=spec.series)
+        partners = {first[0]: others[0]} if len(first) == len(others) == 1 else pair(first, others)
+        for entry, partner in partners.items():
+            channels[entry].append(partner.source)
+        paired = {*partners, *partners.values()}
+        if names := [str(entry.source) for entry in (*first, *others) if entry not in paired]:
+            problems.append(f"{some_of(names)} lack a channel: compare with {location}.")
+    return {replace(e, name=e.core): tuple(sources) for e, sources in channels.items()}
+
+
+def _numbered_channels(images: list[Entry], labels: list[Entry], numbered: str | None) -> Scans:
+    """Join `case_0000`, `case_0001` and so on, unless they look like separate cases."""
+    groups: dict[str, dict[int, Entry]] = defaultdict(dict)
+    for entry in images:
+        if numbered in (None, "channels") and (match := _CHANNEL.fullmatch(entry.name)):
+            groups[match[1]][int(match[2])] = entry
+    label_names = {without_role(label.name) for label in labels}
+    scans: Scans = {entry: (entry.source,) for entry in images}
+    for name, group in groups.items():
+        if sorted(group) != list(range(len(group))):
+            continue
+        members = [group[number] for number in range(len(group))]
+        have_own_labels = any(without_role(entry.name) in label_names for entry in members[1:])
+        if numbered or not (have_own_labels or len(members) > _MOST_CHANNELS):
+            joined = replace(members[0], name=name, core=members[0].name)
+            scans[joined] = tuple(scans.pop(entry)[0] for entry in members)
+    return scans

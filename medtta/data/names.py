@@ -1,0 +1,74 @@
+"""Names of cases, sites and structures: as people spell them, and as parts of a path."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from medtta.errors import InputError
+
+LONGEST_NAME = 200
+"""In bytes: file systems allow 255, and a structure's name and a suffix may follow."""
+
+_UNSAFE = re.compile(r"[/\\\x00-\x1f]")
+_LABEL_WORDS = "segmentations?|seg|masks?|gt|ground_?truth|labels?|lbl|annotation|manual"
+_ROLE_WORDS = f"{_LABEL_WORDS}|predictions?|pred|images?|img|volume"
+
+
+def checked_name(text: str, what: str) -> str:
+    """Return `text` if it can be one file's name, so that it cannot lead out of a folder."""
+    if not text.strip(". ") or _UNSAFE.search(text) or Path(text).name != text:
+        raise InputError(
+            f"The {what} {text!r} cannot be a file name. "
+            "Choose a name without slashes or control characters that is more than dots."
+        )
+    if len(text.encode(errors="replace")) > LONGEST_NAME:
+        raise InputError(f"The {what} {text!r} is over {LONGEST_NAME} bytes long. Shorten it.")
+    return text
+
+
+def file_safe(text: str) -> str:
+    """Replace what cannot be part of a file's name."""
+    return _UNSAFE.sub("_", text)
+
+
+def shortened(name: str) -> str:
+    """A name made from a path, safe and short enough however deep the folders go."""
+    encoded = file_safe(name).encode(errors="replace")
+    if len(encoded) <= LONGEST_NAME:
+        return encoded.decode()
+    start = encoded[: LONGEST_NAME - 9].decode(errors="ignore")
+    return f"{start}-{hashlib.sha256(encoded).hexdigest()[:8]}"
+
+
+def check_distinct(cases: Iterable[tuple[str, object]]) -> None:
+    """Refuse (name, source) pairs whose masks would share a file, on any file system."""
+    seen: dict[str, object] = {}
+    for name, source in cases:
+        if name.casefold() in seen:
+            raise InputError(
+                f"{seen[name.casefold()]} and {source} would both be the case {name!r}. Rename or "
+                "remove one, choose by a glob such as *.nii.gz, or name them in a manifest's "
+                "`case` column."
+            )
+        seen[name.casefold()] = source
+
+
+def some_of(names: Sequence[str], most: int = 10) -> str:
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def folded(name: str) -> str:
+    """Ignore letter case and the choice of separator."""
+    return re.sub(r"[\s._/\\-]+", "_", name.casefold()).strip("_")
+
+
+def without_role(name: str) -> str:
+    """What a scan's name and its label's have in common: `Case1_seg` gives `case1`."""
+    core = re.sub(rf"(_({_ROLE_WORDS}))+$", "", folded(name))
+    return re.sub(rf"^({_ROLE_WORDS})_?(?=\d)|^({_ROLE_WORDS})_", "", core)
+
+
+def names_a_label(name: str) -> bool:
+    return re.search(rf"(^|_)({_LABEL_WORDS})$|^({_LABEL_WORDS})[_\d]", folded(name)) is not None

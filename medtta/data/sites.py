@@ -1,0 +1,121 @@
+"""The cases of a site."""
+
+import logging
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from medtta.data.bids import bids_cases, is_bids
+from medtta.data.case import Case
+from medtta.data.folders import folder_cases
+from medtta.data.manifest import is_manifest, manifest_cases, read_manifest
+from medtta.data.names import check_distinct, checked_name
+from medtta.data.site_spec import SiteSpec
+from medtta.errors import InputError
+
+__all__ = ["Case", "SiteSpec", "Survey", "find_cases", "sites_in", "survey"]
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Survey:
+    cases: list[Case]
+    problems: list[str]
+    """Files that were left unpaired or unused."""
+
+
+def find_cases(name: str, spec: SiteSpec) -> list[Case]:
+    """A site's cases in name order. No voxels are read, so a bad scan fails later, alone."""
+    found = survey(name, spec)
+    for problem in found.problems:
+        log.warning("%s", problem)
+    return found.cases
+
+
+def survey(name: str, spec: SiteSpec) -> Survey:
+    """The cases, with the problems that `find_cases` would log."""
+    checked_name(name, "site name")
+    problems: list[str] = []
+    if spec.path and is_manifest(spec.path):
+        _refuse_unused(spec, "a manifest", "labels", "numbered")
+        rows = read_manifest(spec.path, problems)
+        chosen = _chosen_sites(name, spec, {row.site for row in rows})
+        cases = manifest_cases([row for row in rows if row.site in chosen], spec.series)
+    elif spec.path and is_bids(spec.path):
+        _refuse_unused(spec, "a BIDS folder", "numbered")
+        cases = bids_cases(spec.path, spec, problems)
+        chosen = _chosen_sites(name, spec, {case.site for case in cases}, default_all=True)
+        cases = [case for case in cases if case.site in chosen]
+    else:
+        _refuse_unused(spec, "a plain folder", "site")
+        cases = folder_cases(spec, problems)
+    if not cases:
+        raise InputError(
+            f"{spec.path or spec.images[0]}: no scans found for the site {name}. Check the path; "
+            "medtta reads DICOM, NIfTI, NRRD, MetaImage, PNG, JPEG, BMP and TIFF."
+        )
+    cases = sorted((_settled(case, name, spec) for case in cases), key=lambda case: case.name)
+    check_distinct((case.name, case.images[0]) for case in cases)
+    return Survey(cases, [f"Site {name}: {problem}" for problem in problems])
+
+
+def sites_in(path: Path) -> dict[str, SiteSpec]:
+    """The sites that a manifest or a BIDS folder lists, or else the folder as one site."""
+    if is_manifest(path):
+        names = [row.site for row in read_manifest(path, [])]
+    elif is_bids(path):
+        names = [case.site for case in bids_cases(path, SiteSpec(path=path), [])]
+    else:
+        names = [""]
+    return {
+        checked_name(name or path.stem, "site name"): SiteSpec(
+            path=path, site=(name,) if name else ()
+        )
+        for name in names
+    }
+
+
+def _chosen_sites(
+    name: str, spec: SiteSpec, listed: Collection[str], *, default_all: bool = False
+) -> Collection[str]:
+    if not spec.site and name not in listed and (default_all or len(listed) <= 1):
+        return listed
+    chosen = spec.site or (name,)
+    if unknown := [site for site in chosen if site not in listed]:
+        raise InputError(
+            f"{spec.path}: has no site {unknown[0]!r}. "
+            f"Choose among {', '.join(sorted(listed))} with the key `site`."
+        )
+    return chosen
+
+
+def _refuse_unused(spec: SiteSpec, kind: str, *keys: str) -> None:
+    for key in keys:
+        if getattr(spec, key):
+            where = spec.path or spec.images[0]
+            raise InputError(f"{where}: the key `{key}` does nothing for {kind}. Remove it.")
+
+
+def _settled(case: Case, site: str, spec: SiteSpec) -> Case:
+    return replace(
+        case,
+        site=site,
+        name=checked_name(case.name, "case name"),
+        patient=_patient_in(case, spec.patient) if spec.patient else case.patient or case.name,
+        label_map=spec.label_map,
+        resample_labels=spec.resample_labels,
+        true_spacing=spec.true_spacing,
+    )
+
+
+def _patient_in(case: Case, pattern: str) -> str:
+    match = re.search(pattern, case.name)
+    patient = match and match[1 if match.re.groups else 0]
+    if not patient:
+        raise InputError(
+            f"{case.images[0]}: `patient: {pattern}` finds nothing in the case name "
+            f"{case.name!r}. Give a regular expression that matches every case."
+        )
+    return patient

@@ -1,0 +1,99 @@
+"""From a scan's files to its mask."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+from torch import Tensor
+
+from medtta.data.mask import Mask
+from medtta.data.prepared import Prepared
+from medtta.data.preprocess import Preprocess, Preprocessor
+from medtta.data.reading import ScanFiles, read_scan
+from medtta.errors import InputError
+
+if TYPE_CHECKING:
+    from medtta.methods.base import Adapter
+
+
+@dataclass(frozen=True, eq=False)
+class Prediction:
+    """A mask and, where they were asked for, float32 maps on its grid."""
+
+    mask: Mask
+    probabilities: np.ndarray | None
+    """(channels, X, Y, Z)."""
+    entropy: np.ndarray | None
+    """(X, Y, Z)."""
+
+
+def segment(
+    scan: ScanFiles, adapter: "Adapter", preprocess: Preprocessor | Mapping[str, object]
+) -> Mask:
+    """Adapt to one scan and return its mask, on the scan's own grid.
+
+    `scan` is a file, a folder that holds one series, or a list of those as channels.
+    """
+    if isinstance(preprocess, Mapping):
+        preprocess = Preprocess.parse(preprocess)
+    volume = read_scan(scan)
+    path, prepared = volume.path, preprocess.prepare(volume)
+    del volume
+    try:
+        return predict(prepared, adapter).mask
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+
+
+def predict(
+    prepared: Prepared,
+    adapter: "Adapter",
+    *,
+    names: Mapping[int, str] | None = None,
+    probabilities: bool = False,
+    entropy: bool = False,
+) -> Prediction:
+    """Stream a scan through the adapter, deciding each voxel at the scan's own resolution."""
+    labels, probability_map, entropy_map = (_Canvas(prepared) for _ in range(3))
+    bits: tuple[int, ...] = ()
+    for indices, logits in prepared.restore(adapter.stream(prepared.slices)):
+        decided = adapter.output.decide(logits).numpy()
+        if prepared.painted:
+            decided = _painted(decided, prepared.painted)
+        elif decided.shape[1] > 1:
+            bits = tuple(range(1, decided.shape[1] + 1))
+            decided = np.packbits(decided, axis=1, bitorder="little")
+        labels.put(indices, decided)
+        if probabilities:
+            probability_map.put(indices, adapter.output.probabilities(logits).numpy())
+        if entropy:
+            entropy_map.put(indices, adapter.output.entropy(logits).numpy())
+    return Prediction(
+        Mask(labels.on_grid() if bits else labels.on_grid()[0], prepared.grid, names or {}, bits),
+        probability_map.on_grid() if probabilities else None,
+        entropy_map.on_grid()[0] if entropy else None,
+    )
+
+
+def _painted(regions: np.ndarray, values: tuple[int, ...]) -> np.ndarray:
+    labels = np.zeros_like(regions[:, :1])
+    for channel, value in enumerate(values):
+        labels[regions[:, channel : channel + 1] != 0] = value
+    return labels
+
+
+class _Canvas:
+    """A volume that fills batch by batch, with the first batch's channels and number type."""
+
+    def __init__(self, prepared: Prepared) -> None:
+        self._prepared = prepared
+        self._array = np.zeros(0)
+
+    def put(self, indices: Tensor, batch: np.ndarray) -> None:
+        if not self._array.size:
+            self._array = np.zeros((batch.shape[1], *self._prepared.shape), batch.dtype)
+        self._array[:, indices.numpy()] = batch.swapaxes(0, 1)
+
+    def on_grid(self) -> np.ndarray:
+        return self._prepared.on_grid(self._array)
