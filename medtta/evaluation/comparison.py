@@ -10,10 +10,10 @@ from medtta.evaluation.summary import ALL, BASELINE, MARGIN
 GAP = "-"
 HARM_RULE = (
     f"A case is helped or harmed when its Dice is more than {100 * MARGIN:g} points above or "
-    f"below that of `{BASELINE}`, the unadapted model."
+    f"below that of {BASELINE}, the unadapted model."
 )
 STATISTICS_RULE = (
-    f"Each patient counts once, with the mean of their cases. The change from `{BASELINE}` has a "
+    f"Each patient counts once, with the mean of their cases. The change from {BASELINE} has a "
     "95% bootstrap interval; p is Wilcoxon's signed-rank test with Holm's correction over methods "
     f"and sites (over methods alone for all sites together). Both need {MIN_PATIENTS} patients."
 )

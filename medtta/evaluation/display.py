@@ -1,5 +1,6 @@
-"""A table of formatted text, as it appears in a terminal, Markdown, LaTeX or CSV."""
+"""A table of formatted text, as it appears in a terminal, HTML, Markdown or LaTeX."""
 
+import html
 import re
 import textwrap
 from collections.abc import Callable, Sequence
@@ -29,7 +30,7 @@ _LATEX = str.maketrans(_LATEX_COMMANDS | {sign: "\\" + sign for sign in "&%$#_{}
 _MARKDOWN_SIGNS = re.compile(r"[\\`*_\[\]<>|&~$]")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Table:
     """Cells of text. The first `labels` columns hold names, and the rest figures."""
 
@@ -39,7 +40,7 @@ class Table:
     notes: Sequence[str] = ()
     labels: int = 1
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         lines = self._cells(_one_line)
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         signs = self._alignments("<", ">")
@@ -47,6 +48,21 @@ class Table:
         body = [columns.format(*line).rstrip() for line in lines]
         notes = [textwrap.fill(note, _TEXT_WIDTH) for note in self.notes]
         return "\n".join([self.title, "", *body, "", *notes]).rstrip()
+
+    def _repr_html_(self) -> str:
+        sides = self._alignments("left", "right")
+
+        def row(tag: str, line: list[str]) -> str:
+            cells = zip(sides, line, strict=True)
+            return "".join(f"<{tag} style=text-align:{side}>{text}</{tag}>" for side, text in cells)
+
+        header, *rows = self._cells(html.escape)
+        body = "\n".join(f"<tr>{row('td', line)}</tr>" for line in rows)
+        notes = "".join(f"<p><small>{html.escape(note)}</small></p>" for note in self.notes)
+        return (
+            f"<table><caption>{html.escape(self.title)}</caption>"
+            f"<thead><tr>{row('th', header)}</tr></thead><tbody>{body}</tbody></table>{notes}"
+        )
 
     def markdown(self) -> str:
         header, *rows = self._cells(_markdown)

@@ -1,6 +1,7 @@
 """A run's folder, read back as DataFrames."""
 
 import json
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,9 +10,9 @@ from typing import Any
 import pandas as pd
 
 from medtta.errors import InputError
-from medtta.evaluation.comparison import dice_table
-from medtta.evaluation.display import Table
-from medtta.evaluation.summary import summarise
+from medtta.evaluation.comparison import dice_table, statistics_table
+from medtta.evaluation.display import Table, export
+from medtta.evaluation.summary import ALL, case_scores, method_order, summarise
 from medtta.evaluation.tables import read_table
 from medtta.report.review import review_list, review_table
 
@@ -41,11 +42,57 @@ class Results:
         """A row per method and case, the lowest quality first."""
         return review_list(self.cases)
 
-    def __repr__(self) -> str:
-        return str(self._table())
+    @property
+    def methods(self) -> list[str]:
+        """The methods' labels, `source` first."""
+        return method_order(self.cases["method"].unique())
 
-    def _table(self) -> Table:
+    @property
+    def classes(self) -> dict[int, str]:
+        return {int(value): name for value, name in self.record["classes"].items()}
+
+    def paired(self, method: str, structure: str = ALL) -> pd.DataFrame:
+        """A row per scored case: the method's `dice`, the unadapted `baseline`, the `change`."""
+        self.check_method(method)
+        if self.scores.empty:
+            return pd.DataFrame(columns=["site", "patient", "case", "dice", "baseline", "change"])
+        cases = self._case_scores
+        check_choice("class", structure, cases["class"].unique())
+        chosen = cases[(cases["method"] == method) & (cases["class"] == structure)]
+        return chosen.dropna(subset="change").reset_index(drop=True)
+
+    def check_method(self, method: str) -> None:
+        check_choice("method", method, self.methods)
+
+    def table(self) -> Table:
+        """Dice per site and method; without labels, each method's quality and decisions."""
         return review_table(self.cases) if self.scores.empty else dice_table(self.summary)
+
+    def statistics(self, metric: str = "dice") -> pd.DataFrame:
+        """Like `summary`, with the paired statistics of any metric in `scores`."""
+        if self.scores.empty:
+            raise InputError(f"{self.folder}: no case has a score. Add labels, and run again.")
+        return summarise(self.scores, metric)
+
+    def export(self, path: str | Path, metric: str = "dice") -> None:
+        """Save `statistics(metric)` as .csv, .md or .tex."""
+        statistics = self.statistics(metric)
+        export(statistics, statistics_table(statistics), Path(path))
+
+    @cached_property
+    def _case_scores(self) -> pd.DataFrame:
+        return case_scores(self.scores)
+
+    def __repr__(self) -> str:
+        return str(self.table())
+
+    def _repr_html_(self) -> str:
+        return self.table()._repr_html_()
+
+
+def check_choice(kind: str, name: str, names: Collection[str]) -> None:
+    if name not in names:
+        raise InputError(f"This run has no {kind} {name!r}. Choose from: {', '.join(names)}.")
 
 
 def load_results(folder: str | Path) -> Results:

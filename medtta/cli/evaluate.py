@@ -1,0 +1,85 @@
+import math
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from medtta.cli.run import SOME_CASES_FAILED
+from medtta.errors import InputError
+
+
+def command(
+    predictions: Annotated[
+        Path, typer.Argument(metavar="PREDICTIONS", help="A folder of masks, a glob or one file.")
+    ],
+    labels: Annotated[Path, typer.Argument(metavar="LABELS", help="The reference masks.")],
+    out: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE", help="Save every case as .csv, or the means as .md or .tex. Repeatable."
+        ),
+    ] = None,
+    classes: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--class", metavar="VALUE=NAME", help="Score only these, by name. Repeatable."
+        ),
+    ] = None,
+    region: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=1,2", help="Also score this union of labels. Repeatable."),
+    ] = None,
+    tolerance: Annotated[
+        float, typer.Option(metavar="MM", help="Of surface Dice; in voxels without a spacing.")
+    ] = 1.0,
+    voxels: Annotated[
+        bool, typer.Option("--voxels", help="The spacing is not real: measure in voxels.")
+    ] = False,
+    resample: Annotated[
+        bool, typer.Option("--resample", help="Resample predictions that lie on another grid.")
+    ] = False,
+) -> None:
+    """Score any tool's masks against labels. Needs no model."""
+    from medtta.evaluation.display import check_export_path, export
+    from medtta.evaluation.folders import FolderScorer
+    from medtta.evaluation.settings import Evaluation
+
+    for path in out or []:
+        check_export_path(path)
+    if not 0 <= tolerance < math.inf:
+        raise InputError(f"--tolerance {tolerance}: give a distance of 0 or more.")
+    settings = Evaluation(tolerance=tolerance, regions=_parse_regions(region or []))
+    scorer = FolderScorer(_parse_classes(classes or []), settings, voxels, resample)
+    scored = scorer.score(predictions, labels)
+    table = scored.table()
+    typer.echo(table)
+    for path in out or []:
+        export(scored.scores, table, path)
+    if scored.failed:
+        raise typer.Exit(SOME_CASES_FAILED)
+
+
+def _parse_classes(arguments: list[str]) -> dict[int, str]:
+    classes: dict[int, str] = {}
+    for argument in arguments:
+        value, _, name = (part.strip() for part in argument.partition("="))
+        if not (value.isdecimal() and name):
+            raise InputError(f"--class {argument}: write VALUE=NAME, such as 1=gland.")
+        if int(value) in classes or name in classes.values():
+            raise InputError(f"--class {argument}: give each value and each name once.")
+        classes[int(value)] = name
+    return {value: name for value, name in classes.items() if value}
+
+
+def _parse_regions(arguments: list[str]) -> dict[str, tuple[int, ...]]:
+    regions = {}
+    for argument in arguments:
+        name, _, listed = (part.strip() for part in argument.partition("="))
+        values = re.split(r"[\s,+]+", listed)
+        if not (name and all(value.isdecimal() and int(value) for value in values)):
+            raise InputError(f"--region {argument}: write NAME=LABELS, such as cord=1,2.")
+        if name in regions:
+            raise InputError(f"--region {argument}: {name!r} is given twice. Rename one.")
+        regions[name] = tuple(map(int, values))
+    return regions

@@ -1,0 +1,150 @@
+"""Scoring a folder of any tool's masks against a folder of labels."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from tqdm import tqdm
+
+from medtta.data.alignment import rearranged
+from medtta.data.dicom.index import label_modality
+from medtta.data.grid import Grid
+from medtta.data.labels import read_mask
+from medtta.data.mask import Mask
+from medtta.data.pairing import Pairing, pair_masks
+from medtta.data.sources import Source, files_of
+from medtta.errors import InputError
+from medtta.evaluation.comparison import metrics_table
+from medtta.evaluation.display import Table
+from medtta.evaluation.metrics import Measures, measure
+from medtta.evaluation.scoring import score_masks
+from medtta.evaluation.settings import Evaluation
+from medtta.evaluation.summary import summarise
+
+log = logging.getLogger(__name__)
+
+MOST_UNNAMED_CLASSES = 200
+
+
+@dataclass(frozen=True)
+class Scored:
+    scores: pd.DataFrame
+    """A row per case and class."""
+    failed: list[str]
+
+    def table(self) -> Table:
+        study = {"method": "", "site": "", "patient": self.scores["case"], "seed": 0, "round": 1}
+        return metrics_table(summarise(self.scores.assign(**study)))
+
+
+@dataclass(frozen=True)
+class FolderScorer:
+    classes: Mapping[int, str]
+    """Empty for every label value that occurs in any mask."""
+    settings: Evaluation
+    voxels: bool = False
+    """Whether the files' spacing is not real."""
+    resample: bool = False
+
+    def score(self, predictions: str | Path, labels: str | Path) -> Scored:
+        """Score every pair. One that cannot be read is logged, and fails alone."""
+        if self.classes:
+            self.settings.check(self.classes)
+        pairs = _reported(pair_masks(predictions, labels), predictions, labels).pairs
+        classes = dict(self.classes)
+        scored: dict[str, tuple[list[Measures], Grid]] = {}
+        for case, sources in tqdm(pairs.items(), unit="case", leave=False, disable=None):
+            try:
+                prediction, reference = self._read(*sources)
+                present = self.classes or _occurring(prediction, reference, sources)
+            except InputError as error:
+                log.error("Not scored: %s", error)
+                continue
+            classes |= present
+            scored[case] = (
+                score_masks(prediction, reference, present, self.settings),
+                reference.grid,
+            )
+        if not scored:
+            raise InputError(f"{predictions}: no case could be scored. Mend the problems above.")
+        classes = dict(sorted(classes.items())) or {1: _class_name(1)}
+        self.settings.check(classes)
+        rows = [
+            {"case": case} | row
+            for case, (found, grid) in scored.items()
+            for row in self._with_absent_classes(found, grid, classes)
+        ]
+        return Scored(pd.DataFrame(rows), [case for case in pairs if case not in scored])
+
+    def _read(self, predicted: Source, label: Source) -> tuple[Mask, Mask]:
+        if _covers_its_scan(label):
+            reference = read_mask(label, classes=self.classes)
+            prediction = self._onto(reference, predicted, label)
+        else:
+            prediction = read_mask(predicted, classes=self.classes)
+            reference = self._onto(prediction, label, predicted)
+        if self.voxels:
+            reference = replace(reference, grid=replace(reference.grid, measured=False))
+        return prediction, reference
+
+    def _onto(self, host: Mask, source: Source, host_source: Source) -> Mask:
+        """Read a mask onto the grid of its partner, and with its partner's numbering."""
+        classes = self.classes or host.names
+        if self.resample or not _covers_its_scan(source):
+            return read_mask(source, host.grid, classes=classes, resample=self.resample)
+        mask = read_mask(source, classes=classes)
+        stored = rearranged(mask.stored, mask.grid, host.grid)
+        if stored is None:
+            raise InputError(
+                f"{source} ({mask.grid}) is on another grid than {host_source} ({host.grid}). "
+                "Check that they belong together; if so, add --resample."
+            )
+        return replace(mask, stored=stored, grid=host.grid)
+
+    def _with_absent_classes(
+        self, rows: list[Measures], grid: Grid, classes: Mapping[int, str]
+    ) -> list[Measures]:
+        """A class that only other cases hold is empty in both masks of this one."""
+        nothing = np.zeros((1, 1, 1), bool)
+        absent = measure(nothing, nothing, grid.spacing, self.settings.tolerance)
+        complete = {name: {"class": name, **absent, "region": False} for name in classes.values()}
+        return list((complete | {str(row["class"]): row for row in rows}).values())
+
+
+def _reported(pairing: Pairing, predictions: str | Path, labels: str | Path) -> Pairing:
+    if pairing.unpaired:
+        log.warning("Not scored, as no label pairs with them: %s", ", ".join(pairing.unpaired))
+    if pairing.spare:
+        log.warning("Not scored, as no prediction pairs with them: %s", ", ".join(pairing.spare))
+    if not pairing.pairs:
+        raise InputError(
+            f"{predictions}: no mask here pairs with one in {labels}. "
+            "Check both paths, and give each prediction its label's name."
+        )
+    return pairing
+
+
+def _covers_its_scan(source: Source) -> bool:
+    """DICOM and Slicer segmentations may hold only the part of the grid that they mark."""
+    file = files_of(source)[0]
+    return not (file.name.lower().endswith(".seg.nrrd") or label_modality(file))
+
+
+def _occurring(prediction: Mask, reference: Mask, sources: tuple[Source, Source]) -> dict[int, str]:
+    values: set[int] = set()
+    for mask, source in zip((prediction, reference), sources, strict=True):
+        held = mask.values()
+        if len(held) > MOST_UNNAMED_CLASSES:
+            raise InputError(
+                f"{source}: holds {len(held)} different values, like a scan and not a mask. "
+                "If it is a mask, name the classes to score with --class."
+            )
+        values.update(held)
+    return {value: _class_name(value) for value in sorted(values)}
+
+
+def _class_name(value: int) -> str:
+    return f"class{value}"

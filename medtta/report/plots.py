@@ -1,0 +1,124 @@
+"""Dice before and after adaptation: patient by patient, and along the stream."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from medtta.errors import InputError
+from medtta.evaluation.summary import ALL, BASELINE, MARGIN
+from medtta.report.results import Results
+from medtta.report.style import BLUE, GREY, VERMILION, NotebookFigure, literal
+
+_MOST_NAMED_PATIENTS = 45
+_MOST_NAMED_SITES = 12
+_LONGEST_NAME = 18
+# Beyond this, points are drawn as one picture, so that a page's size does not grow with the cohort.
+_MOST_VECTOR_POINTS = 200
+
+
+def plot_paired(results: Results, method: str, structure: str | None = None) -> Figure:
+    """Each patient's Dice without and with adaptation, in one class or averaged over all."""
+    patients = _patients(results, method, structure or ALL)
+    figure, axes = _chart("Dice (%)")
+    few = len(patients) <= _MOST_NAMED_PATIENTS
+    style = {"s": 42 if few else 12, "zorder": 3, "rasterized": len(patients) > _MOST_VECTOR_POINTS}
+    axes.scatter(
+        patients.index, 100 * patients["baseline"], c="w", ec=GREY, label="unadapted", **style
+    )
+    better, worse = patients["change"] > MARGIN, patients["change"] < -MARGIN
+    for chosen, colour, marker, label in (
+        (better, BLUE, "^", "adapted: better"),
+        (~better & ~worse, GREY, "s", f"adapted: within {100 * MARGIN:g} points"),
+        (worse, VERMILION, "v", "adapted: worse"),
+    ):
+        before, after = 100 * patients.loc[chosen, "baseline"], 100 * patients.loc[chosen, "dice"]
+        axes.vlines(after.index, before, after, colour, lw=1.5, rasterized=style["rasterized"])
+        axes.scatter(after.index, after, c=colour, marker=marker, label=label, **style)
+    if few:
+        names = [_short(patient) for patient in patients["patient"]]
+        axes.set_xticks(patients.index, names, rotation=45, ha="right", rotation_mode="anchor")
+    else:
+        axes.set(xticks=[], xlabel=f"{len(patients)} patients")
+    _mark_sites(axes, patients["site"], first=0)
+    return _with_legend(figure)
+
+
+def plot_stream(results: Results, method: str) -> Figure:
+    """Dice in the order in which the first seed met the cases; without labels, quality."""
+    results.check_method(method)
+    figure, axes = _chart("Quality" if results.scores.empty else "Dice (%)")
+    lines = {BASELINE: (GREY, "--", "unadapted")}
+    lines.setdefault(method, (BLUE, "-", "adapted"))
+    for name, (colour, dashes, label) in lines.items():
+        stream = _stream(results, name)
+        many = len(stream) > _MOST_VECTOR_POINTS
+        style = {"lw": 0.6, "ms": 1.5} if many else {"lw": 1.5, "ms": 4}
+        order = np.arange(1, len(stream) + 1)
+        axes.plot(
+            order, stream["value"], f"o{dashes}", c=colour, label=label, rasterized=many, **style
+        )
+    axes.set_xlabel("Cases, in the order of arrival")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    if results.scores.empty:
+        axes.set_ylim(-0.03, 1.03)
+    _mark_sites(axes, stream["site"], first=1)
+    return _with_legend(figure)
+
+
+def _patients(results: Results, method: str, structure: str) -> pd.DataFrame:
+    """A row per patient, site after site, from the lowest unadapted Dice up."""
+    cases = results.paired(method, structure)
+    if cases.empty:
+        raise InputError(f"No case has a score from {method!r}. Add labels, and run again.")
+    columns = ["baseline", "dice", "change"]
+    patients = cases.groupby(["site", "patient"], sort=False, as_index=False)[columns].mean()
+    order = np.lexsort([patients["baseline"], pd.factorize(patients["site"])[0]])
+    return patients.iloc[order].reset_index(drop=True)
+
+
+def _stream(results: Results, method: str) -> pd.DataFrame:
+    cases, scores = results.cases, results.scores
+    stream = cases[(cases["method"] == method) & (cases["seed"] == cases["seed"].iloc[0])]
+    stream = stream.sort_values("position")
+    if scores.empty:
+        return stream.assign(value=stream["quality"])
+    visit = ["method", "seed", "round", "site", "case"]
+    dice = 100 * scores[~scores["region"]].groupby(visit)["dice"].mean()
+    return stream.join(dice.rename("value"), on=visit)
+
+
+def _chart(quantity: str) -> tuple[Figure, Axes]:
+    figure = NotebookFigure(figsize=(9.5, 3.7), layout="constrained")
+    axes = figure.add_subplot(ylabel=quantity, ylim=(-3, 103))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(axis="y", color="#e4e4e4")
+    axes.set_axisbelow(True)
+    return figure, axes
+
+
+def _mark_sites(axes: Axes, sites: pd.Series, first: int) -> None:
+    """Shade every other stretch of one site, and name the stretches above the plot."""
+    names = sites.to_numpy()
+    starts = np.flatnonzero(np.r_[True, names[1:] != names[:-1]])
+    edges = np.r_[starts, len(names)] + first - 0.5
+    axes.set_xlim(edges[0], edges[-1])
+    for left, right in zip(edges[1:-1:2], edges[2::2], strict=True):
+        axes.axvspan(left, right, color="#f1f3f5", zorder=0)
+    crowded = len(starts) > _MOST_NAMED_SITES or np.diff(edges).min() < len(names) / 12
+    for name, middle in zip(names[starts], (edges[:-1] + edges[1:]) / 2, strict=True):
+        slant = {"rotation": 40, "ha": "left"} if crowded else {"ha": "center"}
+        above = axes.get_xaxis_transform()
+        axes.text(middle, 1.02, _short(name), transform=above, weight="bold", **slant)
+
+
+def _with_legend(figure: Figure) -> Figure:
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    return figure
+
+
+def _short(name: str) -> str:
+    """Names of one cohort tend to differ at their ends, so the middle goes."""
+    half = _LONGEST_NAME // 2
+    return literal(name if len(name) <= _LONGEST_NAME else f"{name[: half - 1]}…{name[-half:]}")
