@@ -1,0 +1,1 @@
+"""A study: its config, its streams of cases, and its folder on disk."""

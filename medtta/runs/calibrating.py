@@ -1,0 +1,61 @@
+"""Calibrating from a config: in full for `medtta calibrate`, and as far as a run needs."""
+
+import logging
+from collections.abc import Iterable
+from functools import reduce
+from operator import or_
+from pathlib import Path
+
+from medtta.errors import InputError
+from medtta.methods.calibration import Calibration
+from medtta.runs.config import Config
+from medtta.runs.failures import memory_explained
+from medtta.runs.fingerprints import Fingerprints
+from medtta.runs.methods import wanted_parts
+from medtta.runs.setup import Setup
+from medtta.source.calibration import calibrate
+
+logger = logging.getLogger(__name__)
+
+SUFFIX = ".safetensors"
+
+
+@memory_explained()
+def write_calibration(config: Config, path: Path | None = None) -> Path:
+    """Measure everything that any method can use. The default place is beside the model."""
+    model = config.model.path
+    stem = model.name if model.is_dir() else model.stem
+    path = path or model.with_name(f"{stem}.calibration{SUFFIX}")
+    setup = Setup(config)
+    if path.resolve() in (file.resolve() for file in setup.model.files):
+        raise InputError(f"{path}: is the model itself. Give --out another name.")
+    _measure(setup, parts=None).save(path)
+    return path
+
+
+def calibration_files(setup: Setup, fingerprints: Fingerprints, caches: Path) -> tuple[Path, ...]:
+    """The files that together serve the config's methods, measuring only what is not cached."""
+    config = setup.config
+    wanted = frozenset().union(*(wanted_parts(config, method) for method in config.methods))
+    if not wanted or not (config.calibration or config.source):
+        return ()
+    if config.calibration:
+        return (config.calibration,)
+    cache = caches / fingerprints.calibration
+    # Named for the parts that were asked for, since unlabelled scans cannot give them all.
+    attempted = {part for file in cache.glob(f"*{SUFFIX}") for part in file.stem.split("+")}
+    if missing := sorted(wanted - attempted):
+        logger.info("Calibrating on the source scans: %s.", ", ".join(missing))
+        _measure(setup, frozenset(missing)).save(cache / ("+".join(missing) + SUFFIX))
+    return tuple(sorted(cache.glob(f"*{SUFFIX}")))
+
+
+def load_calibration(files: Iterable[Path]) -> Calibration | None:
+    calibrations = [Calibration.load(file) for file in files]
+    return reduce(or_, calibrations) if calibrations else None
+
+
+def _measure(setup: Setup, parts: frozenset[str] | None) -> Calibration:
+    hardware = setup.config.model_dump(include={"device", "precision"})
+    model = setup.model
+    return calibrate(model.network, setup.source_cases(), parts, **hardware, **model.options)

@@ -1,0 +1,172 @@
+"""What a config may hold. Importing it does not load torch."""
+
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from medtta.data.names import checked_name
+from medtta.data.paths import ConfigPath
+from medtta.data.preprocess import Preprocess
+from medtta.data.sites import SiteSpec, sites_in
+from medtta.evaluation.settings import Evaluation
+from medtta.evaluation.summary import ALL, BASELINE
+from medtta.models.spec import ModelSpec
+
+
+def _usable_name(text: str) -> str:
+    if text == ALL:
+        raise ValueError(f"{ALL} stands for the totals in summary.csv. Choose another name.")
+    return checked_name(text, "name")
+
+
+Reset = Literal["case", "site", "never"]
+Extra = Literal["probabilities", "entropy", "corrected", "dicom_seg"]
+Name = Annotated[str, AfterValidator(_usable_name)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class MethodSpec(BaseModel):
+    """One entry of `methods`. Every key besides these three is a setting of the method."""
+
+    model_config = ConfigDict(extra="allow", frozen=True)
+
+    name: str
+    label: Name
+    reset: Reset | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _label_defaults_to_name(cls, entry: Any) -> Any:
+        entry = {"name": entry} if isinstance(entry, str) else entry
+        if isinstance(entry, dict):
+            if "name" not in entry:
+                raise ValueError("needs a `name`, as in {name: tsd, lr: 1e-3}")
+            return {"label": entry["name"], **entry}
+        return entry
+
+
+class SourceSpec(Section):
+    """Scans from the hospital where the model was trained."""
+
+    train: SiteSpec
+    val: SiteSpec | None = None
+
+
+class ReportSpec(Section):
+    pictures: bool = True
+
+
+class Config(Section):
+    """A study. docs/config.md explains each key."""
+
+    model: ModelSpec
+    classes: dict[NonNegativeInt, Name] | None = None
+    preprocess: Preprocess | None = None
+    source: SourceSpec | None = None
+    calibration: ConfigPath | None = None
+    sites: dict[Name, SiteSpec] = {}
+    methods: list[MethodSpec] = Field(default=[], validate_default=True)
+    batch_size: PositiveInt | None = None
+    order: Literal["sequential", "interleaved"] | None = None
+    reset: Reset | None = None
+    site_order: Literal["listed", "shuffled"] = "listed"
+    rounds: int = Field(default=1, ge=1, le=1000)
+    seeds: list[Seed] = Field(default=[0], min_length=1)
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    device: str | None = Field(default=None, pattern=r"^(cpu|mps|cuda(:\d+)?)$")
+    largest_component: bool = False
+    save: list[Extra] = []
+    evaluation: Evaluation = Evaluation()
+    report: ReportSpec = ReportSpec()
+    out: ConfigPath
+
+    @field_validator("methods", "seeds", "save", mode="before")
+    @classmethod
+    def _one_value_is_a_list(cls, value: Any) -> Any:
+        if value is None:
+            return []
+        return [value] if isinstance(value, str | int | dict) else value
+
+    @field_validator("model")
+    @classmethod
+    def _anchor_model(cls, model: ModelSpec, info: ValidationInfo) -> ModelSpec:
+        return model.anchored(_folder(info))
+
+    @field_validator("classes")
+    @classmethod
+    def _foreground_classes(cls, classes: dict[int, str] | None) -> dict[int, str] | None:
+        foreground = {value: name for value, name in sorted((classes or {}).items()) if value}
+        _refuse_repeats(foreground.values(), "Give each class its own name.")
+        return foreground or None
+
+    @field_validator("sites", mode="before")
+    @classmethod
+    def _cohort_names_its_sites(cls, sites: Any, info: ValidationInfo) -> Any:
+        if isinstance(sites, str | Path):
+            return sites_in(_folder(info) / Path(sites).expanduser())
+        return {} if sites is None else sites
+
+    @field_validator("sites")
+    @classmethod
+    def _distinct_sites(cls, sites: dict[str, SiteSpec]) -> dict[str, SiteSpec]:
+        _refuse_repeats(sites, "Some disks ignore letter case, so rename one site.")
+        return sites
+
+    @field_validator("methods")
+    @classmethod
+    def _baseline_first(cls, methods: list[MethodSpec]) -> list[MethodSpec]:
+        methods = methods or [MethodSpec(name="auto", label="auto")]
+        _refuse_repeats((method.label for method in methods), "Give each method its own `label`.")
+        others = [method for method in methods if method.label.casefold() != BASELINE]
+        baseline = next((method for method in methods if method not in others), None)
+        if baseline and (baseline.name, baseline.label) != (BASELINE, BASELINE):
+            raise ValueError(f"the label {BASELINE!r} is kept for the unadapted model")
+        return [baseline or MethodSpec(name=BASELINE, label=BASELINE), *others]
+
+    @field_validator("seeds")
+    @classmethod
+    def _distinct_seeds(cls, seeds: list[int]) -> list[int]:
+        _refuse_repeats(map(str, seeds), "List each seed once.")
+        return seeds
+
+    @model_validator(mode="after")
+    def _site_order_can_matter(self) -> Self:
+        continual = "never" in (self.reset, *(method.reset for method in self.methods))
+        if not continual and (self.rounds > 1 or self.site_order != "listed"):
+            raise ValueError(
+                "`rounds` and `site_order` change nothing while every method is reset between "
+                "sites. Add `reset: never`, or remove them."
+            )
+        return self
+
+    def settings_of(self, method: MethodSpec) -> dict[str, Any]:
+        """A method's own settings, over those that the config gives to every method."""
+        shared = self.model_dump(include={"batch_size", "order"}, exclude_none=True)
+        return shared | (method.model_extra or {})
+
+
+def _folder(info: ValidationInfo) -> Path:
+    return Path((info.context or {}).get("folder", Path.cwd()))
+
+
+def _refuse_repeats(names: Iterable[str], remedy: str) -> None:
+    for name, count in Counter(name.casefold() for name in names).items():
+        if count > 1:
+            raise ValueError(f"{name!r} appears {count} times. {remedy}")

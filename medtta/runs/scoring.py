@@ -1,0 +1,38 @@
+"""Scoring the masks on disk. Apart from adapting, so that labels can be added or mended later."""
+
+from collections.abc import Sequence
+
+from medtta.data.case import Case
+from medtta.errors import InputError
+from medtta.evaluation.scoring import score_masks
+from medtta.report.stored import read_saved_mask
+from medtta.runs.executors import Tick
+from medtta.runs.failures import reading
+from medtta.runs.fingerprints import digest, digest_label
+from medtta.runs.records import Record
+from medtta.runs.workbench import Job, Workbench
+
+
+def scoring_basis(job: Job, case: Case) -> str:
+    return digest(digest_label(case), job.classes.scored, job.config.evaluation)
+
+
+def score_case(
+    case: Case, basis: str, records: Sequence[Record], bench: Workbench, tick: Tick
+) -> None:
+    """Score each method's mask of one case, reading its label once."""
+    job = bench.job
+    classes = job.classes.scored
+    reference = None
+    for record in records:
+        try:
+            path = job.folder.root / record.mask
+            prediction = read_saved_mask(path, classes, job.classes.overlapping)
+            with reading(case.label_files[0]):
+                reference = reference or case.read_label(prediction.grid, classes)
+            scores = score_masks(prediction, reference, classes, job.config.evaluation)
+            outcome = {"scores": scores, "scored_against": basis, "label_error": ""}
+        except InputError as error:
+            outcome = {"scores": [], "scored_against": "", "label_error": str(error)}
+        job.folder.write(record.model_copy(update=outcome))
+    tick(1)

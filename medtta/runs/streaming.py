@@ -1,0 +1,125 @@
+"""Running one stream: whatever of it is not on disk yet."""
+
+import logging
+from functools import partial
+from typing import Any
+
+from medtta.data.case import Case
+from medtta.errors import InputError
+from medtta.methods.base import Adapter
+from medtta.runs.continuity import Continuity
+from medtta.runs.executors import Tick
+from medtta.runs.overlap import Overlap, is_large
+from medtta.runs.records import Record
+from medtta.runs.saving import extras_for, is_finished, save_failure, save_result
+from medtta.runs.schedule import Stream, Visit
+from medtta.runs.segmenting import Segmented, segment_scan
+from medtta.runs.workbench import Workbench
+
+logger = logging.getLogger(__name__)
+
+
+def run_stream(stream: Stream, bench: Workbench, tick: Tick) -> None:
+    """Safe to repeat, as a cluster does when it loses a worker."""
+    _StreamRun(bench, stream).run(tick)
+
+
+class _StreamRun:
+    def __init__(self, bench: Workbench, stream: Stream) -> None:
+        self._bench = bench
+        self._job = job = bench.job
+        self._stream = stream
+        self._records = [job.folder.record(visit.slot) for visit in stream.visits]
+        self._finished = [is_finished(job, record) for record in self._records]
+        self._files = Overlap(bench.setup.read)
+        scope = f"sites/{stream.visits[0].slot.site}" if stream.reset == "site" else "all"
+        saves = job.folder.state / "adapters" / stream.lane.name / scope
+        self._continuity = Continuity(saves, relearn=self._relearn)
+
+    @property
+    def _adapter(self) -> Adapter[Any]:
+        return self._bench.adapter(self._stream.lane)
+
+    def run(self, tick: Tick) -> None:
+        with self._files:
+            for index, visit in enumerate(self._stream.visits):
+                if not self._finished[index]:
+                    self._attempt(index, visit)
+                    tick(1)
+                elif self._stream.carries_state:
+                    self._continuity.advance(visit, in_memory=False)
+            if self._stream.carries_state and not all(self._finished):
+                self._save_state()
+
+    def _attempt(self, index: int, visit: Visit) -> None:
+        job, history = self._job, self._continuity.history
+        previous = self._records[index]
+        extras = extras_for(job, previous)
+        result = self._segment(index, visit)
+        failed = isinstance(result, str)
+        if self._stream.carries_state and failed != bool(previous and previous.error):
+            self._forget_after(index)
+        if previous and not previous.error:
+            self._forget(previous)
+        if isinstance(result, str):
+            self._files.write(partial(save_failure, job, visit, history, result))
+            return
+        self._files.write(partial(save_result, job, visit, history, result, extras))
+        if is_large(result.mask.grid):
+            self._files.finish_writing()
+        if self._stream.carries_state:
+            self._continuity.advance(visit, in_memory=True)
+            if self._continuity.save_is_due:
+                self._save_state()
+
+    def _segment(self, index: int, visit: Visit) -> Segmented | str:
+        """The result, or why there is none. A failed case leaves no trace in the adapter."""
+        adapter = self._adapter
+        try:
+            scan = self._files.read(visit.case, self._upcoming(index))
+        except InputError as error:
+            return str(error)
+        self._continuity.lend(adapter)
+        extras = extras_for(self._job, self._records[index])
+        try:
+            result = segment_scan(scan, adapter, self._job.classes.names, extras)
+        except InputError as error:
+            return str(error)
+        if not self._continuity.history and (
+            idle := adapter.idle_reason(len(scan.prepared.slices))
+        ):
+            result.columns.update(decision="source", reason=f"Not adapted yet, because {idle}.")
+        return result
+
+    def _upcoming(self, index: int) -> Case | None:
+        later = range(index + 1, len(self._finished))
+        return next((self._stream.visits[i].case for i in later if not self._finished[i]), None)
+
+    def _forget_after(self, index: int) -> None:
+        """A case has joined or left the history, so the later results no longer follow from it."""
+        later = [i for i in range(index + 1, len(self._records)) if self._has_result(i)]
+        for i in later:
+            self._forget(self._records[i])
+            self._records[i], self._finished[i] = None, False
+        if later:
+            slot = self._stream.visits[index].slot
+            logger.warning(
+                "%s learns from case to case, so the %d result(s) after %s/%s are computed again.",
+                *(slot.lane, len(later), slot.site, slot.case),
+            )
+
+    def _has_result(self, index: int) -> bool:
+        record = self._records[index]
+        return record is not None and not record.error
+
+    def _forget(self, record: Record | None) -> None:
+        if record:
+            self._job.folder.forget(record)
+
+    def _save_state(self) -> None:
+        self._files.finish_writing()
+        self._job.folder.check_ownership()
+        self._continuity.save(self._adapter)
+
+    def _relearn(self, case: Case) -> None:
+        segment_scan(self._bench.setup.read(case), self._adapter, self._job.classes.names)

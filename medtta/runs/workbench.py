@@ -1,0 +1,52 @@
+"""What one process keeps in memory while it works on a study's streams."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from medtta.methods.base import Adapter
+from medtta.methods.calibration import Calibration
+from medtta.runs.calibrating import load_calibration
+from medtta.runs.config import Config
+from medtta.runs.folder import RunFolder
+from medtta.runs.preflight import Classes
+from medtta.runs.schedule import Lane
+from medtta.runs.setup import Setup
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that a worker needs besides its task. It travels with each task, so it is small."""
+
+    config: Config
+    folder: RunFolder
+    classes: Classes
+    calibration_files: tuple[Path, ...]
+
+
+class Workbench:
+    """Loads the model when a task first needs it, and keeps the latest adapter for the next."""
+
+    def __init__(self, job: Job, setup: Setup | None = None) -> None:
+        self.job = job
+        self._setup = setup
+        self._adapters: dict[str, Adapter[Any]] = {}
+
+    @property
+    def setup(self) -> Setup:
+        self._setup = self._setup or Setup(self.job.config)
+        return self._setup
+
+    def adapter(self, lane: Lane) -> Adapter[Any]:
+        """In whatever state the last task left it."""
+        if lane.name not in self._adapters:
+            self._adapters.clear()
+            self._adapters[lane.name] = self.setup.adapter(
+                lane.method, lane.seed, self._calibration
+            )
+        return self._adapters[lane.name]
+
+    @cached_property
+    def _calibration(self) -> Calibration | None:
+        return load_calibration(self.job.calibration_files)
