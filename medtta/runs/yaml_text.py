@@ -61,6 +61,10 @@ def _parse(content: str | bytes, origin: str, key: str) -> Any:
             return None
         _review(root, key, origin)
         return loader.construct_document(root)
+    except InputError:
+        raise
+    except (ValueError, KeyError) as error:
+        raise InputError(f"{origin}: not valid YAML ({error}). Put quotes round it.") from error
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(
