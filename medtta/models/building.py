@@ -16,17 +16,16 @@ from torch import nn
 from medtta.errors import InputError
 from medtta.models.spec import ModelSpec
 
+NO_DOWNLOAD = {"encoder_weights": None, "pretrained": False}
 
-def build_network(spec: ModelSpec, *, pretrained_encoder: bool = False) -> nn.Module:
-    """An untrained network. Unless asked, smp does not fetch its encoder's weights."""
-    with beside_class_file(spec):
+
+def build_network(spec: ModelSpec, *, pretrained: bool = False) -> nn.Module:
+    """An untrained network. It fetches encoder weights only if `pretrained` and `args` ask."""
+    with importing_beside(spec.class_file):
         constructor = _constructor(spec)
-        arguments = dict(spec.args)
-        if (
-            not pretrained_encoder
-            and "encoder_weights" in inspect.signature(constructor).parameters
-        ):
-            arguments["encoder_weights"] = None
+        offline = inspect.signature(constructor).parameters.keys() & NO_DOWNLOAD.keys()
+        no_download = {key: NO_DOWNLOAD[key] for key in offline}
+        arguments = no_download | spec.args if pretrained else spec.args | no_download
         try:
             network = constructor(**arguments)
         except Exception as error:
@@ -43,9 +42,9 @@ def build_network(spec: ModelSpec, *, pretrained_encoder: bool = False) -> nn.Mo
 
 
 @contextmanager
-def beside_class_file(spec: ModelSpec) -> Iterator[None]:
-    """Let the user's file import its neighbours, as it could when it ran as a script."""
-    folders = [str(spec.class_file.resolve().parent)] if spec.class_file else []
+def importing_beside(file: Path | None) -> Iterator[None]:
+    """Let a user's code import this file's neighbours, as it could when it ran as a script."""
+    folders = [str(file.absolute().parent)] if file else []
     sys.path[:0] = folders
     try:
         yield

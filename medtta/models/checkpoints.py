@@ -18,6 +18,7 @@ from medtta.errors import InputError
 
 FORMAT_VERSION = 1
 RECORD_KEY = "medtta"
+SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt")
 
 
 @dataclass(frozen=True)

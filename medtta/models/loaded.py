@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from medtta.data.preprocess import Preprocessor
+
 
 @dataclass(frozen=True)
 class LoadedModel:
@@ -14,5 +16,5 @@ class LoadedModel:
     network: nn.Module
     files: tuple[Path, ...]
     options: dict[str, Any] = field(default_factory=dict)
-    preprocess: Any = None
+    preprocess: Preprocessor | None = None
     classes: dict[int, str] | None = None

@@ -1,25 +1,41 @@
 """From a config's `model` to a network that is ready to adapt."""
 
-import json
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 from torch import nn
 
 from medtta.errors import InputError
-from medtta.models.building import beside_class_file, build_network
-from medtta.models.checkpoints import Checkpoint, read_checkpoint
+from medtta.models.building import build_network, importing_beside
+from medtta.models.bundles import METADATA, Bundle
+from medtta.models.checkpoints import SUFFIXES, Checkpoint, read_checkpoint
+from medtta.models.descriptions import read_description
 from medtta.models.loaded import LoadedModel
+from medtta.models.nnunet.folder import ResultsFolder, results_folder
 from medtta.models.spec import ModelSpec
 from medtta.models.weights import load_weights
+from medtta.norms.convert import with_iabn
+
+SMP_CONFIG = "config.json"
 
 
 def load_model(spec: ModelSpec) -> LoadedModel:
     """Load the network strictly and offline, in eval mode."""
     files = model_files(spec)
-    network = _load_checkpoint(_smp_spec(spec) if spec.path.is_dir() else spec)
-    loaded = LoadedModel(network.eval(), files)
+    if folder := results_folder(spec):
+        loaded = _load_nnunet(folder, spec)
+    elif spec.folds or spec.orientation or spec.mirror:
+        raise InputError(
+            f"{spec.path}: is not an nnU-Net, so `folds`, `orientation` and `mirror` under `model` "
+            "would do nothing. Remove them. Its orientation belongs under `preprocess`."
+        )
+    elif (spec.path / METADATA).is_file():
+        loaded = _load_bundle(Bundle(spec))
+    else:
+        loaded = LoadedModel(_load_file(_smp_spec(spec) if spec.path.is_dir() else spec), files)
+    loaded.network.eval()
     return replace(loaded, options=loaded.options | spec.adapter_options())
 
 
@@ -27,25 +43,61 @@ def model_files(spec: ModelSpec) -> tuple[Path, ...]:
     """The files that decide the model's predictions, found without loading it."""
     if not spec.path.exists():
         raise InputError(f"{spec.path}: no such model. Check `path` under `model`.")
-    if spec.path.is_dir():
-        return (spec.path / "config.json", _smp_spec(spec).path)
-    return (spec.path, spec.class_file) if spec.class_file else (spec.path,)
+    files: tuple[Path, ...]
+    if folder := results_folder(spec):
+        files = folder.files
+    elif (spec.path / METADATA).is_file():
+        files = Bundle(spec).files
+    elif (spec.path / SMP_CONFIG).is_file():
+        files = (spec.path / SMP_CONFIG, _smp_spec(spec).path)
+    elif spec.path.is_dir():
+        raise _not_a_model(spec.path)
+    else:
+        files = (spec.path, spec.class_file) if spec.class_file else (spec.path,)
+    for file in files:
+        if not file.is_file():
+            raise InputError(f"{file}: no such file, and the model needs it. Restore it.")
+    return files
+
+
+def _not_a_model(folder: Path) -> InputError:
+    inside = [
+        file.parent for name in ("plans.json", SMP_CONFIG) for file in folder.glob(f"*/{name}")
+    ]
+    inside += [file for file in folder.iterdir() if file.suffix in SUFFIXES]
+    choices = f", such as {', '.join(sorted(path.name for path in inside))}" if inside else ""
+    return InputError(
+        f"{folder}: is not an smp folder (config.json), an nnU-Net v2 configuration (plans.json) "
+        f"or a MONAI bundle ({METADATA}). Let `path` name one of those or a checkpoint{choices}."
+    )
 
 
 def _smp_spec(spec: ModelSpec) -> ModelSpec:
-    file = spec.path / "config.json"
-    arguments = json.loads(file.read_bytes())
-    name = f"segmentation_models_pytorch.{arguments.pop('_model_class')}"
-    changes = {"path": spec.path / "model.safetensors", "class_name": name, "args": arguments}
+    """What a `save_pretrained` folder says, as the spec of a bare checkpoint."""
+    file = spec.path / SMP_CONFIG
+    arguments = read_description(file)
+    name = arguments.pop("_model_class", None)
+    if name is None and spec.class_name is None:
+        raise InputError(
+            f"{file}: has no `_model_class`, so smp's `save_pretrained` did not write it. "
+            "Give the network's `class` under `model`."
+        )
+    changes = {
+        "path": spec.path / "model.safetensors",
+        "class_name": spec.class_name or f"segmentation_models_pytorch.{name}",
+        "args": arguments | spec.args,
+    }
     return spec.model_copy(update=changes)
 
 
-def _load_checkpoint(spec: ModelSpec) -> nn.Module:
-    with beside_class_file(spec):
+def _load_file(spec: ModelSpec) -> nn.Module:
+    with importing_beside(spec.class_file):
         checkpoint = read_checkpoint(spec.path, trust=spec.trust)
     if spec.class_name is None:
         return _pickled_network(checkpoint)
     network = build_network(spec)
+    if checkpoint.iabn_alpha is not None:
+        with_iabn(network, checkpoint.iabn_alpha)
     load_weights(network, checkpoint, spec.weights_key)
     return network
 
@@ -58,3 +110,23 @@ def _pickled_network(checkpoint: Checkpoint) -> nn.Module:
             "`args` under `model`, such as `class: monai.networks.nets.UNet`."
         )
     return network.module if isinstance(network, nn.DataParallel) else network
+
+
+def _load_bundle(bundle: Bundle) -> LoadedModel:
+    spec, network, options = bundle.spec, bundle.network(), bundle.options()
+    load_weights(network, read_checkpoint(bundle.weights, trust=spec.trust), spec.weights_key)
+    output = (options | spec.adapter_options()).get("output", "auto")
+    return LoadedModel(network, bundle.files, options, classes=bundle.classes(output))
+
+
+def _load_nnunet(folder: ResultsFolder, spec: ModelSpec) -> LoadedModel:
+    if spec.class_name or spec.args or spec.weights_key:
+        raise InputError(
+            f"{spec.path}: an nnU-Net is built from its plans. "
+            "Remove `class`, `args` and `weights_key` from `model`."
+        )
+    if find_spec("nnunetv2") is None:
+        raise InputError(f"{spec.path}: is an nnU-Net. Install medtta with its `nnunet` extra.")
+    from medtta.models.nnunet.loading import load_nnunet
+
+    return load_nnunet(folder, spec)

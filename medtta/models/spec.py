@@ -3,7 +3,17 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+)
+
+from medtta.data.preprocess import Preprocess
 
 Fold = NonNegativeInt | Literal["all"]
 Patch = Annotated[tuple[PositiveInt, ...], Field(min_length=2, max_length=3)]
@@ -24,6 +34,8 @@ class ModelSpec(BaseModel):
     weights_key: str | None = None
     trust: bool = False
     folds: Annotated[tuple[Fold, ...], Field(min_length=1)] | None = None
+    orientation: str | None = None
+    mirror: bool = False
     output: Literal["auto", "softmax", "sigmoid"] = "auto"
     output_key: int | str | None = None
     features: str | None = None
@@ -34,6 +46,14 @@ class ModelSpec(BaseModel):
     @classmethod
     def _one_fold_is_a_list(cls, folds: object) -> object:
         return [folds] if isinstance(folds, int | str) else folds
+
+    @field_validator("orientation")
+    @classmethod
+    def _spelt_as_in_preprocess(cls, code: str | None) -> str | None:
+        try:
+            return Preprocess.model_validate({"orientation": code, "intensity": "none"}).orientation
+        except ValidationError as error:
+            raise ValueError(error.errors()[0]["ctx"]["error"]) from None
 
     @property
     def class_file(self) -> Path | None:

@@ -16,7 +16,13 @@ MAX_NESTING = 4
 TRAINING_ONLY = re.compile("loss|criterion|metric", re.IGNORECASE)
 
 
-def load_weights(network: nn.Module, checkpoint: Checkpoint, key: str | None = None) -> None:
+def load_weights(
+    network: nn.Module,
+    checkpoint: Checkpoint,
+    key: str | None = None,
+    *,
+    remedy: str = "Give the `class` and `args` that the checkpoint was trained with.",
+) -> None:
     """Load the one set of tensors that fits exactly. `key` says where, if several do."""
     expected = network.state_dict(keep_vars=True)
     places = dict(_places(checkpoint.content, expected))
@@ -31,7 +37,7 @@ def load_weights(network: nn.Module, checkpoint: Checkpoint, key: str | None = N
                 f"Choose from: {_some([place for place in places if place]) or 'none; remove it'}."
             )
         places = {key: (places[key][0], [])}
-    weights = _only_fit(checkpoint, places, expected, type(network).__name__)
+    weights = _only_fit(checkpoint, places, expected, type(network).__name__, remedy)
     network.load_state_dict(network.state_dict() | weights)
 
 
@@ -40,14 +46,14 @@ def _only_fit(
     places: dict[str, tuple[Weights, list[str]]],
     expected: Weights,
     network_name: str,
+    remedy: str,
 ) -> Weights:
     fitting = {place: found for place, found in places.items() if not _faults(found[0], expected)}
     if not fitting:
         nearest, _ = max(places.values(), key=lambda found: len(found[0].keys() & expected.keys()))
         raise InputError(
             f"{checkpoint.path}: does not fit {network_name}: "
-            f"{'; '.join(_faults(nearest, expected))}. "
-            "Give the `class` and `args` that the checkpoint was trained with."
+            f"{'; '.join(_faults(nearest, expected))}. {remedy}"
         )
     (place, (weights, beside)), *others = fitting.items()
     if not all(_same(weights, other) for _, (other, _) in others):

@@ -1,0 +1,179 @@
+"""nnU-Net's own preprocessing, and its way back, a few slices at a time."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from nnunetv2.preprocessing.resampling.default_resampling import determine_do_sep_z_and_axis
+from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
+from torch import Tensor
+
+from medtta.data.formats.checks import MOST_VALUES
+from medtta.data.grid import Axes
+from medtta.data.mask import Mask
+from medtta.data.prepared import Prepared
+from medtta.data.resizing import Batch, nearest, resized_batches
+from medtta.data.volume import Volume
+from medtta.errors import InputError
+
+log = logging.getLogger(__name__)
+
+CERTAIN = 20.0  # A logit whose probability rounds to 1 in float32.
+PICTURE_SPACING = (999.0, 1.0, 1.0)  # As nnU-Net's reader of 2D images reports it.
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PlannedScan(Prepared):
+    """A scan that nnU-Net cropped to `box` and resampled."""
+
+    box: tuple[slice, ...]
+    outside: tuple[float, ...]
+    """Each channel's value beyond the box."""
+    coarse_axis: int | None
+    """The axis of thick slices, along which nnU-Net repeats voxels and does not blend them."""
+    regions: tuple[tuple[int, ...], ...]
+    ignored: int | None
+
+    def restore(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        slab, rows, columns = self.box
+        outside = torch.tensor(self.outside).view(1, -1, 1, 1)
+        for indices, part in self._resized(batches):
+            for index, plane in zip(indices.split(1), part, strict=True):
+                whole = outside.expand(1, len(plane), *self.shape[1:]).clone()
+                whole[0, :, rows, columns] = plane
+                yield index + slab.start, whole
+        for number in (*range(slab.start), *range(slab.stop, self.shape[0])):
+            yield torch.tensor([number]), outside.expand(1, -1, *self.shape[1:])
+
+    def _resized(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        count, shape = len(self.slices), [side.stop - side.start for side in self.box]
+        if self.coarse_axis is None:
+            return resized_batches(batches, count, tuple(shape))
+        axis = self.coarse_axis
+        old = np.arange((count, *self.slices.shape[2:])[axis]).reshape(1, 1, -1)
+        origins = torch.from_numpy(nearest(old, (1, 1, shape[axis])).ravel())
+        if axis == 0:
+            return _repeated(resized_batches(batches, count, (count, *shape[1:])), origins)
+        repeated = ((indices, part.index_select(axis + 1, origins)) for indices, part in batches)
+        return resized_batches(repeated, count, tuple(shape))
+
+    def image(self, slices: Tensor) -> np.ndarray:
+        return Prepared.image(replace(self, outside=(0.0,) * slices.shape[1]), slices)
+
+    def targets(self, mask: Mask, kind: str, channels: int) -> Tensor:
+        if self.regions:
+            return torch.stack([self.resampled(mask.select(r)) for r in self.regions], dim=1)
+        labels = mask.flattened().array
+        known = Mask(np.where(labels == self.ignored, 0, labels), mask.grid)
+        return super().targets(known, kind, channels)
+
+    def resampled(self, labels: np.ndarray) -> Tensor:
+        shape = (len(self.slices), *self.slices.shape[2:])
+        return torch.from_numpy(nearest(self.axes.apply(labels)[self.box], shape).astype(np.uint8))
+
+
+def _repeated(batches: Iterable[Batch], origins: Tensor) -> Iterator[Batch]:
+    for indices, slices in batches:
+        for index, plane in zip(indices, slices, strict=True):
+            copies = torch.nonzero(origins == index).ravel()
+            if len(copies):
+                yield copies, plane.expand(len(copies), *plane.shape)
+
+
+class PlannedPreprocess:
+    """Stands in for a config's `preprocess`."""
+
+    def __init__(
+        self,
+        plans: PlansManager,
+        configuration: ConfigurationManager,
+        dataset: dict[str, Any],
+        orientation: str | None,
+    ) -> None:
+        self.plans, self.configuration, self.dataset = plans, configuration, dataset
+        self.labels = plans.get_label_manager(dataset)
+        self.channels = len(dataset.get("channel_names") or dataset["modality"])
+        self._orientation = orientation
+        self._stored_orientations: set[str] = set()
+
+    def prepare(self, volume: Volume) -> Prepared:
+        order = self._reader_axes(volume)
+        spacing = volume.grid.steps[list(order.order)].tolist()
+        if self.plans.plans["image_reader_writer"] == "NaturalImage2DIO":
+            spacing = list(PICTURE_SPACING)
+        forward = self.plans.transpose_forward
+        axes = Axes(tuple(order.order[axis] for axis in forward), order.flipped)
+        original = [spacing[axis] for axis in forward]
+        planned = [original[0], *self.configuration.spacing][-3:]
+        self._check(volume, np.prod(original) / np.prod(planned))
+        preprocessor = self.configuration.preprocessor_class(verbose=False)
+        data, _, properties = preprocessor.run_case_npy(
+            order.apply(volume.array),
+            None,
+            {"spacing": spacing},
+            self.plans,
+            self.configuration,
+            self.dataset,
+        )
+        regions = self.labels.foreground_regions if self.labels.has_regions else []
+        others = (-CERTAIN,) * (self.labels.num_segmentation_heads - 1)
+        return PlannedScan(
+            torch.as_tensor(data, dtype=torch.float32).transpose(0, 1).contiguous(),
+            volume.grid,
+            axes,
+            painted=tuple(self.labels.regions_class_order) if regions else (),
+            box=tuple(slice(*map(int, ends)) for ends in properties["bbox_used_for_cropping"]),
+            outside=(-CERTAIN if regions else CERTAIN, *others),
+            coarse_axis=self._coarse_axis(planned, original),
+            regions=tuple(tuple(np.atleast_1d(region).tolist()) for region in regions),
+            ignored=self.labels.ignore_label,
+        )
+
+    def _reader_axes(self, volume: Volume) -> Axes:
+        """nnU-Net's readers give z, y, x of the file, or of its reoriented copy."""
+        turned = Axes((0, 1, 2))
+        placed = volume.grid.oriented and not volume.pictures
+        if self._orientation is None and placed:
+            self._note_orientation(volume)
+        elif self._orientation not in (None, "native") and not volume.pictures:
+            if not placed:
+                raise InputError(
+                    f"{volume.path}: the header has no orientation, so the scan cannot be turned "
+                    f"to {self._orientation}. Repair the header or, if the voxels are stored as "
+                    "in training, set `orientation: native` under `model`."
+                )
+            turned = Axes.towards(volume.grid, str(self._orientation))
+        return Axes(turned.order[::-1], turned.flipped)
+
+    def _note_orientation(self, volume: Volume) -> None:
+        if volume.grid.orientation not in self._stored_orientations:
+            self._stored_orientations.add(volume.grid.orientation)
+            log.warning(
+                "%s: is stored as %s and, as in nnU-Net, reaches the network that way. Masks are "
+                "wrong unless the training scans were stored alike. Set `orientation` under "
+                "`model` to theirs.",
+                volume.path,
+                volume.grid.orientation,
+            )
+
+    def _check(self, volume: Volume, growth: float) -> None:
+        if len(volume.array) != self.channels:
+            raise InputError(
+                f"{volume.path}: has {len(volume.array)} channel(s), but this nnU-Net takes "
+                f"{self.channels}. Give one file for each, named _0000, _0001 and so on."
+            )
+        if volume.array.size * growth > MOST_VALUES:
+            raise InputError(
+                f"{volume.path}: resampling {volume.grid} to the plans' spacing gives over "
+                f"{MOST_VALUES:,} voxels, the limit. Check the header's units."
+            )
+
+    def _coarse_axis(self, planned: list[float], original: list[float]) -> int | None:
+        settings = self.configuration.configuration["resampling_fn_probabilities_kwargs"]
+        separate, axis = determine_do_sep_z_and_axis(
+            settings.get("force_separate_z"), planned, original
+        )
+        return int(axis) if separate and not settings.get("order_z") else None
