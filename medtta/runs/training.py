@@ -1,0 +1,85 @@
+"""Training the model that a config describes, into the file that it names."""
+
+import logging
+import os
+from statistics import fmean
+from typing import Literal
+
+import torch
+from torch import nn
+
+from medtta.errors import InputError
+from medtta.models.building import build_network
+from medtta.models.checkpoints import SUFFIXES, write_checkpoint
+from medtta.models.loaded import LoadedModel
+from medtta.models.spec import ModelSpec
+from medtta.norms.convert import batch_norm_layers, with_iabn
+from medtta.runs.config import Config
+from medtta.runs.failures import memory_explained
+from medtta.runs.setup import Setup, SourceCases
+from medtta.source.training import Recipe, train
+from medtta.source.validation import case_dice
+
+logger = logging.getLogger(__name__)
+
+IABN_ALPHA = 4.0
+
+
+@memory_explained()
+def train_model(
+    config: Config, recipe: Recipe, *, iabn: bool = False, overwrite: bool = False
+) -> float | None:
+    """Write `model.path`, and return its mean Dice on `source.val` if the config has that."""
+    spec = config.model
+    _check_destination(spec, overwrite)
+    with torch.random.fork_rng():
+        torch.manual_seed(recipe.seed)
+        network = _untrained(spec, iabn)
+        setup = Setup(config, LoadedModel(network, (), spec.adapter_options()))
+        cases = labelled_cases(setup, "train")
+        validation = labelled_cases(setup, "val") if config.source and config.source.val else []
+        logger.info("Training for %d steps on %d scans.", recipe.steps, len(cases))
+        hardware = {"precision": config.precision, "device": config.device}
+        train(network, cases, recipe, **setup.model.options, **hardware)
+    write_checkpoint(network, spec.path, iabn_alpha=IABN_ALPHA if iabn else None)
+    logger.info("Wrote %s.", spec.path)
+    adapter = setup.adapter(config.methods[0])
+    return fmean(case_dice(adapter, case) for case in validation) if validation else None
+
+
+def labelled_cases(setup: Setup, split: Literal["train", "val"]) -> SourceCases:
+    cases = setup.source_cases(split)
+    if unlabelled := [case.name for case in cases.cases if not case.label]:
+        raise InputError(
+            f"`source.{split}`: {len(unlabelled)} of {len(cases)} scans have no label, such as "
+            f"{unlabelled[0]}. Add their labels, or move those scans out."
+        )
+    return cases
+
+
+def _check_destination(spec: ModelSpec, overwrite: bool) -> None:
+    if spec.class_name is None or spec.path.suffix.lower() not in SUFFIXES:
+        raise InputError(
+            f"{spec.path}: to train, `model` needs the network's `class` and `args`, and a `path` "
+            "for the new checkpoint, such as model.safetensors."
+        )
+    if spec.path.exists() and not overwrite:
+        raise InputError(
+            f"{spec.path}: exists already. Give `model.path` a new name, or pass --overwrite."
+        )
+    # Better to learn of a read-only folder now than after hours of training.
+    folder = next(parent for parent in spec.path.absolute().parents if parent.exists())
+    if not os.access(folder, os.W_OK):
+        raise InputError(f"{folder}: cannot be written. Give `model.path` another folder.")
+
+
+def _untrained(spec: ModelSpec, iabn: bool) -> nn.Module:
+    network = build_network(spec, pretrained=True)
+    if not iabn:
+        return network
+    if not batch_norm_layers(network):
+        raise InputError(
+            f"{spec.class_name} has no batch norm for IABN to replace. Choose batch norm in "
+            "`args`, as with `norm: batch`, or train without --iabn."
+        )
+    return with_iabn(network, IABN_ALPHA)

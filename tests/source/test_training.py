@@ -1,0 +1,77 @@
+import pytest
+import torch
+from blob_study import NETWORK, write_study
+
+import medtta
+from medtta.errors import InputError
+from medtta.models.loading import load_model
+from medtta.norms import IABN
+from medtta.runs.setup import Setup
+from medtta.runs.training import train_model
+from medtta.source.training import Recipe
+from medtta.source.validation import case_dice
+
+RECIPE = Recipe(steps=25, batch_size=2, lr=0.05)
+BRIEF = Recipe(steps=2, batch_size=2, lr=0.01, flips=True)
+DEEPLY_SUPERVISED = {
+    "model.class": "monai.networks.nets.DynUNet",
+    "model.args": {key: NETWORK[key] for key in ("spatial_dims", "in_channels", "out_channels")}
+    | {"kernel_size": [3] * 3, "strides": [1, 2, 2], "upsample_kernel_size": [2, 2]}
+    | {"filters": [4, 4, 4], "deep_supervision": True},
+}
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {},
+        {"model.args.norm": "instance", "model.path": "model.pt"},
+        {"model.args.out_channels": 1},
+        {"model.args.in_channels": 3, "model.context": 1},
+        {"model.args.spatial_dims": 3, "model.patch": [4, 16, 16]},
+        DEEPLY_SUPERVISED,
+    ],
+    ids=["batch norm", "instance norm", "sigmoid", "2.5D", "3D", "deep supervision"],
+)
+def test_the_saved_model_has_learnt_the_task(tmp_path, overrides):
+    config = write_study(tmp_path, overrides)
+    reported = train_model(config, RECIPE)
+    reloaded = Setup(config)
+    adapter = reloaded.adapter(config.methods[0])
+    assert reported == pytest.approx(case_dice(adapter, reloaded.source_cases("val")[0]))
+    assert reported > 0.75
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "model.pt"])
+def test_a_model_trained_with_iabn_loads_and_runs_as_iabn(tmp_path, name):
+    config = write_study(tmp_path, {"model.path": name})
+    train_model(config, BRIEF, iabn=True)
+    network = load_model(config.model).network
+    layers = [layer for layer in network.modules() if hasattr(layer, "running_mean")]
+    assert layers
+    assert all(isinstance(layer, IABN) and layer.num_batches_tracked == 2 for layer in layers)
+    batch = 5 * torch.rand(2, 1, 8, 8)
+    logits = medtta.adapt(network, "source", precision="fp32")(batch)
+    torch.testing.assert_close(logits, network(batch), atol=1e-4, rtol=1e-4)
+
+
+def test_the_seed_decides_the_weights_and_nothing_is_replaced_unasked(tmp_path):
+    config = write_study(tmp_path)
+    train_model(config, BRIEF)
+    first = config.model.path.read_bytes()
+    with pytest.raises(InputError, match="--overwrite"):
+        train_model(config, BRIEF)
+    train_model(config, BRIEF, overwrite=True)
+    assert config.model.path.read_bytes() == first
+
+
+def test_iabn_is_refused_where_it_would_do_nothing(tmp_path):
+    with pytest.raises(InputError, match="no batch norm for IABN"):
+        train_model(write_study(tmp_path, {"model.args.norm": "instance"}), BRIEF, iabn=True)
+
+
+def test_a_scan_without_a_label_is_named(tmp_path):
+    config = write_study(tmp_path)
+    (tmp_path / "train" / "labels" / "case1.nii.gz").unlink()
+    with pytest.raises(InputError, match="1 of 2 scans have no label, such as case1"):
+        train_model(config, BRIEF)
