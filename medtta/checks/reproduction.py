@@ -1,0 +1,128 @@
+"""Whether `source` gives the masks of the user's own pipeline and, if not, what would."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import permutations, product
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from tqdm import tqdm
+
+from medtta.checks.findings import Topic
+from medtta.data.case import Case
+from medtta.data.folders import labelled
+from medtta.data.labels import read_mask
+from medtta.data.listing import Entry, list_images
+from medtta.data.mask import Mask
+from medtta.data.names import some_of
+from medtta.data.preprocess import Preprocess, Preprocessor
+from medtta.data.sources import files_of
+from medtta.data.volume import Volume
+from medtta.errors import InputError
+from medtta.methods.base import Adapter
+from medtta.runs.setup import Setup
+from medtta.segmentation import predict
+from medtta.source.cases import SourceCase
+from medtta.source.validation import case_dice
+
+# Two libraries' resampling moves a few voxels at a mask's edge, and no more.
+REPRODUCED = 0.98
+SHORTLIST = 6
+CONFIRMING_SCANS = 3
+SLAB_SLICES = 4
+
+Pair = tuple[Case, Mask]
+
+
+def check_reproduction(setup: Setup, cases: Sequence[Case], masks: Path, topic: Topic) -> None:
+    pairs = _paired(setup, cases, masks, topic)
+    source = setup.adapter(setup.config.methods[0])
+    scores = [_agreement(source, setup.preprocess, pair) for pair in pairs]
+    listed = ", ".join(
+        f"{case.name} {dice:.3f}" for (case, _), dice in zip(pairs, scores, strict=True)
+    )
+    if min(scores) >= REPRODUCED:
+        topic.add("ok", f"source reproduces them. Dice: {listed}.")
+        return
+    worst_first = [pairs[i] for i in sorted(range(len(pairs)), key=scores.__getitem__)]
+    advice = _advice(source, setup.config.preprocess, worst_first[:CONFIRMING_SCANS], min(scores))
+    topic.add("problem", f"source does not reproduce them. Dice: {listed}. {advice}")
+
+
+def _paired(setup: Setup, cases: Sequence[Case], masks: Path, topic: Topic) -> list[Pair]:
+    """Only masks with something in them can show agreement."""
+    scans = {Entry(case.name, case.images[0], case.name): case for case in cases}
+    entries, pairs = list_images(masks), []
+    found = labelled(list(scans), entries, problems=[])
+    used = {file for source in found.values() for file in files_of(source)}
+    if spare := [entry.name for entry in entries if files_of(entry.source)[0] not in used]:
+        topic.add("warning", f"no single scan is named like {some_of(spare)}.")
+    for scan, source in found.items():
+        with topic.catching():
+            mask = read_mask(source, scans[scan].read_scan().grid, classes=setup.classes)
+            if mask.values():
+                pairs.append((scans[scan], mask))
+    if not pairs:
+        raise InputError(
+            f"{masks}: holds no usable mask that is named after one scan of the config and is "
+            "not empty. Put a few of your pipeline's masks there, under their scans' names."
+        )
+    return pairs
+
+
+def _agreement(source: Adapter[Any], preprocess: Preprocessor, pair: Pair) -> float:
+    case, theirs = pair
+    ours = predict(preprocess.prepare(case.read_scan()), source).mask
+    structures = ((ours.select(v), theirs.select(v)) for v in {*ours.values(), *theirs.values()})
+    return fmean(2 * (a & b).sum() / (a.sum() + b.sum()) for a, b in structures)
+
+
+def _advice(
+    source: Adapter[Any], declared: Preprocess | None, pairs: Sequence[Pair], current: float
+) -> str:
+    if declared is None:
+        return (
+            "nnU-Net's predictor mirrors by default, takes scans as they are stored and averages "
+            "the folds: match it with `mirror`, `orientation` and `folds` under `model`."
+        )
+    otherwise = "Compare `intensity`, `size`, `spacing` and any post-processing with your pipeline."
+    volume, mask = pairs[0][0].read_scan(), pairs[0][1]
+    if volume.pictures:
+        return otherwise
+    rough = []
+    for candidate in tqdm(list(_arrangements(declared)), "Orientations", disable=None, leave=False):
+        with suppress(InputError):
+            rough.append((_slab_dice(source, candidate, volume, mask), candidate))
+    confirmed = []
+    for _, candidate in sorted(rough, key=lambda scored: -scored[0])[:SHORTLIST]:
+        with suppress(InputError):
+            confirmed.append((min(_agreement(source, candidate, p) for p in pairs), candidate))
+    dice, best = max(confirmed, key=lambda scored: scored[0], default=(current, declared))
+    if dice < min(REPRODUCED, current + 0.05):
+        return f"No other orientation or layout does clearly better. {otherwise}"
+    suggestion = f"`orientation: {best.orientation}` with `layout: {best.layout}` gives {dice:.3f}"
+    return f"{suggestion}: set those in `preprocess`. {otherwise * (dice < REPRODUCED)}".strip()
+
+
+def _arrangements(declared: Preprocess) -> Iterator[Preprocess]:
+    """All 48 ways to hand a volume over, the usual ones first, and the files' own order."""
+    rare = ("".join(code) for code in product("LR", "PA", "SI"))
+    for orientation in dict.fromkeys(["LPS", "RAS", *rare, "native"]):
+        for layout in permutations("zyx"):
+            yield declared.model_copy(
+                update={"orientation": orientation, "layout": "".join(layout)}
+            )
+
+
+def _slab_dice(source: Adapter[Any], candidate: Preprocess, volume: Volume, mask: Mask) -> float:
+    """A cheap estimate, from the few slices around the mask's largest section."""
+    prepared = candidate.prepare(volume)
+    targets = prepared.targets(mask, source.output.kind, source.output.channels)
+    depth = SLAB_SLICES
+    if source.network.spatial_dims == 3:
+        depth = (source.conditions.patch or targets.shape)[0]
+    largest = int(targets.count_nonzero((1, 2, 3)).argmax())
+    start = max(0, min(largest - depth // 2, len(targets) - depth))
+    slab = slice(start, start + depth)
+    return case_dice(source, SourceCase(prepared.slices[slab], targets[slab]))

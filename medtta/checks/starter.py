@@ -1,0 +1,110 @@
+"""A first config. What the model's files do not state is left for the user, never guessed."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from medtta.atomic import written_whole
+from medtta.checks.bundle_preprocess import translate_preprocessing
+from medtta.data.sites import SiteSpec, sites_in, survey
+from medtta.errors import InputError
+from medtta.models.bundles import METADATA, Bundle
+from medtta.models.loading import model_files
+from medtta.models.nnunet.folder import results_folder
+from medtta.models.spec import ModelSpec
+
+PLACEHOLDER = "FILL_IN"
+
+BARE_CHECKPOINT = f"""\
+  class: {PLACEHOLDER}  # such as monai.networks.nets.UNet, or networks.py:MyNet
+  args: {{}}  # its arguments, such as {{spatial_dims: 2, in_channels: 1, out_channels: 2}}
+  # patch: [96, 96, 96]  # the sliding window, for a 3D network or large images"""
+NNUNET = """\
+  # orientation: LPS  # how the training scans were stored; unset, scans are taken as they are
+  # folds: [0]  # unset, the ensemble of all finished folds
+  # mirror: true  # average over flips, as nnU-Net's predictor does"""
+BUNDLE = "  # trust: true  # only if the bundle's config must run Python to build the network"
+PREPROCESS_HINTS = {
+    "orientation": "LPS, RAS and so on, or native for the order in which each file is stored",
+    "layout": "the axes of slices, rows and columns: zyx from SimpleITK, zxy or xyz from nibabel",
+    "intensity": "zscore, minmax, {percentiles: [1, 99]}, {window: {level: 40, width: 400}}, ...",
+    "spacing": "millimetres, in the order of `layout`",
+}
+RESAMPLING = "  # size: [256, 256]  # if slices were resized; or spacing: [0.8, 0.8], in mm"
+ENDING = """
+# classes: {1: organ, 2: lesion}  # names for the network's labels
+
+# Either of these lets methods compare a scan with the source's, and most do better for it.
+# source: {train: folder/of/training/scans}
+# calibration: model.calibration.safetensors  # from `medtta calibrate`
+
+methods: [source, auto]  # `medtta methods` lists the others
+"""
+
+
+def write_starter(model: Path, scans: Path, out: Path) -> list[str]:
+    """Write the config, and return the keys that the user must still fill in."""
+    if out.exists():
+        raise InputError(f"{out}: exists already. Give --out a new name.")
+    spec = ModelSpec(path=model)
+    model_files(spec)
+    sites = _sites(scans)
+    lines = ["# Relative paths start from this file's folder.", "model:"]
+    lines.append(f"  path: {_path(model, out)}")
+    if results_folder(spec):
+        lines.append(NNUNET)
+    elif (model / METADATA).is_file():
+        lines += [BUNDLE, *_preprocess(*translate_preprocessing(Bundle(spec)))]
+    else:
+        lines += [BARE_CHECKPOINT] if model.is_file() else []
+        keys = ["intensity"] if _are_pictures(sites) else ["orientation", "layout", "intensity"]
+        lines += _preprocess(dict.fromkeys(keys), [])
+    lines += ["", "sites:"]
+    for name, site in sites.items():
+        found = survey(name, site)
+        labelled = sum(case.label is not None for case in found.cases)
+        where = _path(site.path or scans, out)
+        lines.append(f"  {_yaml(name)}: {where}  # {len(found.cases)} scans, {labelled} labelled")
+    text = "\n".join([*lines, ENDING])
+    with written_whole(out) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+    return re.findall(rf"(\w+): {PLACEHOLDER}", text)
+
+
+def _preprocess(values: dict[str, Any], remarks: list[str]) -> list[str]:
+    lines = ["", "# Exactly as in training: anything else gives wrong masks without an error."]
+    lines += [*(f"# {remark}" for remark in remarks), "preprocess:"]
+    for key, value in values.items():
+        written = PLACEHOLDER if value is None else _yaml(value)
+        lines.append(f"  {key}: {written}  # {PREPROCESS_HINTS[key]}")
+    return lines if "spacing" in values else [*lines, RESAMPLING]
+
+
+def _sites(scans: Path) -> dict[str, SiteSpec]:
+    """Subfolders are sites only where each has its own images/; otherwise they may be patients."""
+    folders = sorted({folder.parent for folder in scans.glob("*/images*") if folder.is_dir()})
+    if folders:
+        return {folder.name: SiteSpec(path=folder) for folder in folders}
+    return sites_in(scans.resolve())
+
+
+def _are_pictures(sites: dict[str, SiteSpec]) -> bool:
+    for name, site in sites.items():
+        try:
+            if not survey(name, site).cases[0].read_scan().pictures:
+                return False
+        except InputError:
+            return False
+    return True
+
+
+def _path(path: Path, config: Path) -> str:
+    """Relative where it lies in the config's folder, so that the two can move together."""
+    folder, path = config.resolve().parent, path.resolve()
+    return _yaml((path.relative_to(folder) if path.is_relative_to(folder) else path).as_posix())
+
+
+def _yaml(value: object) -> str:
+    """JSON is YAML, and its quotes keep any name as text."""
+    return json.dumps(value, ensure_ascii=False)
