@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from medtta import __version__
-from medtta.cli import calibrate, evaluate, methods, report, run
+from medtta.cli import calibrate, check, demo, evaluate, init, methods, report, run, train, tune
 from medtta.errors import InputError
 
 UNUSABLE_INPUT = 2
@@ -19,11 +19,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command("demo")(demo.command)
+app.command("init")(init.command)
+app.command("check")(check.command)
 app.command("run")(run.command)
 app.command("evaluate")(evaluate.command)
 app.command("report")(report.command)
 app.command("methods")(methods.command)
 app.command("calibrate")(calibrate.command)
+app.command("tune")(tune.command)
+app.command("train")(train.command)
 
 
 def _show_version(wanted: bool) -> None:
