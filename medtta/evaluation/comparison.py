@@ -23,7 +23,9 @@ def figure(value: float, metric: str = "dice", sign: str = "") -> str:
     """A metric's value as tables show it: fractions in per cent."""
     if pd.isna(value):
         return GAP
-    return f"{100 * value:{sign}z.1f}" if metric in FRACTIONS else f"{value:{sign}z.2f}"
+    if metric in FRACTIONS:
+        return f"{100 * value:{sign}z.1f}"
+    return f"{value:{sign}z.{0 if metric == 'volume_error_voxels' else 2}f}"
 
 
 def heading(metric: str) -> str:

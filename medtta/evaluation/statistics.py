@@ -10,6 +10,7 @@ from scipy import stats
 MIN_PATIENTS = 6
 RESAMPLES = 9999
 _RESAMPLES_AT_ONCE = 1000
+_MOST_PERMUTED = 13
 # Differences that are equal but for rounding error must rank as ties.
 _DECIMALS = 12
 
@@ -36,7 +37,7 @@ def paired_test(differences: np.ndarray) -> PairedTest:
     if len(differences) < MIN_PATIENTS:
         return PairedTest(mean, note=f"too few patients to test ({len(differences)})")
     low, high = _bootstrap_interval(differences)
-    return PairedTest(mean, low, high, float(stats.wilcoxon(differences).pvalue))
+    return PairedTest(mean, low, high, _wilcoxon(differences))
 
 
 def holm(p_values: np.ndarray) -> np.ndarray:
@@ -47,6 +48,14 @@ def holm(p_values: np.ndarray) -> np.ndarray:
     adjusted = np.full(len(p_values), nan)
     adjusted[ascending] = np.maximum.accumulate(p_values[ascending] * np.arange(count, 0, -1))
     return np.minimum(adjusted, 1.0)
+
+
+def _wilcoxon(differences: np.ndarray) -> float:
+    # On a small sample with zeros, scipy tries every sign in turn. Without the zeros, which the
+    # test ignores, it finds the same p-value in a table, many times sooner.
+    if len(differences) <= _MOST_PERMUTED:
+        differences = differences[differences != 0]
+    return float(stats.wilcoxon(differences).pvalue)
 
 
 def _bootstrap_interval(differences: np.ndarray) -> tuple[float, float]:

@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property, reduce
 from itertools import cycle
+from operator import or_
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
@@ -14,7 +16,6 @@ from matplotlib.patheffects import withStroke
 from medtta.data.mask import Mask
 from medtta.errors import InputError
 from medtta.evaluation.summary import BASELINE
-from medtta.evaluation.surfaces import bounding_box
 from medtta.report.results import Results
 from medtta.report.slices import View
 from medtta.report.stored import read_case
@@ -25,10 +26,10 @@ if TYPE_CHECKING:
 
 _REFERENCE_LINE = {"color": "white", "linestyle": ":", "linewidth": 1.2}
 _SIDE_POSITIONS = ((0.04, 0.5), (0.96, 0.5), (0.5, 0.96), (0.5, 0.04))
-_HALO = withStroke(linewidth=2, foreground="black")
+_HALO = withStroke(linewidth=2.5, foreground="black")
 _LEGEND_COLUMNS = 5
-_WINDOW_PERCENTILES = (0.5, 99.5)
-_WINDOW_SAMPLES = 100_000
+_WINDOW_PERCENTILES = (1, 97)
+_WINDOW_SLICES = 16
 
 
 @dataclass(frozen=True)
@@ -42,26 +43,32 @@ class Overlay:
     """By the title of their panel."""
     reference: Mask | None
     classes: Mapping[int, str]
+    harmed: bool
+    """Whether adaptation lowered this case's Dice."""
 
     @classmethod
     def load(cls, results: Results, site: str, case: str, method: str) -> Self:
-        results.check_method(method)
+        change = results.paired(method).query("site == @site and case == @case")["change"]
         titles = {method: f"Adapted ({method})", BASELINE: "Unadapted"}
         methods = dict.fromkeys([BASELINE, method])
         scan, masks, reference = read_case(results, site, case, methods)
         view = View.of(scan.grid)
         panels = {titles[name]: mask for name, mask in masks.items()}
-        return cls(view.axes.apply(scan.array[0]), view, panels, reference, results.classes)
+        image = view.axes.apply(scan.array[0])
+        return cls(image, view, panels, reference, results.classes, (change < 0).any())
 
     def telling_slice(self) -> int:
-        """Where adaptation changed most; failing that, where most is marked."""
-        before, *others = self.masks.values()
-        after = others[0] if others else before
-        changed = sum(self._areas(before.select(v) ^ after.select(v)) for v in self.classes)
-        marked = sum(self._areas(mask.select(self.classes)) for mask in self._all_masks())
-        for areas in (changed, marked):
-            if np.any(areas):
-                return int(np.argmax(areas))
+        """The slice that best shows the case's gain or loss; without a reference, its change."""
+        masks = list(self.masks.values())
+        before, after = masks[0], masks[-1]
+        if self.reference:
+            gain = self._differing(before, self.reference) - self._differing(after, self.reference)
+            change = -gain if self.harmed else gain
+        else:
+            change = self._differing(before, after)
+        for areas in (change, np.count_nonzero(self._marked, axis=(1, 2))):
+            if areas.max() > 0:
+                return int(areas.argmax())
         return len(self.image) // 2
 
     def draw(self, index: int) -> Figure:
@@ -79,14 +86,30 @@ class Overlay:
             structures = self._structures(mask, index) if mask else []
             for inside, colour in zip(structures, cycle(ON_SCANS)):
                 _outline(axes, inside, color=colour, linestyle="-", linewidth=1.5)
-        self._zoom(row[0], index)
+        rows, columns = self._frame
+        row[0].set_xlim(columns.start - 0.5, columns.stop - 0.5)
+        row[0].set_ylim(rows.stop - 0.5, rows.start - 0.5)
         return figure
 
-    def _all_masks(self) -> list[Mask]:
-        return [mask for mask in (*self.masks.values(), self.reference) if mask]
+    @cached_property
+    def _marked(self) -> np.ndarray:
+        masks = (mask for mask in (*self.masks.values(), self.reference) if mask)
+        return self.view.axes.apply(reduce(or_, (mask.select(self.classes) for mask in masks)))
 
-    def _areas(self, inside: np.ndarray) -> np.ndarray:
-        return np.count_nonzero(self.view.axes.apply(inside), axis=(1, 2))
+    @cached_property
+    def _frame(self) -> tuple[slice, slice]:
+        return self.view.frame_around(self._marked.any(axis=0))
+
+    @cached_property
+    def _window(self) -> np.ndarray:
+        """One for the whole scan, so that brightness holds still from slice to slice."""
+        shown = self.image[:: 1 + len(self.image) // _WINDOW_SLICES, *self._frame]
+        return np.percentile(shown.astype(float), _WINDOW_PERCENTILES)
+
+    def _differing(self, one: Mask, other: Mask) -> np.ndarray:
+        """The number of voxels in each slice on which two masks disagree."""
+        differ = (self.view.axes.apply(one.select(v) ^ other.select(v)) for v in self.classes)
+        return np.sum([np.count_nonzero(voxels, axis=(1, 2)) for voxels in differ], axis=0)
 
     def _structures(self, mask: Mask, index: int) -> list[np.ndarray]:
         # Slicing before selecting spares a pass over the whole volume for each class.
@@ -110,9 +133,7 @@ class Overlay:
         return figure, list(figure.subplots(1, panels, sharex=True, sharey=True))
 
     def _draw_scan(self, axes: Axes, index: int) -> None:
-        # One window for the whole scan, so that brightness holds still from slice to slice.
-        sample = self.image.flat[:: 1 + 2 * (self.image.size // (2 * _WINDOW_SAMPLES))]
-        low, high = np.percentile(sample.astype(float), _WINDOW_PERCENTILES)
+        low, high = self._window
         height, width = self.view.pixel
         axes.imshow(
             self.image[index],
@@ -128,31 +149,19 @@ class Overlay:
             centred = {"ha": "center", "va": "center", "transform": axes.transAxes}
             axes.text(*position, letter, color="white", path_effects=[_HALO], **centred)
 
-    def _zoom(self, axes: Axes, index: int) -> None:
-        """Show twice the outlines' extent, and at least half of the field of view."""
-        marked = np.any([self._structures(mask, index) for mask in self._all_masks()], axis=(0, 1))
-        if not marked.any():
-            return
-        box = np.array([(side.start, side.stop) for side in bounding_box(marked)])
-        shape, pixel = np.array(marked.shape), np.array(self.view.pixel)
-        width = max(2 * (np.diff(box).ravel() * pixel).max(), (shape * pixel).max() / 2)
-        size = np.minimum(width / pixel, shape)
-        top, left = np.clip(box.mean(axis=1) - size / 2, 0, shape - size) - 0.5
-        axes.set(xlim=(left, left + size[1]), ylim=(top + size[0], top))
-
 
 def _outline(axes: Axes, inside: np.ndarray, color: str, linestyle: str, linewidth: float) -> None:
     if inside.any():
         # The margin closes outlines that touch the border.
         rows, columns = (np.arange(-1, length + 1) for length in inside.shape)
         style = {"colors": color, "linestyles": linestyle, "linewidths": linewidth}
-        axes.contour(columns, rows, np.pad(inside, 1), [0.5], **style)
+        axes.contour(columns, rows, np.pad(inside, 1), [0.5], **style).set_path_effects([_HALO])
 
 
 def plot_overlay(
     results: Results, method: str, site: str, case: str, index: int | None = None
 ) -> Figure:
-    """One slice of a case: by default, the one that adaptation changed most."""
+    """One slice of a case: by default, the one that best shows what adaptation did."""
     overlay = Overlay.load(results, site, case, method)
     return overlay.draw(overlay.telling_slice() if index is None else index)
 

@@ -11,11 +11,11 @@ from medtta.evaluation.comparison import GAP, figure, metrics_table, statistics_
 from medtta.evaluation.summary import MARGIN
 from medtta.report.answer import counted, ranked_methods
 from medtta.report.results import Results
-from medtta.report.review import QUALITY_RULE, final_cases, quality
+from medtta.report.review import QUALITY_RULE, decision, final_cases, quality
 from medtta.report.sections import section
 
-MOST_LISTED = 1000
-"""Rows in any one list of cases. cases.csv has them all."""
+# The methods' lists of cases share these rows, which bounds the page. cases.csv has them all.
+_MOST_ROWS = 8000
 
 
 def write_report(results: Results, pictures: bool = True, path: Path | None = None) -> Path:
@@ -33,6 +33,7 @@ def write_report(results: Results, pictures: bool = True, path: Path | None = No
         if scored
         else [],
         pictures=pictures,
+        most_listed=_MOST_ROWS // len(results.methods),
     )
     with written_whole(path) as scratch:
         scratch.write_text(page, encoding="utf-8")
@@ -55,12 +56,13 @@ def _template() -> jinja2.Template:
     )
     environment.filters |= {
         "counted": counted,
+        "decision": decision,
         "figure": figure,
         "quality": quality,
         "volume": _volume,
         "growth": _growth,
     }
-    constants = {"MARGIN": MARGIN, "MOST_LISTED": MOST_LISTED, "QUALITY_RULE": QUALITY_RULE}
+    constants = {"MARGIN": MARGIN, "QUALITY_RULE": QUALITY_RULE}
     return environment.get_template("report.html", globals=constants)
 
 

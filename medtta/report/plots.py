@@ -13,6 +13,7 @@ from medtta.report.style import BLUE, GREY, VERMILION, NotebookFigure, literal
 
 _MOST_NAMED_PATIENTS = 45
 _MOST_NAMED_SITES = 12
+_MOST_JOINED_CASES = 60
 _LONGEST_NAME = 18
 # Beyond this, points are drawn as one picture, so that a page's size does not grow with the cohort.
 _MOST_VECTOR_POINTS = 200
@@ -53,12 +54,14 @@ def plot_stream(results: Results, method: str) -> Figure:
     lines.setdefault(method, (BLUE, "-", "adapted"))
     for name, (colour, dashes, label) in lines.items():
         stream = _stream(results, name)
-        many = len(stream) > _MOST_VECTOR_POINTS
-        style = {"lw": 0.6, "ms": 1.5} if many else {"lw": 1.5, "ms": 4}
-        order = np.arange(1, len(stream) + 1)
-        axes.plot(
-            order, stream["value"], f"o{dashes}", c=colour, label=label, rasterized=many, **style
-        )
+        order, values = np.arange(1, len(stream) + 1), stream["value"]
+        if len(stream) <= _MOST_JOINED_CASES:
+            axes.plot(order, values, f"o{dashes}", c=colour, ms=4, label=label)
+            continue
+        axes.plot(order, values, ".", c=colour, ms=3, mew=0, alpha=0.6, rasterized=True)
+        window = max(len(stream) // 40, 9)
+        trend = values.rolling(window, center=True, min_periods=1).mean()
+        axes.plot(order, trend, dashes, c=colour, label=f"{label} (running mean of {window})")
     axes.set_xlabel("Cases, in the order of arrival")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     if results.scores.empty:

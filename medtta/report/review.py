@@ -41,18 +41,24 @@ def review_table(cases: pd.DataFrame) -> Table:
     rows = []
     for method in method_order(cases["method"]):
         made = review[(review["method"] == method) & (review["status"] != "failed")]
-        decisions = made["decision"].value_counts()
+        decisions = made["decision"].map(decision).value_counts()
         rows.append(
             [
                 method,
-                ", ".join(f"{count} {decision}" for decision, count in decisions.items()) or GAP,
+                ", ".join(f"{count} {name}" for name, count in decisions.items()) or GAP,
                 str(len(made)),
                 quality(made["quality"].median()),
                 quality(made["quality"].min()),
             ]
         )
     header = ["method", "decisions", "masks", "median quality", "lowest quality"]
-    return Table("No case was scored against a label", header, rows, [QUALITY_RULE], labels=2)
+    title = "Masks and their quality (no case was scored against a label)"
+    return Table(title, header, rows, [QUALITY_RULE], labels=2)
+
+
+def decision(name: str) -> str:
+    """A decision in cases.csv, for a reader who does not know that `source` means unadapted."""
+    return "not adapted" if name == BASELINE else name
 
 
 def quality(value: float) -> str:

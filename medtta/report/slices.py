@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 
 from medtta.data.grid import Axes, Grid
+from medtta.evaluation.surfaces import bounding_box
 
 # For each plane, the directions in which slices, rows and columns run. The patient's right is on
 # the picture's left, and anterior or superior is up.
@@ -37,6 +38,17 @@ class View:
         _, down, right = _PLANES[plane]
         sides = right.translate(_OPPOSITE) + right + down.translate(_OPPOSITE) + down
         return cls(turned[plane], (grid.steps[rows], grid.steps[columns]), plane, sides)
+
+    def frame_around(self, marked: np.ndarray) -> tuple[slice, slice]:
+        """The rows and columns to show: twice what is marked, and at least half of the picture."""
+        shape, pixel = np.array(marked.shape), np.array(self.pixel)
+        if not marked.any():
+            return slice(0, shape[0]), slice(0, shape[1])
+        box = np.array([(side.start, side.stop) for side in bounding_box(marked)])
+        width = max(2 * (np.diff(box).ravel() * pixel).max(), (shape * pixel).max() / 2)
+        size = np.minimum(np.ceil(width / pixel), shape).astype(int)
+        top, left = np.clip((box.sum(axis=1) - size) // 2, 0, shape - size)
+        return slice(top, top + size[0]), slice(left, left + size[1])
 
 
 def _slice_axis(grid: Grid) -> int | None:

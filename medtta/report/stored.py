@@ -33,7 +33,7 @@ def read_case(
         masks[method] = read_saved_mask(
             path, results.classes, results.record["overlapping"], scan.grid
         )
-    scored = cases[name].label and (rows["status"] == "ok").any()
+    scored = cases[name].label and (rows["status"] != "unscored").all()
     return scan, masks, cases[name].read_label(scan.grid, results.classes) if scored else None
 
 

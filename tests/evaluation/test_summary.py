@@ -93,6 +93,12 @@ def test_statistics_agree_with_scipy():
         )
 
 
+@pytest.mark.parametrize(("changed", "unchanged"), [(1, 5), (5, 3), (9, 10)])
+def test_wilcoxon_agrees_with_scipy_where_some_patients_kept_their_mask(changed, unchanged):
+    differences = np.r_[np.random.default_rng(0).normal(0.5, 1, changed), np.zeros(unchanged)]
+    assert paired_test(differences).p == pytest.approx(stats.wilcoxon(differences).pvalue)
+
+
 def test_holm_steps_down_and_skips_tests_that_were_not_made():
     adjusted = holm([0.04, np.nan, 0.01, 0.03, 0.6, 0.7])
     np.testing.assert_allclose(adjusted, [0.12, np.nan, 0.05, 0.12, 1, 1])

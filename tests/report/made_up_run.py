@@ -34,7 +34,7 @@ def made_up_run(folder, dice, *, names=None, sites=("north", "south"), labelled=
     files = {"images": [save(folder / "scan.nii", noise + 3 * box())]}
     files["label"] = save(folder / "label.nii", box()) if labelled else None
     save(folder / "source.nii", box(15))
-    save(folder / "adapted.nii", box(15) | box(25, slice(3, 4)))
+    save(folder / "adapted.nii", box(15) | box(22, slice(3, 4)))
 
     rows = pd.concat(
         pd.DataFrame({"method": method, "site": places, "case": names, "patient": names}).assign(

@@ -13,7 +13,7 @@ def sentence(folder, change, **options):
 
 
 def test_the_answer_says_whether_where_and_whom(tmp_path):
-    change = [0.2] * 6 + [0.04] * 5 + [-0.03]
+    change = [0.15, 0.17, 0.19, 0.21, 0.23, 0.25, 0.02, 0.031, 0.04, 0.049, 0.06, -0.03]
     assert sentence(tmp_path, change) == (
         "Adaptation helped: tsd took mean Dice from 60.0 to 71.4, gaining at north (+20.0) and "
         "south (+2.8), and harmed 1 of 12 cases: p11 at south (-3.0)."
@@ -24,7 +24,7 @@ def test_the_answer_says_whether_where_and_whom(tmp_path):
     ("change", "opening"),
     [
         (np.linspace(-0.3, -0.1, 12), "Adaptation made the masks worse"),
-        (np.linspace(-0.1, 0.12, 12), "Adaptation brought no clear gain or loss overall"),
+        (np.linspace(-0.1, 0.125, 12), "Adaptation brought no clear gain or loss overall"),
         (np.linspace(0.001, 0.01, 12), "Adaptation changed little"),
         (np.zeros(12), "Adaptation changed little"),
         (np.full(4, 0.3), "Too few patients (4) to be sure"),

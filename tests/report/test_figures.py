@@ -2,12 +2,12 @@ from itertools import permutations, product
 
 import numpy as np
 import pytest
-from made_up_run import made_up_run
+from made_up_run import box, made_up_run, save
 from matplotlib.contour import ContourSet
 
 from medtta.data.grid import Grid
 from medtta.errors import InputError
-from medtta.report.overlays import plot_overlay, view_slices
+from medtta.report.overlays import Overlay, plot_overlay, view_slices
 from medtta.report.plots import plot_paired, plot_stream
 from medtta.report.slices import View
 
@@ -35,7 +35,7 @@ def test_the_stream_follows_the_order_of_arrival(results):
     assert list(adapted.get_ydata()) == [95, 60, 51, 90]
 
 
-def test_an_overlay_outlines_each_mask_where_adaptation_changed_most(results):
+def test_an_overlay_outlines_each_mask_on_the_slice_that_gained_most(results):
     def right_edges(axes):
         outlines = (each for each in axes.collections if isinstance(each, ContourSet))
         return [outline.get_paths()[0].vertices[:, 0].max() for outline in outlines]
@@ -44,10 +44,24 @@ def test_an_overlay_outlines_each_mask_where_adaptation_changed_most(results):
     assert {axes.get_title(): right_edges(axes) for axes in panels} == {
         "Reference": [19.5],
         "Unadapted": [19.5, 14.5],
-        "Adapted (tsd)": [19.5, 24.5],
+        "Adapted (tsd)": [19.5, 21.5],
     }
     assert {axes.get_aspect() for axes in panels} == {2}
     assert all(axes.yaxis_inverted() and not axes.xaxis_inverted() for axes in panels)
+
+
+def test_a_harmed_case_is_shown_where_it_lost(results, tmp_path):
+    save(tmp_path / "adapted.nii", box(slices=slice(0, 5)))
+    assert Overlay.load(results, "north", "a", "tsd").telling_slice() == 1
+    assert Overlay.load(results, "south", "c", "tsd").telling_slice() == 0
+
+
+def test_overlapping_classes_are_read_back_from_their_own_files(results, tmp_path):
+    results.record.update(classes={"1": "gland", "2": "core"}, overlapping=True)
+    for name, mask in {"gland": box(), "core": box(12)}.items():
+        save(tmp_path / f"source_{name}.nii", mask)
+    (mask,) = Overlay.load(results, "north", "a", "source").masks.values()
+    assert (mask.array == [box(), box(12)]).all()
 
 
 @pytest.mark.parametrize(
