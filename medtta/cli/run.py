@@ -45,7 +45,7 @@ def command(
         scheduler=scheduler,
         overwrite=overwrite,
     )
-    typer.echo(results)
+    typer.echo(f"{results}\n\nReport: {results.folder.resolve() / 'report.html'}")
     if (results.cases["status"] != "ok").any():
         raise typer.Exit(SOME_CASES_FAILED)
 

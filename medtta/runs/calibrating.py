@@ -1,7 +1,7 @@
 """Calibrating from a config: in full for `medtta calibrate`, and as far as a run needs."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import reduce
 from operator import or_
 from pathlib import Path
@@ -50,9 +50,11 @@ def calibration_files(setup: Setup, fingerprints: Fingerprints, caches: Path) ->
     return tuple(sorted(cache.glob(f"*{SUFFIX}")))
 
 
-def load_calibration(files: Iterable[Path]) -> Calibration | None:
-    calibrations = [Calibration.load(file) for file in files]
-    return reduce(or_, calibrations) if calibrations else None
+def load_calibration(files: Sequence[Path]) -> Path | Calibration | None:
+    """A lone file stays a path, so that a message about it can name it."""
+    if len(files) > 1:
+        return reduce(or_, map(Calibration.load, files))
+    return files[0] if files else None
 
 
 def _measure(setup: Setup, parts: frozenset[str] | None) -> Calibration:

@@ -114,6 +114,8 @@ class Config(Section):
     def _foreground_classes(cls, classes: dict[int, str] | None) -> dict[int, str] | None:
         foreground = {value: name for value, name in sorted((classes or {}).items()) if value}
         _refuse_repeats(foreground.values(), "Give each class its own name.")
+        if "unit" in foreground.values():
+            raise ValueError("cases.csv has its own column volume_unit. Choose another name.")
         return foreground or None
 
     @field_validator("sites", mode="before")

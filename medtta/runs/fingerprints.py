@@ -102,4 +102,14 @@ class Fingerprints:
 
     @cached_property
     def _preprocess(self) -> str:
-        return digest(self._config.preprocess)
+        if self._config.preprocess is None:
+            return ""
+        settings = self._config.preprocess.model_dump(mode="json", exclude_defaults=True)
+        return digest(settings | {"intensity": list(map(_by_content, settings["intensity"]))})
+
+
+def _by_content(step: Any) -> Any:
+    """An intensity function from a user's file counts by its code, wherever the file lies."""
+    function = step.get("function", "") if isinstance(step, dict) else ""
+    file, _, name = function.rpartition(":")
+    return [digest_files([Path(file)]), name] if file.endswith(".py") else step

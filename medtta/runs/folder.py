@@ -16,7 +16,7 @@ from medtta.errors import InputError
 from medtta.runs.config import Extra
 from medtta.runs.records import Record, Slot
 
-TABLES = ("cases.csv", "scores.csv", "summary.csv", "report.html", "run.json")
+TABLES = ("cases.csv", "scores.csv", "summary.csv", "report.html")
 IMAGE_FOLDERS = ("masks", *get_args(Extra))
 
 
@@ -63,8 +63,9 @@ class RunFolder:
     def relative(self, path: Path) -> str:
         return path.relative_to(self.root).as_posix()
 
-    def records(self) -> Iterator[Record]:
-        return map(_read_record, sorted(self.state.glob("records/*/*/*/*.json")))
+    def records(self) -> dict[Slot, Record]:
+        found = map(_read_record, sorted(self.state.glob("records/*/*/*/*.json")))
+        return {record.slot: record for record in found}
 
     def record(self, slot: Slot) -> Record | None:
         path = self._record_path(slot)
@@ -97,8 +98,9 @@ class RunFolder:
         return self.state / "records" / round_name / slot.lane / slot.site / f"{slot.case}.json"
 
     def _refuse_foreign_files(self) -> None:
-        taken = [name for name in (*TABLES, *IMAGE_FOLDERS) if (self.root / name).exists()]
-        if taken and not (self.state / "records").is_dir():
+        ours = ("run.json", *TABLES, *IMAGE_FOLDERS)
+        taken = [name for name in ours if (self.root / name).exists()]
+        if taken and not self.state.is_dir():
             raise InputError(
                 f"{self.root}: already holds {', '.join(taken)}, but not the state/ folder of a "
                 "run that made them. Choose another --out, or move those files away."

@@ -16,6 +16,8 @@ from medtta.runs.yaml_text import read_yaml
 
 ConfigSource = str | Path | Mapping[str, Any]
 
+# What a bare word stands for in each of these sections' entries.
+_SHORTHANDS = {"methods": "name", "sites": "path", "source": "path"}
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
@@ -90,11 +92,11 @@ def _assign(data: dict[str, Any], key: str, value: Any) -> None:
     *parents, last = key.split(".")
     node: Any = data
     for depth, step in enumerate(parents):
-        if (depth, step) == (0, "methods") and isinstance(node.get(step), list):
-            node[step] = [{"name": one} if isinstance(one, str) else one for one in node[step]]
         place = _place(node, step, key)
         if node[place] is None:
             node[place] = {}
+        elif depth == 1 and parents[0] in _SHORTHANDS and isinstance(node[place], str | Path):
+            node[place] = {_SHORTHANDS[parents[0]]: node[place]}
         node = node[place]
     node[_place(node, last, key)] = value
 
@@ -106,7 +108,7 @@ def _place(node: Any, step: str, key: str) -> str | int:
         return step
     if isinstance(node, list):
         for index, entry in enumerate(node):
-            label = entry.get("label", entry.get("name")) if isinstance(entry, dict) else None
+            label = entry.get("label", entry.get("name")) if isinstance(entry, dict) else entry
             if step in (str(index), label):
                 return index
     raise InputError(

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import pandas as pd
 
+from medtta import __version__
 from medtta.runs.config import Config, Extra
 from medtta.runs.records import Record, Slot
 from medtta.runs.schedule import Plan
@@ -25,7 +26,7 @@ def log_failures(cases: pd.DataFrame) -> None:
 
 
 def log_surprises(config: Config, plan: Plan, records: Mapping[Slot, Record]) -> None:
-    """Files that the folder holds unasked, or lacks though they were asked for."""
+    """Where the folder is not quite what the config would lead one to expect."""
     listed = {visit.slot for stream in plan.streams for visit in stream.visits}
     if unlisted := [slot for slot in records if slot not in listed and not records[slot].error]:
         logger.warning(
@@ -33,6 +34,12 @@ def log_surprises(config: Config, plan: Plan, records: Mapping[Slot, Record]) ->
             "are kept, but left out of the tables.",
             len(unlisted),
             "/".join(unlisted[0][:3]),
+        )
+    if earlier := {records[slot].version for slot in listed} - {__version__}:
+        logger.warning(
+            "Some results were made by medtta %s, whose methods may differ from this version's. "
+            "Use a new --out to compute them all alike.",
+            ", ".join(sorted(earlier)),
         )
     saved = {name.partition("/")[0] for slot in listed for name in records[slot].files}
     for extra, why in _WHY_NONE.items():

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from medtta.data.case import Case
@@ -71,7 +72,7 @@ def classes_of(setup: Setup, prepared: Prepared, output: Output) -> Classes:
 
 
 def try_methods(
-    setup: Setup, cohort: Cohort, prepared: Prepared, calibration: Calibration | None
+    setup: Setup, cohort: Cohort, prepared: Prepared, calibration: Path | Calibration | None
 ) -> dict[str, Trial]:
     config = setup.config
     trials = {}

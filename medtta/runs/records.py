@@ -4,6 +4,7 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
+from medtta import __version__
 from medtta.runs.config import Extra
 
 
@@ -27,6 +28,8 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     format: Literal[1] = 1
+    version: str = __version__
+    """Of the medtta that made the result."""
     slot: Slot
     inputs: dict[str, str]
     """A digest of each thing that decided the mask."""

@@ -1,23 +1,33 @@
 """Scoring the masks on disk. Apart from adapting, so that labels can be added or mended later."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from medtta.data.case import Case
 from medtta.errors import InputError
 from medtta.evaluation.scoring import score_masks
 from medtta.report.stored import read_saved_mask
-from medtta.runs.executors import Tick
+from medtta.runs.executors import Task, Tick
 from medtta.runs.failures import reading
 from medtta.runs.fingerprints import digest, digest_label
 from medtta.runs.records import Record
+from medtta.runs.schedule import Plan
 from medtta.runs.workbench import Job, Workbench
 
 
-def scoring_basis(job: Job, case: Case) -> str:
-    return digest(digest_label(case), job.classes.scored, job.config.evaluation)
+def scoring_tasks(job: Job, plan: Plan) -> dict[Task, int]:
+    records = job.folder.records()
+    tasks: dict[Task, int] = {}
+    for case, slots in plan.slots_by_case():
+        if case.label:
+            basis = digest(digest_label(case), job.classes.scored, job.config.evaluation)
+            made = (records[slot] for slot in slots if not records[slot].error)
+            if unscored := [record for record in made if record.scored_against != basis]:
+                tasks[partial(_score_case, case, basis, unscored)] = 1
+    return tasks
 
 
-def score_case(
+def _score_case(
     case: Case, basis: str, records: Sequence[Record], bench: Workbench, tick: Tick
 ) -> None:
     """Score each method's mask of one case, reading its label once."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal, overload
 
 from medtta.adaptation import adapt
@@ -43,7 +44,7 @@ class Setup:
             )
 
     def adapter(
-        self, method: MethodSpec, seed: int = 0, calibration: Calibration | None = None
+        self, method: MethodSpec, seed: int = 0, calibration: Path | Calibration | None = None
     ) -> Adapter[Any]:
         return adapt(
             self.model.network,

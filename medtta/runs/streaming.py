@@ -1,4 +1,4 @@
-"""Running one stream: whatever of it is not on disk yet."""
+"""Running streams: whatever of each is not on disk yet."""
 
 import logging
 from functools import partial
@@ -7,20 +7,30 @@ from typing import Any
 from medtta.data.case import Case
 from medtta.errors import InputError
 from medtta.methods.base import Adapter
+from medtta.runs.config import Extra
 from medtta.runs.continuity import Continuity
-from medtta.runs.executors import Tick
+from medtta.runs.executors import Task, Tick
 from medtta.runs.overlap import Overlap, is_large
-from medtta.runs.records import Record
 from medtta.runs.saving import extras_for, is_finished, save_failure, save_result
-from medtta.runs.schedule import Stream, Visit
+from medtta.runs.schedule import Plan, Stream, Visit
 from medtta.runs.segmenting import Segmented, segment_scan
-from medtta.runs.workbench import Workbench
+from medtta.runs.workbench import Job, Workbench
 
 logger = logging.getLogger(__name__)
 
 
-def run_stream(stream: Stream, bench: Workbench, tick: Tick) -> None:
-    """Safe to repeat, as a cluster does when it loses a worker."""
+def adapting_tasks(job: Job, plan: Plan, *, split: bool) -> dict[Task, int]:
+    """A task for each unfinished stream or, if `split`, for each independent case."""
+    records = job.folder.records()
+    tasks: dict[Task, int] = {}
+    for stream in plan.streams:
+        for piece in stream.pieces() if split else [stream]:
+            if left := sum(not is_finished(job, records.get(v.slot)) for v in piece.visits):
+                tasks[partial(_run_stream, piece)] = left
+    return tasks
+
+
+def _run_stream(stream: Stream, bench: Workbench, tick: Tick) -> None:
     _StreamRun(bench, stream).run(tick)
 
 
@@ -55,12 +65,12 @@ class _StreamRun:
         job, history = self._job, self._continuity.history
         previous = self._records[index]
         extras = extras_for(job, previous)
-        result = self._segment(index, visit)
+        result = self._segment(visit.case, self._upcoming(index), extras)
         failed = isinstance(result, str)
         if self._stream.carries_state and failed != bool(previous and previous.error):
             self._forget_after(index)
         if previous and not previous.error:
-            self._forget(previous)
+            job.folder.forget(previous)
         if isinstance(result, str):
             self._files.write(partial(save_failure, job, visit, history, result))
             return
@@ -72,22 +82,20 @@ class _StreamRun:
             if self._continuity.save_is_due:
                 self._save_state()
 
-    def _segment(self, index: int, visit: Visit) -> Segmented | str:
+    def _segment(self, case: Case, upcoming: Case | None, extras: set[Extra]) -> Segmented | str:
         """The result, or why there is none. A failed case leaves no trace in the adapter."""
         adapter = self._adapter
         try:
-            scan = self._files.read(visit.case, self._upcoming(index))
+            scan = self._files.read(case, upcoming)
         except InputError as error:
             return str(error)
         self._continuity.lend(adapter)
-        extras = extras_for(self._job, self._records[index])
         try:
             result = segment_scan(scan, adapter, self._job.classes.names, extras)
         except InputError as error:
             return str(error)
-        if not self._continuity.history and (
-            idle := adapter.idle_reason(len(scan.prepared.slices))
-        ):
+        idle = adapter.idle_reason(len(scan.prepared.slices))
+        if idle and not self._continuity.history:
             result.columns.update(decision="source", reason=f"Not adapted yet, because {idle}.")
         return result
 
@@ -97,24 +105,20 @@ class _StreamRun:
 
     def _forget_after(self, index: int) -> None:
         """A case has joined or left the history, so the later results no longer follow from it."""
-        later = [i for i in range(index + 1, len(self._records)) if self._has_result(i)]
-        for i in later:
-            self._forget(self._records[i])
-            self._records[i], self._finished[i] = None, False
+        later = {
+            position: record
+            for position, record in enumerate(self._records[index + 1 :], index + 1)
+            if record and not record.error
+        }
+        for position, record in later.items():
+            self._job.folder.forget(record)
+            self._records[position], self._finished[position] = None, False
         if later:
             slot = self._stream.visits[index].slot
             logger.warning(
                 "%s learns from case to case, so the %d result(s) after %s/%s are computed again.",
                 *(slot.lane, len(later), slot.site, slot.case),
             )
-
-    def _has_result(self, index: int) -> bool:
-        record = self._records[index]
-        return record is not None and not record.error
-
-    def _forget(self, record: Record | None) -> None:
-        if record:
-            self._job.folder.forget(record)
 
     def _save_state(self) -> None:
         self._files.finish_writing()

@@ -1,15 +1,16 @@
 """Running a study from its config to its report."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
+from medtta.data.prepared import Prepared
 from medtta.data.sites import find_cases
 from medtta.errors import InputError
 from medtta.evaluation.tables import write_table
+from medtta.models.network import weights_hash
 from medtta.report.page import write_report
 from medtta.report.results import Results, load_results
 from medtta.runs import changes, preflight, schedule
@@ -22,11 +23,9 @@ from medtta.runs.folder import RunFolder
 from medtta.runs.loading import ConfigSource, load_config
 from medtta.runs.methods import parsed_settings
 from medtta.runs.notices import log_failures, log_surprises
-from medtta.runs.records import Record, Slot
-from medtta.runs.saving import is_finished
-from medtta.runs.scoring import score_case, scoring_basis
+from medtta.runs.scoring import scoring_tasks
 from medtta.runs.setup import Setup
-from medtta.runs.streaming import run_stream
+from medtta.runs.streaming import adapting_tasks
 from medtta.runs.tables import write_provenance, write_tables
 from medtta.runs.workbench import Job, Workbench
 
@@ -56,47 +55,67 @@ def run(
         overrides["out"] = Path(out).expanduser().absolute()
     loaded = load_config(config, overrides, [methods] if isinstance(methods, str) else methods)
     with memory_explained(), executor(workers, scheduler) as where:
-        return _conduct(loaded, where, overwrite)
+        return _Study(loaded).run(where, overwrite)
 
 
-def _conduct(config: Config, where: Executor, overwrite: bool) -> Results:
-    for method in config.methods:
-        parsed_settings(config, method)
-    cohort = _find_cohort(config)
-    setup = Setup(config)
-    prepared, output = preflight.first_usable(setup, cohort)
-    classes = preflight.classes_of(setup, prepared, output)
-    folder = RunFolder(config.out)
-    with folder.locked():
-        fingerprints = Fingerprints(config)
-        outdated = list(changes.changed_inputs(folder.records(), config, cohort, fingerprints))
+class _Study:
+    """Checks all that it can before it touches the folder, and the folder before it computes."""
+
+    def __init__(self, config: Config) -> None:
+        for method in config.methods:
+            parsed_settings(config, method)
+        self._config = config
+        self._cohort = _find_cohort(config)
+        self._setup = Setup(config)
+        self._folder = RunFolder(config.out)
+
+    def run(self, where: Executor, overwrite: bool) -> Results:
+        probe, output = preflight.first_usable(self._setup, self._cohort)
+        classes = preflight.classes_of(self._setup, probe, output)
+        with self._folder.locked():
+            plan, trials, calibrations = self._plan(probe, overwrite)
+            del probe
+            job = self._job(classes, calibrations)
+            # run.json marks a run's folder from the start, but stays true to any tables there.
+            if not (self._folder.root / "cases.csv").exists():
+                write_provenance(job, self._config, self._cohort, trials)
+            bench = Workbench(job, self._setup)
+            _execute("Adapting", adapting_tasks(job, plan, split=where.parallel), bench, where)
+            _execute("Scoring", scoring_tasks(job, plan), bench, where)
+            del bench
+            records = self._folder.records()
+            write_tables(job, plan, records)
+            write_provenance(job, self._config, self._cohort, trials)
+            results = load_results(self._folder.root)
+            _write_comparison(results, self._config)
+        log_surprises(self._config, plan, records)
+        log_failures(results.cases)
+        return results
+
+    def _plan(
+        self, probe: Prepared, overwrite: bool
+    ) -> tuple[schedule.Plan, dict[str, preflight.Trial], tuple[Path, ...]]:
+        """Refuses outdated results as early as it can, and removes them as late as it can."""
+        config, cohort, folder = self._config, self._cohort, self._folder
+        fingerprints, records = Fingerprints(config), folder.records()
+        outdated = list(changes.changed_inputs(records.values(), config, cohort, fingerprints))
         if not overwrite:
             changes.refuse(folder, outdated)
-        calibrations = calibration_files(setup, fingerprints, folder.state / "calibration")
-        trials = preflight.try_methods(setup, cohort, prepared, load_calibration(calibrations))
-        del prepared
+        calibrations = calibration_files(self._setup, fingerprints, folder.state / "calibration")
+        trials = preflight.try_methods(self._setup, cohort, probe, load_calibration(calibrations))
         resets = {label: trial.reset for label, trial in trials.items()}
         plan = schedule.plan(config, cohort, resets, fingerprints)
-        outdated += changes.changed_histories(_records(folder), plan.streams)
+        outdated += changes.changed_histories(records, plan.streams)
         if not overwrite:
             changes.refuse(folder, outdated)
         changes.discard(folder, outdated)
+        return plan, trials, calibrations
 
+    def _job(self, classes: preflight.Classes, calibrations: tuple[Path, ...]) -> Job:
         # Workers get their cases with each task, and have no use for the others.
-        bare = config.model_copy(update={"sites": {}, "source": None})
-        bench = Workbench(Job(bare, folder, classes, calibrations), setup)
-        _execute("Adapting", _adapting_tasks(bench.job, plan, where.parallel), bench, where)
-        _execute("Scoring", _scoring_tasks(bench.job, plan), bench, where)
-
-        records = _records(folder)
-        write_tables(bench.job, plan, records)
-        write_provenance(bench.job, setup, cohort, trials)
-        results = load_results(folder.root)
-        write_table(results.summary, folder.root / "summary.csv")
-        write_report(results, pictures=config.report.pictures)
-    log_surprises(config, plan, records)
-    log_failures(results.cases)
-    return results
+        config = self._config.model_copy(update={"sites": {}, "source": None})
+        weights = weights_hash(self._setup.model.network)
+        return Job(config, self._folder, classes, calibrations, weights)
 
 
 def _find_cohort(config: Config) -> schedule.Cohort:
@@ -105,34 +124,13 @@ def _find_cohort(config: Config) -> schedule.Cohort:
     return {name: find_cases(name, spec) for name, spec in config.sites.items()}
 
 
-def _records(folder: RunFolder) -> dict[Slot, Record]:
-    return {record.slot: record for record in folder.records()}
-
-
-def _adapting_tasks(job: Job, plan: schedule.Plan, split: bool) -> dict[Task, int]:
-    records = _records(job.folder)
-    tasks: dict[Task, int] = {}
-    for stream in plan.streams:
-        for piece in stream.pieces() if split else [stream]:
-            if left := sum(not is_finished(job, records.get(v.slot)) for v in piece.visits):
-                tasks[partial(run_stream, piece)] = left
-    return tasks
-
-
-def _scoring_tasks(job: Job, plan: schedule.Plan) -> dict[Task, int]:
-    records = _records(job.folder)
-    tasks: dict[Task, int] = {}
-    for case, slots in plan.slots_by_case():
-        if case.label:
-            basis = scoring_basis(job, case)
-            made = (records[slot] for slot in slots if not records[slot].error)
-            if unscored := [record for record in made if record.scored_against != basis]:
-                tasks[partial(score_case, case, basis, unscored)] = 1
-    return tasks
-
-
 def _execute(title: str, tasks: Mapping[Task, int], bench: Workbench, where: Executor) -> None:
     if tasks:
         total = sum(tasks.values())
         with tqdm(desc=title, total=total, unit="case", mininterval=1, leave=False) as bar:
             where.run(bench, tasks, bar.update)
+
+
+def _write_comparison(results: Results, config: Config) -> None:
+    write_table(results.summary, results.folder / "summary.csv")
+    write_report(results, pictures=config.report.pictures)

@@ -12,12 +12,11 @@ from pydantic import TypeAdapter
 from medtta import __version__
 from medtta.data.case import Case
 from medtta.evaluation.tables import write_table
-from medtta.models.network import weights_hash
+from medtta.runs.config import Config
 from medtta.runs.folder import write_text
 from medtta.runs.preflight import Trial
 from medtta.runs.records import Record, Slot
 from medtta.runs.schedule import Cohort, Lane, Plan, Visit, site_order
-from medtta.runs.setup import Setup
 from medtta.runs.workbench import Job
 
 FORMAT = 1
@@ -65,14 +64,13 @@ def _case_columns(job: Job, visit: Visit, record: Record) -> dict[str, Any]:
     }
 
 
-def write_provenance(job: Job, setup: Setup, cohort: Cohort, trials: Mapping[str, Trial]) -> None:
-    config = setup.config
+def write_provenance(job: Job, config: Config, cohort: Cohort, trials: Mapping[str, Trial]) -> None:
     provenance = {
         "format": FORMAT,
         "versions": {"medtta": __version__, "python": platform.python_version()}
         | {name: version(name) for name in _LIBRARIES},
         "config": config.model_dump(mode="json", by_alias=True, fallback=repr),
-        "checkpoint_hash": weights_hash(setup.model.network),
+        "checkpoint_hash": job.weights_hash,
         "seeds": config.seeds,
         "methods": list(trials),
         "settings": {label: trial.settings for label, trial in trials.items()},

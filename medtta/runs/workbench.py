@@ -5,8 +5,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from medtta.errors import InputError
 from medtta.methods.base import Adapter
 from medtta.methods.calibration import Calibration
+from medtta.models.network import weights_hash
 from medtta.runs.calibrating import load_calibration
 from medtta.runs.config import Config
 from medtta.runs.folder import RunFolder
@@ -23,6 +25,7 @@ class Job:
     folder: RunFolder
     classes: Classes
     calibration_files: tuple[Path, ...]
+    weights_hash: str
 
 
 class Workbench:
@@ -35,7 +38,14 @@ class Workbench:
 
     @property
     def setup(self) -> Setup:
-        self._setup = self._setup or Setup(self.job.config)
+        if self._setup is None:
+            setup = Setup(self.job.config)
+            if weights_hash(setup.model.network) != self.job.weights_hash:
+                raise InputError(
+                    f"{setup.config.model.path}: changed after the run began. "
+                    "Restore it, or run a copy that nothing writes to."
+                )
+            self._setup = setup
         return self._setup
 
     def adapter(self, lane: Lane) -> Adapter[Any]:
@@ -48,5 +58,5 @@ class Workbench:
         return self._adapters[lane.name]
 
     @cached_property
-    def _calibration(self) -> Calibration | None:
+    def _calibration(self) -> Path | Calibration | None:
         return load_calibration(self.job.calibration_files)

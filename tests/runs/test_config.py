@@ -102,6 +102,7 @@ def test_set_reaches_nested_keys_and_methods_by_label_or_position(load):
         "methods.tsd.lr=1e-2",
         "methods.1.steps=3",
         "sites.007=no",
+        "sites.milan.true_spacing=no",
     )
     assert config.preprocess.size == (64, 32)
     assert [config.settings_of(method) for method in config.methods[1:]] == [
@@ -109,6 +110,7 @@ def test_set_reaches_nested_keys_and_methods_by_label_or_position(load):
         {"lr": 1e-4, "steps": 3},
     ]
     assert config.sites["007"].path.name == "no"
+    assert not config.sites["milan"].true_spacing
 
 
 def test_set_changes_one_use_of_an_alias(load):

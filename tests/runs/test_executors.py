@@ -8,6 +8,9 @@ import torch
 from tiny_study import outcome
 
 from medtta import InputError
+from medtta.runs.folder import RunFolder
+from medtta.runs.loading import load_config
+from medtta.runs.workbench import Job, Workbench
 
 # Holds up the first worker to reach the second case of a stream that has learnt from the first.
 PAUSING_STEP = """
@@ -67,6 +70,12 @@ def test_a_dask_cluster_that_loses_a_worker_gives_the_results_of_a_serial_run(st
         os.kill(int(paused.read_text()), signal.SIGKILL)
         running.result()
     assert outcome(study.out) == outcome(study.folder / "serial")
+
+
+def test_a_worker_refuses_a_checkpoint_that_changed_during_the_run(study):
+    job = Job(load_config(study.config), RunFolder(study.out), None, (), weights_hash="earlier")
+    with pytest.raises(InputError, match="changed after the run began"):
+        _ = Workbench(job).setup
 
 
 def test_workers_and_a_scheduler_exclude_each_other(study):

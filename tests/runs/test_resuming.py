@@ -4,13 +4,15 @@ import multiprocessing
 import os
 import shutil
 import signal
+import sys
 
 import pytest
 import torch
 from tiny_study import LEARNER, Threshold, TinyStudy, images, outcome, stamps
 
-from medtta import InputError
+from medtta import InputError, __version__
 from medtta.runs import continuity, streaming
+from medtta.runs import study as study_module
 from medtta.runs.folder import RunFolder
 
 CONTINUAL = {"reset": "never", "rounds": 2, "site_order": "shuffled"}
@@ -46,6 +48,7 @@ def run_until_killed(folder, overrides, files, seconds_between_saves, threads):
         replace(*arguments)
 
     os.replace = fatal_replace
+    study_module._write_comparison = lambda *_: None
     continuity.SECONDS_BETWEEN_SAVES = seconds_between_saves
     continuity.WAIT_PER_SAVE = 0
     torch.set_num_threads(threads)
@@ -55,8 +58,8 @@ def run_until_killed(folder, overrides, files, seconds_between_saves, threads):
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
 @pytest.mark.parametrize(
     ("overrides", "seconds_between_saves"),
-    [({}, 0), (CONTINUAL, 0), (CONTINUAL | {"methods": [LEARNER | {"name": "tsd"}]}, 3600)],
-    ids=["site by site", "continual", "no saved state"],
+    [(CONTINUAL, 0), ({"methods": [LEARNER | {"name": "tsd"}]}, 3600)],
+    ids=["from saved states", "by replaying"],
 )
 def test_a_run_killed_again_and_again_ends_like_one_left_alone(
     study, overrides, seconds_between_saves
@@ -65,7 +68,7 @@ def test_a_run_killed_again_and_again_ends_like_one_left_alone(
     context.set_forkserver_preload(["medtta.runs.study", "torch._dynamo", "pytest"])
     expected = fresh_outcome(study, overrides)
     masks_at_each_kill = []
-    for files in itertools.cycle([1, 9, 7, 8, 10, 6]):
+    for files in itertools.cycle([1, 12, 7, 11, 9]):
         arguments = study.folder, overrides, files, seconds_between_saves, torch.get_num_threads()
         process = context.Process(target=run_until_killed, args=arguments)
         process.start()
@@ -176,6 +179,23 @@ def test_changed_inputs_are_refused_until_overwriting_is_asked_for(study, change
     assert outcome(study.out).items() >= fresh_outcome(study, overrides).items()
 
 
+def test_an_intensity_function_counts_by_its_code(study):
+    steps = study.folder / "steps.py"
+    overrides = {"preprocess.intensity": {"function": "steps.py:scale"}, "methods": "source"}
+    steps.write_text("def scale(image): return image * 2")
+    study.run(overrides)
+    steps.write_text("def scale(image): return image * 3")
+    with pytest.raises(InputError, match="`preprocess`"):
+        study.run(overrides)
+
+
+def test_results_of_another_version_are_kept_and_pointed_out(study, monkeypatch, caplog):
+    study.run(methods=["source"])
+    monkeypatch.setattr("medtta.runs.notices.__version__", "99.0")
+    study.run(methods=["source"])
+    assert f"made by medtta {__version__}" in caplog.text
+
+
 def test_masks_of_an_old_model_do_not_outlive_overwriting(study):
     study.run()
     retrain(study)
@@ -221,6 +241,16 @@ def test_a_full_disk_stops_the_run_clearly_and_it_resumes(study, monkeypatch):
             study.run()
     study.run()
     assert outcome(study.out) == expected
+
+
+def test_an_unfinished_run_among_the_scans_is_not_taken_for_more_of_them(study, monkeypatch):
+    scans = study.folder / "site_a" / "images"
+    arguments = {"sites": {"a": scans}, "out": scans / "run", "methods": ["source"]}
+    with monkeypatch.context() as patch:
+        patch.setattr(study_module, "write_tables", lambda *_: sys.exit())
+        with pytest.raises(SystemExit):
+            study.run(**arguments)
+    assert list(study.run(**arguments).cases["case"]) == ["case_a", "case_b", "case_c"]
 
 
 def test_two_runs_cannot_share_a_folder(study):

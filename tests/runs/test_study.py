@@ -251,3 +251,25 @@ def test_an_extra_that_no_case_can_give_is_pointed_out(study, caplog):
         "save: corrected",
         "save: dicom_seg",
     ]
+
+
+def test_a_dicom_series_gets_a_nifti_mask_and_on_request_a_seg(study, shared_data):
+    highdicom = pytest.importorskip("highdicom")
+    sites = {"ge": shared_data / "formats" / "dicom_ge_mr"}
+    results = study.run({"save": "dicom_seg"}, methods=["source"], sites=sites)
+    case = results.cases.iloc[0]
+    mask = load(study.out / "masks/source/ge" / f"{case['case']}.nii.gz")
+    seg = highdicom.seg.segread(study.out / "dicom_seg/source/ge" / f"{case['case']}.dcm")
+    assert np.count_nonzero(seg.pixel_array) == mask.sum() > 0
+
+
+def test_an_extra_that_cannot_be_made_costs_no_mask(study, monkeypatch):
+    def refuse(*_):
+        raise InputError("Not for this scan.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("medtta.runs.saving.write_image", refuse)
+        results = study.run(methods=["source"])
+    assert set(results.cases["status"]) == {"incomplete"}
+    assert len(results.scores) == 5
+    assert set(study.run(methods=["source"]).cases["status"]) == {"ok"}

@@ -106,8 +106,7 @@ def images(out):
 def outcome(out):
     """Everything in a run's folder that must not depend on how the run went."""
     cases = medtta.load_results(out).cases.drop(columns="seconds")
-    tables = {name: (out / name).read_text() for name in ("scores.csv", "summary.csv")}
-    return images(out) | tables | {"cases.csv": cases.to_csv()}
+    return images(out) | {"cases": cases.to_csv(), "scores": (out / "scores.csv").read_text()}
 
 
 def stamps(out):
