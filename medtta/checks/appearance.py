@@ -29,7 +29,8 @@ class Appearance:
     def of(cls, prepared: Prepared) -> Self:
         channels = prepared.slices.numpy().swapaxes(0, 1)
         picked = np.random.default_rng(0).integers(channels[0].size, size=SAMPLED_VOXELS)
-        sample = channels[:, *np.unravel_index(picked, channels.shape[1:])]
+        depths, rows, columns = np.unravel_index(picked, channels.shape[1:])
+        sample = channels[:, depths, rows, columns]
         return cls(np.quantile(sample, QUANTILES, axis=1).T, _voxel_mm(prepared))
 
     @classmethod

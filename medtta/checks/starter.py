@@ -35,7 +35,7 @@ RESAMPLING = "  # size: [256, 256]  # if slices were resized; or spacing: [0.8, 
 ENDING = """
 # classes: {1: organ, 2: lesion}  # names for the network's labels
 
-# Either of these lets methods compare a scan with the source's, and most do better for it.
+# Either of these lets methods compare a scan with the source's. Some cannot run without.
 # source: {train: folder/of/training/scans}
 # calibration: model.calibration.safetensors  # from `medtta calibrate`
 
@@ -65,7 +65,7 @@ def write_starter(model: Path, scans: Path, out: Path) -> list[str]:
         found = survey(name, site)
         labelled = sum(case.label is not None for case in found.cases)
         where = _path(site.path or scans, out)
-        lines.append(f"  {_yaml(name)}: {where}  # {len(found.cases)} scans, {labelled} labelled")
+        lines.append(f"  {_yaml(name)}: {where}  # {len(found.cases)} scan(s), {labelled} labelled")
     text = "\n".join([*lines, ENDING])
     with written_whole(out) as scratch:
         scratch.write_text(text, encoding="utf-8")

@@ -39,7 +39,7 @@ def train_model(
         cases = labelled_cases(setup, "train")
         validation = labelled_cases(setup, "val") if config.source and config.source.val else []
         logger.info("Training for %d steps on %d scans.", recipe.steps, len(cases))
-        hardware = {"precision": config.precision, "device": config.device}
+        hardware = config.model_dump(include={"device", "precision"})
         train(network, cases, recipe, **setup.model.options, **hardware)
     write_checkpoint(network, spec.path, iabn_alpha=IABN_ALPHA if iabn else None)
     logger.info("Wrote %s.", spec.path)

@@ -80,7 +80,7 @@ def calibration_for(
     wanted = frozenset().union(*(wanted_parts(config, method) for method in methods))
     if not (wanted and config.source):
         return None
-    options = setup.model.options | {"device": config.device, "precision": config.precision}
+    options = setup.model.options | config.model_dump(include={"device", "precision"})
     return calibrate(setup.model.network, setup.source_cases()[:most_scans], wanted, **options)
 
 

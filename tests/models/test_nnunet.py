@@ -77,6 +77,7 @@ def assert_agree(ours, theirs):
         (THIN_SLICES, {"spacing": (2.3, 1.3, 0.8), "transpose": (1, 2, 0)}),
         ((4.0, 1.0, 1.0), {"spacing": (1.5, 1.5, 3.1)}),
         (THIN_SLICES, {"reader": "NibabelIOWithReorient"}),
+        (THIN_SLICES, {"reader": "SimpleITKIOWithReorient"}),
     ],
 )
 def test_source_gives_the_mask_of_nnunets_own_predictor(tmp_path, steps, plans):
@@ -159,6 +160,11 @@ def test_unusable_plans_are_refused(tmp_path, change, message):
     file.write_text(json.dumps(plans))
     with pytest.raises(InputError, match=message):
         load_model(ModelSpec(path=file.parent))
+
+
+def test_a_reader_that_cannot_be_repeated_is_refused(tmp_path):
+    with pytest.raises(InputError, match="through Tiff3DIO"):
+        load_model(ModelSpec(path=write_results(tmp_path / "model", reader="Tiff3DIO")))
 
 
 def test_a_scan_with_other_channels_is_refused(tmp_path):

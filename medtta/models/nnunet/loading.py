@@ -24,6 +24,14 @@ from medtta.models.weights import load_weights
 
 log = logging.getLogger(__name__)
 
+READER_ORIENTATIONS = {
+    "SimpleITKIO": None,
+    "NibabelIO": None,
+    "NaturalImage2DIO": None,
+    "SimpleITKIOWithReorient": "RAS",
+    "NibabelIOWithReorient": "RAS",
+}
+
 
 def load_nnunet(folder: ResultsFolder, spec: ModelSpec) -> LoadedModel:
     first = read_checkpoint(folder.checkpoints[0], trust=spec.trust)
@@ -59,8 +67,13 @@ def _read_plans(folder: ResultsFolder, name: str, spec: ModelSpec) -> PlannedPre
             f"{folder.path}: {name} is a cascade, which medtta cannot run. "
             "Use a 2d, 3d_fullres or 3d_lowres configuration."
         )
-    reorients = plans.plans["image_reader_writer"].endswith("WithReorient")
-    orientation = spec.orientation or ("RAS" if reorients else None)
+    reader = plans.plans["image_reader_writer"]
+    if reader not in READER_ORIENTATIONS:
+        raise InputError(
+            f"{folder.plans}: reads scans through {reader}, whose axis order and spacing medtta "
+            f"cannot repeat. Use a model trained through {', '.join(READER_ORIENTATIONS)}."
+        )
+    orientation = spec.orientation or READER_ORIENTATIONS[reader]
     return PlannedPreprocess(plans, configuration, read_description(folder.dataset), orientation)
 
 
