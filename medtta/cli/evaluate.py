@@ -42,7 +42,7 @@ def command(
 ) -> None:
     """Score any tool's masks against labels. Needs no model."""
     from medtta.evaluation.display import check_export_path, export
-    from medtta.evaluation.folders import FolderScorer
+    from medtta.evaluation.folders import evaluate
     from medtta.evaluation.settings import Evaluation
 
     for path in out or []:
@@ -50,8 +50,10 @@ def command(
     if not 0 <= tolerance < math.inf:
         raise InputError(f"--tolerance {tolerance}: give a distance of 0 or more.")
     settings = Evaluation(tolerance=tolerance, regions=_parse_regions(region or []))
-    scorer = FolderScorer(_parse_classes(classes or []), settings, voxels, resample)
-    scored = scorer.score(predictions, labels)
+    named = _parse_classes(classes or [])
+    scored = evaluate(
+        predictions, labels, classes=named, settings=settings, voxels=voxels, resample=resample
+    )
     table = scored.table()
     typer.echo(table)
     for path in out or []:

@@ -29,8 +29,10 @@ log = logging.getLogger(__name__)
 MOST_UNNAMED_CLASSES = 200
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Scored:
+    """Printing it gives each class's means."""
+
     scores: pd.DataFrame
     """A row per case and class."""
     failed: list[str]
@@ -39,18 +41,35 @@ class Scored:
         study = {"method": "", "site": "", "patient": self.scores["case"], "seed": 0, "round": 1}
         return metrics_table(summarise(self.scores.assign(**study)))
 
+    def __repr__(self) -> str:
+        return str(self.table())
+
+
+def evaluate(
+    predictions: str | Path,
+    labels: str | Path,
+    *,
+    classes: Mapping[int, str] | None = None,
+    settings: Evaluation | None = None,
+    voxels: bool = False,
+    resample: bool = False,
+) -> Scored:
+    """Score every pair of masks. One that cannot be read is logged, and fails alone.
+
+    `classes` defaults to every value in any mask; `voxels` says that the spacing is not real.
+    """
+    scorer = _Scorer(classes or {}, settings or Evaluation(), voxels, resample)
+    return scorer.score(predictions, labels)
+
 
 @dataclass(frozen=True)
-class FolderScorer:
+class _Scorer:
     classes: Mapping[int, str]
-    """Empty for every label value that occurs in any mask."""
     settings: Evaluation
-    voxels: bool = False
-    """Whether the files' spacing is not real."""
-    resample: bool = False
+    voxels: bool
+    resample: bool
 
     def score(self, predictions: str | Path, labels: str | Path) -> Scored:
-        """Score every pair. One that cannot be read is logged, and fails alone."""
         if self.classes:
             self.settings.check(self.classes)
         pairs = _reported(pair_masks(predictions, labels), predictions, labels).pairs

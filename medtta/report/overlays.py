@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from itertools import cycle
 from operator import or_
 from typing import TYPE_CHECKING, Self
@@ -24,7 +24,6 @@ from medtta.report.style import ON_SCANS, NotebookFigure, encoded, literal
 if TYPE_CHECKING:
     from ipywidgets import Widget
 
-_REFERENCE_LINE = {"color": "white", "linestyle": ":", "linewidth": 1.2}
 _SIDE_POSITIONS = ((0.04, 0.5), (0.96, 0.5), (0.5, 0.96), (0.5, 0.04))
 _HALO = withStroke(linewidth=2.5, foreground="black")
 _LEGEND_COLUMNS = 5
@@ -82,10 +81,10 @@ class Overlay:
             axes.set_title(literal(title), color="white", fontsize=11)
             if self.reference and mask is not self.reference:
                 for inside in self._structures(self.reference, index):
-                    _outline(axes, inside, **_REFERENCE_LINE)
+                    _outline(axes, inside, "white", ":")
             structures = self._structures(mask, index) if mask else []
             for inside, colour in zip(structures, cycle(ON_SCANS)):
-                _outline(axes, inside, color=colour, linestyle="-", linewidth=1.5)
+                _outline(axes, inside, colour, "-")
         rows, columns = self._frame
         row[0].set_xlim(columns.start - 0.5, columns.stop - 0.5)
         row[0].set_ylim(rows.stop - 0.5, rows.start - 0.5)
@@ -98,7 +97,7 @@ class Overlay:
 
     @cached_property
     def _frame(self) -> tuple[slice, slice]:
-        return self.view.frame_around(self._marked.any(axis=0))
+        return self.view.frame_around(self._marked.max(axis=0))
 
     @cached_property
     def _window(self) -> np.ndarray:
@@ -122,7 +121,7 @@ class Overlay:
             for name, colour in zip(self.classes.values(), cycle(ON_SCANS))
         ]
         if self.reference:
-            keys.append(Line2D([], [], label="reference outline", **_REFERENCE_LINE))
+            keys.append(Line2D([], [], color="white", linestyle=":", label="reference outline"))
         legend = 0.15 + 0.25 * np.ceil(len(keys) / _LEGEND_COLUMNS)
         height = 3.45 + legend
         figure = NotebookFigure(figsize=(3.2 * panels, height), facecolor="black")
@@ -145,17 +144,17 @@ class Overlay:
             origin="upper",
         )
         axes.set_axis_off()
-        for letter, position in zip(self.view.sides, _SIDE_POSITIONS, strict=False):
-            centred = {"ha": "center", "va": "center", "transform": axes.transAxes}
-            axes.text(*position, letter, color="white", path_effects=[_HALO], **centred)
+        write = partial(axes.text, ha="center", va="center", transform=axes.transAxes)
+        for letter, (x, y) in zip(self.view.sides, _SIDE_POSITIONS, strict=False):
+            write(x, y, letter, color="white", path_effects=[_HALO])
 
 
-def _outline(axes: Axes, inside: np.ndarray, color: str, linestyle: str, linewidth: float) -> None:
+def _outline(axes: Axes, inside: np.ndarray, colour: str, dashes: str) -> None:
     if inside.any():
         # The margin closes outlines that touch the border.
         rows, columns = (np.arange(-1, length + 1) for length in inside.shape)
-        style = {"colors": color, "linestyles": linestyle, "linewidths": linewidth}
-        axes.contour(columns, rows, np.pad(inside, 1), [0.5], **style).set_path_effects([_HALO])
+        outline = axes.contour(columns, rows, np.pad(inside, 1), [0.5], colors=colour)
+        outline.set(linestyle=dashes, linewidth=1.4, path_effects=[_HALO])
 
 
 def plot_overlay(

@@ -1,5 +1,7 @@
 """Dice before and after adaptation: patient by patient, and along the stream."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -24,10 +26,9 @@ def plot_paired(results: Results, method: str, structure: str | None = None) -> 
     patients = _patients(results, method, structure or ALL)
     figure, axes = _chart("Dice (%)")
     few = len(patients) <= _MOST_NAMED_PATIENTS
-    style = {"s": 42 if few else 12, "zorder": 3, "rasterized": len(patients) > _MOST_VECTOR_POINTS}
-    axes.scatter(
-        patients.index, 100 * patients["baseline"], c="w", ec=GREY, label="unadapted", **style
-    )
+    rasterized = len(patients) > _MOST_VECTOR_POINTS
+    scatter = partial(axes.scatter, s=42 if few else 12, zorder=3, rasterized=rasterized)
+    scatter(patients.index, 100 * patients["baseline"], c="w", ec=GREY, label="unadapted")
     better, worse = patients["change"] > MARGIN, patients["change"] < -MARGIN
     for chosen, colour, marker, label in (
         (better, BLUE, "^", "adapted: better"),
@@ -35,8 +36,8 @@ def plot_paired(results: Results, method: str, structure: str | None = None) -> 
         (worse, VERMILION, "v", "adapted: worse"),
     ):
         before, after = 100 * patients.loc[chosen, "baseline"], 100 * patients.loc[chosen, "dice"]
-        axes.vlines(after.index, before, after, colour, lw=1.5, rasterized=style["rasterized"])
-        axes.scatter(after.index, after, c=colour, marker=marker, label=label, **style)
+        axes.vlines(after.index, before, after, colour, lw=1.5, rasterized=rasterized)
+        scatter(after.index, after, c=colour, marker=marker, label=label)
     if few:
         names = [_short(patient) for patient in patients["patient"]]
         axes.set_xticks(patients.index, names, rotation=45, ha="right", rotation_mode="anchor")
@@ -110,10 +111,9 @@ def _mark_sites(axes: Axes, sites: pd.Series, first: int) -> None:
     for left, right in zip(edges[1:-1:2], edges[2::2], strict=True):
         axes.axvspan(left, right, color="#f1f3f5", zorder=0)
     crowded = len(starts) > _MOST_NAMED_SITES or np.diff(edges).min() < len(names) / 12
+    write = partial(axes.text, transform=axes.get_xaxis_transform(), weight="bold")
     for name, middle in zip(names[starts], (edges[:-1] + edges[1:]) / 2, strict=True):
-        slant = {"rotation": 40, "ha": "left"} if crowded else {"ha": "center"}
-        above = axes.get_xaxis_transform()
-        axes.text(middle, 1.02, _short(name), transform=above, weight="bold", **slant)
+        write(middle, 1.02, _short(name), rotation=40 * crowded, ha="left" if crowded else "center")
 
 
 def _with_legend(figure: Figure) -> Figure:

@@ -1,7 +1,7 @@
 """A run's folder, read back as DataFrames."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +17,9 @@ from medtta.evaluation.tables import read_table
 from medtta.report.review import review_list, review_table
 
 READABLE_FORMAT = 1
-_SCORE_COLUMNS = ["method", "site", "case", "patient", "seed", "round", "class", "dice"]
+_KEY_TYPES = {"method": str, "site": str, "case": str, "patient": str, "seed": int, "round": int}
+_SCORE_TYPES = _KEY_TYPES | {"class": str, "dice": float, "detection": str}
+_CASE_TYPES = _KEY_TYPES | {"status": str, "quality": float}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -102,10 +104,23 @@ def load_results(folder: str | Path) -> Results:
     scores = folder / "scores.csv"
     return Results(
         folder.absolute(),
-        read_table(scores) if scores.exists() else pd.DataFrame(columns=_SCORE_COLUMNS),
-        read_table(folder / "cases.csv"),
+        _read_rows(scores, _SCORE_TYPES)
+        if scores.exists()
+        else pd.DataFrame(columns=list(_SCORE_TYPES)),
+        _read_rows(folder / "cases.csv", _CASE_TYPES),
         record,
     )
+
+
+def _read_rows(path: Path, types: Mapping[str, type]) -> pd.DataFrame:
+    table = read_table(path)
+    try:
+        return table.astype(types)
+    except (KeyError, ValueError) as error:
+        raise InputError(
+            f"{path}: its columns are not those that medtta wrote; a spreadsheet may have saved it "
+            "anew. Run the study again, which rewrites the tables without adapting again."
+        ) from error
 
 
 def _read_record(path: Path) -> dict[str, Any]:

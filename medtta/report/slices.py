@@ -35,7 +35,7 @@ class View:
         across = _slice_axis(grid)
         plane = next((name for name, axes in turned.items() if axes.order[0] == across), "axial")
         _, rows, columns = turned[plane].order
-        _, down, right = _PLANES[plane]
+        down, right = _PLANES[plane][1], _PLANES[plane][2]
         sides = right.translate(_OPPOSITE) + right + down.translate(_OPPOSITE) + down
         return cls(turned[plane], (grid.steps[rows], grid.steps[columns]), plane, sides)
 

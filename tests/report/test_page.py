@@ -127,6 +127,16 @@ def test_a_thousand_cases_leave_room_for_a_dozen_methods_in_twenty_megabytes(tmp
 
 
 @pytest.mark.parametrize(
+    "resave", [lambda text: text.replace(",", ";"), lambda text: text + ",,\n"]
+)
+def test_a_table_that_a_spreadsheet_changed_is_explained(tmp_path, resave):
+    made_up_run(tmp_path, DICE)
+    (tmp_path / "scores.csv").write_text(resave((tmp_path / "scores.csv").read_text()))
+    with pytest.raises(InputError, match=r"scores\.csv: .* spreadsheet"):
+        load_results(tmp_path)
+
+
+@pytest.mark.parametrize(
     ("record", "message"), [("{", "damaged"), ("[]", "damaged"), ('{"format": 2}', "Upgrade")]
 )
 def test_a_folder_that_is_no_readable_run_is_explained(tmp_path, record, message):
