@@ -1,11 +1,13 @@
 """The tables that people read, made from a summary."""
 
+from collections.abc import Iterable
+
 import pandas as pd
 
 from medtta.evaluation.display import Table
 from medtta.evaluation.metrics import EMPTY_RULE, FRACTIONS, HD95_DEFINITION, METRICS
 from medtta.evaluation.statistics import MIN_PATIENTS
-from medtta.evaluation.summary import ALL, BASELINE, MARGIN
+from medtta.evaluation.summary import ALL, BASELINE, MARGIN, method_order
 
 GAP = "-"
 HARM_RULE = (
@@ -36,17 +38,17 @@ def p_value(p: float) -> str:
     return "<0.001" if p < 0.001 else f"{p:.3f}"
 
 
-def dice_table(summary: pd.DataFrame) -> Table:
-    """Dice per site and method, with the unadapted model first."""
+def dice_table(summary: pd.DataFrame, methods: Iterable[str]) -> Table:
+    """Dice per site and method. A method that failed on every case still has its row."""
     overall = summary[summary["class"] == ALL]
     sizes = overall.groupby("site", sort=False)["cases"].max()
-    sites = sorted(sizes.index, key=lambda site: site == ALL)
+    sites = sorted(sizes.index, key=lambda site: site == ALL) if len(sizes) > 2 else sizes.index[:1]
     rows = []
-    for method, results in overall.groupby("method", sort=False):
-        by_site = results.set_index("site").reindex(sites)
+    for method in method_order(methods):
+        by_site = overall[overall["method"] == method].set_index("site").reindex(sizes.index)
         dice = [
             figure(row.dice) + ("*" if row.cases < sizes[row.Index] else "")
-            for row in by_site.itertuples()
+            for row in by_site.loc[sites].itertuples()
         ]
         rows.append([method, *dice, *map(_count, by_site.loc[ALL, ["helped", "harmed"]])])
     notes = [HARM_RULE]
@@ -89,7 +91,7 @@ def statistics_table(summary: pd.DataFrame) -> Table:
             for mean, sd in zip(shown["patient_mean"], shown["patient_sd"], strict=True)
         ],
         "median": [figure(median, metric) for median in shown["patient_median"]],
-        "change [95% CI]": [change(row, metric) for _, row in shown.iterrows()],
+        "change [95% CI]": [_change(row, metric) for _, row in shown.iterrows()],
         "p": [_verdict(row) for _, row in shown.iterrows()],
         "helped": [_count(count) for count in shown["helped"]],
         "harmed": [_count(count) for count in shown["harmed"]],
@@ -105,7 +107,13 @@ def statistics_table(summary: pd.DataFrame) -> Table:
     return Table(f"{heading(metric)} per patient", [*names, *columns], rows, notes, len(names))
 
 
-def change(row: pd.Series, metric: str = "dice") -> str:
+def tolerance_note(scores: pd.DataFrame) -> str:
+    units = [unit for unit in ("mm", "voxels") if f"tolerance_{unit}" in scores]
+    named = " or ".join(f"{scores[f'tolerance_{unit}'].max():g} {unit}" for unit in units)
+    return f"Surface Dice has a tolerance of {named}.".replace(" 1 voxels", " 1 voxel")
+
+
+def _change(row: pd.Series, metric: str = "dice") -> str:
     """A summary row's paired difference, with its interval where it has one."""
     mean, low, high = (figure(row[key], metric, "+") for key in ("difference", "ci_low", "ci_high"))
     return mean if pd.isna(row["ci_low"]) else f"{mean} [{low}, {high}]"

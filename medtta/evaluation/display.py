@@ -5,6 +5,7 @@ import re
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 
 import pandas as pd
@@ -41,7 +42,10 @@ class Table:
     labels: int = 1
 
     def __repr__(self) -> str:
-        lines = self._cells(_one_line)
+        header, *rows = self._cells(_one_line)
+        lines = [header, *rows]
+        if len("  ".join(header)) > _TEXT_WIDTH:
+            lines = [*_stacked(header), *rows]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         signs = self._alignments("<", ">")
         columns = "  ".join(f"{{:{s}{width}}}" for s, width in zip(signs, widths, strict=True))
@@ -105,6 +109,12 @@ def export(numbers: pd.DataFrame, table: Table, path: Path) -> None:
     with written_whole(path) as scratch:
         text = table.markdown() if path.suffix.lower() == ".md" else table.latex()
         scratch.write_text(text, encoding="utf-8")
+
+
+def _stacked(header: list[str]) -> list[list[str]]:
+    """Headings with a word on each line, ending on the last."""
+    upwards = zip_longest(*(reversed(heading.split()) for heading in header), fillvalue="")
+    return [list(line) for line in upwards][::-1]
 
 
 def _one_line(text: str) -> str:

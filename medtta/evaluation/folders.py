@@ -17,7 +17,7 @@ from medtta.data.mask import Mask
 from medtta.data.pairing import Pairing, pair_masks
 from medtta.data.sources import Source, files_of
 from medtta.errors import InputError
-from medtta.evaluation.comparison import metrics_table
+from medtta.evaluation.comparison import metrics_table, tolerance_note
 from medtta.evaluation.display import Table
 from medtta.evaluation.metrics import Measures, measure
 from medtta.evaluation.scoring import score_masks
@@ -39,7 +39,8 @@ class Scored:
 
     def table(self) -> Table:
         study = {"method": "", "site": "", "patient": self.scores["case"], "seed": 0, "round": 1}
-        return metrics_table(summarise(self.scores.assign(**study)))
+        table = metrics_table(summarise(self.scores.assign(**study)))
+        return replace(table, notes=[tolerance_note(self.scores), *table.notes])
 
     def __repr__(self) -> str:
         return str(self.table())

@@ -69,7 +69,7 @@ def _harm(cases: pd.DataFrame, count: int) -> str:
     if not count:
         return f"harmed none of {counted(len(cases))}"
     worst = cases.nsmallest(count, "change")
-    losses = worst["change"].set_axis(worst["case"] + " at " + worst["site"])
+    losses = worst["change"].set_axis(_names(worst, cases))
     return f"harmed {count:,} of {counted(len(cases))}: {_changes(losses)}"
 
 
@@ -79,7 +79,7 @@ def _without_scores(results: Results, method: str) -> str:
     if made.empty:
         return f"There is nothing to judge: {method} failed on all of {counted(len(review))}."
     first = made.head(_MOST_NAMES)
-    start = _listed(list(first["case"] + " at " + first["site"]))
+    start = _listed(_names(first, review))
     if method == BASELINE:
         return (
             f"Nothing was adapted or scored: review the {counted(len(made), 'mask')} from {start}."
@@ -90,6 +90,12 @@ def _without_scores(results: Results, method: str) -> str:
         f"{len(made) - kept:,} of {counted(len(review))}, and the first to review "
         f"{'is' if len(first) == 1 else 'are'} {start}."
     )
+
+
+def _names(chosen: pd.DataFrame, cohort: pd.DataFrame) -> list[str]:
+    """The chosen cases, each with its site where the cohort has several."""
+    several = cohort["site"].nunique() > 1
+    return list(chosen["case"] + " at " + chosen["site"] if several else chosen["case"])
 
 
 def _changes(changes: pd.Series) -> str:

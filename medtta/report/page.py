@@ -7,7 +7,13 @@ import jinja2
 import pandas as pd
 
 from medtta.atomic import written_whole
-from medtta.evaluation.comparison import GAP, figure, metrics_table, statistics_table
+from medtta.evaluation.comparison import (
+    GAP,
+    figure,
+    metrics_table,
+    statistics_table,
+    tolerance_note,
+)
 from medtta.evaluation.summary import MARGIN
 from medtta.report.answer import counted, ranked_methods
 from medtta.report.results import Results
@@ -59,6 +65,7 @@ def _template() -> jinja2.Template:
         "decision": decision,
         "figure": figure,
         "quality": quality,
+        "tolerance_note": tolerance_note,
         "volume": _volume,
         "growth": _growth,
     }

@@ -59,7 +59,7 @@ def plot_stream(results: Results, method: str) -> Figure:
         if len(stream) <= _MOST_JOINED_CASES:
             axes.plot(order, values, f"o{dashes}", c=colour, ms=4, label=label)
             continue
-        axes.plot(order, values, ".", c=colour, ms=3, mew=0, alpha=0.6, rasterized=True)
+        axes.plot(order, values, ".", c=colour, ms=5, mew=0, alpha=0.6, rasterized=True)
         window = max(len(stream) // 40, 9)
         trend = values.rolling(window, center=True, min_periods=1).mean()
         axes.plot(order, trend, dashes, c=colour, label=f"{label} (running mean of {window})")

@@ -68,7 +68,9 @@ class Results:
 
     def table(self) -> Table:
         """Dice per site and method; without labels, each method's quality and decisions."""
-        return review_table(self.cases) if self.scores.empty else dice_table(self.summary)
+        if self.scores.empty:
+            return review_table(self.cases)
+        return dice_table(self.summary, self.methods)
 
     def statistics(self, metric: str = "dice") -> pd.DataFrame:
         """Like `summary`, with the paired statistics of any metric in `scores`."""

@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 from medtta.cli.main import app
 from medtta.errors import InputError
+from medtta.evaluation import folders
 from medtta.evaluation.tables import read_table
 
 AFFINE = np.diag([0.5, 0.5, 3, 1])
@@ -54,13 +55,14 @@ def test_scores_are_in_millimetres_and_the_output_names_its_rules(evaluate, one_
     assert scores["dice"].to_dict() == {("a", "class1"): 0.75, ("a", "class2"): 1}
     assert scores["hd95_mm"].tolist() == [0.5, 0]
     assert "87.5" in output and "directed 95th percentiles" in output and "Empty masks" in output
+    assert max(map(len, output.splitlines())) < 110
 
 
 def test_spacing_can_be_declared_unreal(evaluate, one_pair):
     scores, output = evaluate("--voxels", "--tolerance", "0")
     assert scores["hd95_voxels"].tolist() == [1, 0]
     assert scores["surface_dice"].tolist() == [0.75, 1]
-    assert "hd95_mm" not in scores and "HD95 (voxels)" in output
+    assert "hd95_mm" not in scores and "(voxels)" in output and "of 0 voxels" in output
 
 
 def test_classes_take_names_and_regions_join_them(evaluate, one_pair, tmp_path):
@@ -112,6 +114,22 @@ def test_another_grid_is_resampled_only_on_request(evaluate, one_pair, tmp_path,
     assert "fine" not in evaluate(status=1)[0].index
     assert "add --resample" in caplog.text
     assert evaluate("--resample")[0].loc["fine", "dice"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("folder", "prediction", "label"),
+    [
+        ("dicom_seg_liver", "ref/liver_seg.nrrd", "seg/liver.dcm"),
+        ("dicom_seg_liver", "seg/liver.dcm", "ref/liver_seg.nrrd"),
+        ("dicom_seg_liver", "seg/partial_overlaps.dcm", "seg/partial_overlaps.dcm"),
+        ("dicom_rtstruct_sts008", "ref/MR_T1_mask.nii.gz", "rtstruct/RS.dcm"),
+        ("nrrd_slicer", "Segmentation.seg.nrrd", "Segmentation.seg.nrrd"),
+    ],
+)
+def test_real_segmentations_match_their_conversions(shared_data, folder, prediction, label):
+    folder = shared_data / "formats" / folder
+    scores = folders.evaluate(folder / prediction, folder / label).scores
+    assert set(scores["detection"]) == {"present"} and set(scores["dice"]) == {1}
 
 
 def test_a_bad_file_fails_alone(evaluate, one_pair, tmp_path, caplog):

@@ -133,11 +133,12 @@ def test_the_table_puts_source_first_and_marks_means_over_fewer_cases():
         scores("source", [0.6], site="b"),
         scores("tsd", [0.5], site="b"),
     )
-    table = dice_table(summary)
+    table = dice_table(summary, ["tsd", "broken", "source"])
     assert table.header == ["method", "a (2)", "b (1)", "all sites (3)", "helped", "harmed"]
     assert table.rows == [
         ["source", "60.0", "60.0", "60.0", "-", "-"],
         ["tsd", "90.0*", "50.0", "70.0*", "1", "1"],
+        ["broken", "-", "-", "-", "-", "-"],
     ]
     assert "no score from this method" in str(table)
 

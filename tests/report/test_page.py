@@ -3,6 +3,7 @@ import os
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -69,7 +70,7 @@ def test_chromium_shows_names_as_text(tmp_path):
     page = Page(
         subprocess.run(command, capture_output=True, check=True, timeout=300).stdout.decode()
     )
-    assert f"harmed 1 of 3 cases: {NAME} at <u>s (-20.0)" in page.text
+    assert f"at <u>s, and harmed 1 of 3 cases: {NAME} (-20.0)" in page.text
     assert "Method: <i>m" in page.text
     assert not page.tags & {"b", "i", "u"}
     assert NAME in ElementTree.fromstring(page.images("svg+xml")[0]).itertext()
@@ -99,6 +100,14 @@ def test_a_failed_case_is_named_once_with_its_cause(tmp_path):
 def test_a_run_in_which_every_case_failed_has_a_report(tmp_path):
     results = made_up_run(tmp_path, DICE, labelled=False, failed=["p00", "p01", "p02"])
     assert "tsd failed on all of 3 cases" in page_of(results).text
+
+
+def test_a_method_that_failed_on_every_case_stays_in_view(tmp_path):
+    results = made_up_run(tmp_path, DICE | {"sar": DICE["tsd"]})
+    results = replace(results, scores=results.scores.query("method != 'sar'"))
+    results.cases.loc[results.cases["method"] == "sar", "status"] = "failed"
+    assert results.table().rows[-1] == ["sar", *"-----"]
+    assert "sar failed on all of 3 cases" in page_of(results, pictures=False).text
 
 
 def test_a_scan_that_has_moved_costs_only_its_picture(tmp_path):
