@@ -1,0 +1,1 @@
+"""Per-pixel parts that methods share. They know tensors only."""

@@ -1,0 +1,141 @@
+"""The one place where 2D, 2.5D and 3D differ: cutting a case into a network's inputs."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from medtta.errors import InputError
+
+# Positions in a case, and the logits for them.
+Batches = Iterator[tuple[Tensor, Tensor]]
+
+
+class Slices:
+    """Each slice of an (S, C, H, W) case is an input, with `context` neighbours on either side."""
+
+    def __init__(self, shape: Sequence[int], context: int = 0) -> None:
+        self.depth = shape[0]
+        self.context = context
+
+    def __len__(self) -> int:
+        return self.depth
+
+    def inputs(self, volume: Tensor, indices: Tensor) -> Tensor:
+        """What the network is given. The first and last slices stand in for those beyond them."""
+        if not self.context:
+            return self.cut(volume, indices)
+        offsets = range(-self.context, self.context + 1)
+        return torch.cat([self.cut(volume, indices, offset) for offset in offsets], 1)
+
+    def cut(self, volume: Tensor, indices: Tensor, offset: int = 0) -> Tensor:
+        """The parts of `volume`, or of a mask on its grid, that these windows predict."""
+        return volume[(indices + offset).clamp(0, self.depth - 1)]
+
+    def assemble(self, predictions: Iterable[tuple[Tensor, Tensor]]) -> Batches:
+        """Turn the logits of windows into those of slices, each as soon as it is whole."""
+        return iter(predictions)
+
+    def batches(self, size: int, order: str = "sequential") -> list[Tensor]:
+        """Interleaved batches each take every n-th window, so each samples the whole case."""
+        indices = torch.arange(len(self))
+        if order == "sequential":
+            return list(indices.split(size))
+        count = math.ceil(len(self) / size)
+        return [indices[start::count] for start in range(count)]
+
+    def spread(self, count: int, phase: float = 0.5) -> Tensor:
+        """At most `count` windows, evenly spaced; `phase` in [0, 1) slides them along."""
+        count = min(count, len(self))
+        return ((torch.arange(count) + phase) * len(self) / count).long().clamp_max(len(self) - 1)
+
+
+class Patches(Slices):
+    """A sliding window of (h, w) or (d, h, w), at most half a patch apart, blended by a Gaussian.
+
+    MONAI's version holds the whole case's logits; this lets go of each slice once it is whole.
+    """
+
+    def __init__(self, shape: Sequence[int], patch: Sequence[int], context: int = 0) -> None:
+        super().__init__(shape, context)
+        self.flat = len(patch) == 2
+        self.size = (1, *patch) if self.flat else tuple(patch)
+        self.extent = (shape[0], *shape[2:])
+        self.corners = list(product(*map(_starts, self.extent, self.size)))
+
+    def __len__(self) -> int:
+        return len(self.corners)
+
+    def cut(self, volume: Tensor, indices: Tensor, offset: int = 0) -> Tensor:
+        patches = []
+        for index in indices.tolist():
+            (depths, rows, columns), inside = self._placement(index)
+            at = (torch.arange(depths.start, depths.stop) + offset).clamp(0, self.depth - 1)
+            margins = [
+                (part.start, n - part.stop) for part, n in zip(inside, self.size, strict=True)
+            ]
+            patch = volume[:, :, rows, columns][at].transpose(0, 1)
+            patches.append(functional.pad(patch, [n for pair in margins[::-1] for n in pair]))
+        return torch.stack(patches).squeeze(2) if self.flat else torch.stack(patches)
+
+    def assemble(self, predictions: Iterable[tuple[Tensor, Tensor]]) -> Batches:
+        spans = (self._placement(index)[0][0] for index in range(len(self)))
+        awaited = Counter(depth for span in spans for depth in range(span.start, span.stop))
+        weight = _gaussian(self.size)
+        sums: dict[int, Tensor] = {}  # per slice: weighted logits, then the weights as a channel
+        for indices, logits in predictions:
+            weight = weight.to(logits.device)
+            for index, patch in zip(indices.tolist(), logits, strict=True):
+                (depths, rows, columns), inside = self._placement(index)
+                weighted = torch.cat([patch.reshape(-1, *self.size) * weight, weight[None]])
+                for depth, plane in enumerate(weighted[:, *inside].unbind(1), depths.start):
+                    if depth not in sums:
+                        sums[depth] = plane.new_zeros(len(plane), *self.extent[1:])
+                    sums[depth][:, rows, columns] += plane
+                    awaited[depth] -= 1
+                    if not awaited[depth]:
+                        total = sums.pop(depth)
+                        yield torch.tensor([depth]), (total[:-1] / total[-1])[None]
+
+    def _placement(self, index: int) -> tuple[list[slice], list[slice]]:
+        """Where a window lies in the case, and where that part lies in the window."""
+        in_case, in_window = [], []
+        for start, size, extent in zip(self.corners[index], self.size, self.extent, strict=True):
+            first, last = max(start, 0), min(start + size, extent)
+            in_case.append(slice(first, last))
+            in_window.append(slice(first - start, last - start))
+        return in_case, in_window
+
+
+def windows_for(
+    shape: Sequence[int], spatial_dims: int, patch: Sequence[int] | None, context: int
+) -> Slices:
+    """How a network of `spatial_dims` reads a case. Without `patch`, a 3D one takes it whole."""
+    if context < 0 or (context and spatial_dims == 3):
+        raise InputError(f"context is {context}; expected 0, or more for a 2D network.")
+    if patch is not None and (len(patch) != spatial_dims or min(patch) < 1):
+        raise InputError(
+            f"patch is {list(patch)}; a {spatial_dims}D network needs {spatial_dims} positive sizes."
+        )
+    if len(shape) == 5:  # the caller has cut the 3D patches already
+        return Slices(shape)
+    if patch is None and spatial_dims == 3:
+        patch = (shape[0], *shape[2:])
+    return Slices(shape, context) if patch is None else Patches(shape, patch, context)
+
+
+def _starts(extent: int, size: int) -> list[int]:
+    if extent <= size:
+        return [-((size - extent) // 2)]
+    gaps = math.ceil((extent - size) / max(size / 2, 1))
+    return [round((extent - size) / gaps * step) for step in range(gaps + 1)]
+
+
+def _gaussian(size: Sequence[int]) -> Tensor:
+    """Weights that fall off from a window's centre, with σ an eighth of its size."""
+    axes = [(torch.arange(n) - n // 2) / (n / 8) for n in size]
+    return torch.stack(torch.meshgrid(axes, indexing="ij")).square().sum(0).div(-2).exp()

@@ -1,0 +1,1 @@
+"""The adaptation methods. They know tensors only, and never see a label."""

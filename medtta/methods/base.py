@@ -1,0 +1,228 @@
+"""The bookkeeping of an adapter, so that a method's own file is mostly its formula."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Literal, TypeVar
+
+import torch
+from torch import Tensor
+
+from medtta.dense.case import Case
+from medtta.dense.quality import quality_of
+from medtta.dense.windows import Batches, windows_for
+from medtta.errors import InputError
+from medtta.methods import state
+from medtta.methods.calibration import Calibration
+from medtta.methods.settings import Settings
+from medtta.models.network import Network
+from medtta.models.outputs import Output
+
+S = TypeVar("S", bound=Settings)
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """All that an adapter is given besides its network and its own settings."""
+
+    calibration: Calibration
+    weights_hash: str
+    patch: Sequence[int] | None
+    context: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Whose mask a case got, and why."""
+
+    decision: Literal["source", "adapted", "blended", "fallback", "rolled back"]
+    reason: str = ""
+
+
+class DivergedError(InputError):
+    """The network's output is no longer finite."""
+
+
+class Adapter(state.Stateful, Generic[S]):
+    """Predicts with a private copy of a network, adapting as it goes. `medtta.adapt` makes one.
+
+    A method overrides `setup`, `step`, and, if it needs the whole case, `look`. Its tensors,
+    modules and optimisers are saved and reset for it, provided that `setup` creates them.
+    """
+
+    summary: ClassVar[str] = ""
+    Settings: ClassVar[type[Any]] = Settings
+    search_space: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    learns = False  # whether state carries from one case to the next
+    whole_case = False  # whether `look` must see a case before its slices stream
+
+    def __init__(self, name: str, network: Network, settings: S, conditions: Conditions) -> None:
+        self.name = name
+        self.network = network
+        self.settings = settings
+        self.conditions = conditions
+        self.calibration = conditions.calibration
+        self.generator = torch.Generator().manual_seed(conditions.seed)
+        self.notes: list[str] = []
+        self.outcome = Outcome("source", "No case has been seen yet.")
+        self._last: _LastCase | None = None
+        self.setup()
+        self._initial = state.capture(self)
+
+    # What a method overrides.
+
+    @classmethod
+    def wanted_calibration(cls, settings: S) -> frozenset[str]:
+        return frozenset()
+
+    def setup(self) -> None:
+        """Prepare the network and create the method's state; raise InputError if it cannot run."""
+
+    def look(self, case: Case) -> Case:
+        """See a whole case before it streams, and return it, perhaps corrected."""
+        return case
+
+    def step(self, batch: Tensor) -> Tensor:
+        """Adapt to a batch and return its logits. Gradients are off until a method turns them on."""
+        return self.predict(batch)
+
+    def predict(self, batch: Tensor) -> Tensor:
+        """The logits as things stand, learning nothing."""
+        return self.network(batch)
+
+    def idle_reason(self, slices: int) -> str | None:
+        """Why a reset after one case of so many slices would leave just the source's masks."""
+        return None
+
+    def export(self) -> dict[str, Tensor]:
+        """The adapted weights, as a state dict for the original network."""
+        raise InputError(
+            f"What {self.name} learns is not in the network's weights, so it cannot be exported. "
+            "Keep it with adapter.save(path)."
+        )
+
+    # What users call.
+
+    def __call__(self, slices: Tensor) -> Tensor:
+        """Adapt to one (B, C, H, W) batch and return its logits."""
+        return self._collect(slices, None if self.whole_case else len(slices))
+
+    def predict_volume(self, volume: Tensor) -> Tensor:
+        """Adapt to one (slices, C, H, W) case, batch by batch, and return its logits."""
+        return self._collect(volume)
+
+    def stream(self, volume: Tensor) -> Batches:
+        """Yield a case's (slice indices, logits) a few at a time, as they may not fit in memory."""
+        return ((indices, logits.cpu()) for indices, logits in self._checked(volume))
+
+    @torch.inference_mode(False)
+    def reset(self) -> None:
+        """Forget everything learnt."""
+        state.restore(self, self._initial, self.network.device)
+
+    def save(self, path: str | Path) -> None:
+        """Store what has been learnt, for `load` to carry on from exactly."""
+        state.save(self, self._initial, path, self._identity())
+
+    @torch.inference_mode(False)
+    def load(self, path: str | Path) -> None:
+        stored = state.load(path, self._identity())
+        state.restore(self, self._initial | stored, self.network.device)
+
+    @property
+    def output(self) -> Output:
+        return self.network.output
+
+    @property
+    def corrected(self) -> Tensor | None:
+        """The last case's input, if the method corrected it."""
+        last = self._last
+        return last.seen.volume if last and last.seen.volume is not last.given.volume else None
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def quality(self) -> float:
+        """How sound the last case's mask looks without labels, from 0 to 1. It only ranks."""
+        if self._last is None:
+            raise InputError("There is no case to rate yet: predict one first.")
+        return quality_of(self._last.seen, self._last.decisions, self.predict, self.output)
+
+    @torch.inference_mode(False)
+    def inspect(self, volume: Tensor) -> None:
+        """Check that the network can take this case, without adapting."""
+        case = self._case(volume)
+        self.network.inspect(case.inputs(case.batches[0][:1]))
+
+    # The stream itself.
+
+    def predictions(self, case: Case) -> tuple[Case, Batches]:
+        """The case as the network will see it, and its slices' logits."""
+        self.outcome = Outcome("adapted")
+        seen = self.look(case)
+        steps = ((indices, self.step(seen.inputs(indices))) for indices in seen.batches)
+        return seen, seen.windows.assemble(steps)
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _checked(self, volume: Tensor, batch_size: int | None = None) -> Batches:
+        self._last = None
+        self.inspect(volume)
+        case = self._case(volume, batch_size)
+        seen, predictions = self.predictions(case)
+        decisions, total = None, torch.zeros((), device=case.device)
+        for indices, logits in predictions:
+            decided = self.output.decide(logits)
+            if decisions is None:
+                decisions = decided.new_empty(len(volume), *decided.shape[1:])
+            decisions[indices] = decided
+            total += logits.mean()
+            yield indices, logits
+        # Checked once, at the end, since each check makes the host wait for the device.
+        if decisions is None or not total.isfinite():
+            raise DivergedError(
+                f"{self.name} gave non-finite logits. Check the input's range and the checkpoint; "
+                "if the method diverged, lower its lr or set `guard: true`."
+            )
+        self._last = _LastCase(case, seen, decisions)
+
+    def _collect(self, volume: Tensor, batch_size: int | None = None) -> Tensor:
+        indices, logits = zip(*self._checked(volume, batch_size), strict=True)
+        return torch.cat(logits)[torch.cat(indices).argsort()].to(volume.device)
+
+    def _case(self, volume: Tensor, batch_size: int | None = None) -> Case:
+        if not isinstance(volume, Tensor):
+            raise InputError(f"Expected a torch.Tensor; got {type(volume).__name__}.")
+        dims = self.network.spatial_dims
+        if volume.dim() not in (4, dims + 2) or not volume.numel():
+            raise InputError(
+                f"Expected a shape of (slices, channels, height, width); got {tuple(volume.shape)}."
+            )
+        volume = volume.detach().float()
+        if not volume.mean().isfinite():
+            raise InputError("The input holds NaN or infinite values. Replace them first.")
+        windows = windows_for(volume.shape, dims, self.conditions.patch, self.conditions.context)
+        size = batch_size if batch_size and self.conditions.patch is None else None
+        batches = windows.batches(size or self.settings.batch_size, self.settings.order)
+        return Case(volume, windows, batches, self.network.device)
+
+    def _identity(self) -> dict[str, str]:
+        return {
+            "method": self.name,
+            "weights": self.conditions.weights_hash,
+            "settings": self.settings.model_dump_json(),
+        }
+
+    @classmethod
+    def parse_settings(cls, given: dict[str, Any], name: str | None = None) -> S:
+        return cls.Settings.parse(name or cls.__name__.lower(), given)
+
+    def __repr__(self) -> str:
+        return f"<medtta adapter {self.name}: {self.settings}>"
+
+
+@dataclass(frozen=True)
+class _LastCase:
+    given: Case
+    seen: Case
+    decisions: Tensor

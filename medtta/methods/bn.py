@@ -1,0 +1,14 @@
+from medtta.methods.base import Adapter
+from medtta.methods.normalisation import require_batch_norm, use_batch_statistics
+from medtta.methods.settings import Settings
+
+
+class BN(Adapter[Settings]):
+    """Batch norm takes its mean and variance from the test batch (Nado et al. 2020)."""
+
+    summary = "Batch norm on each test batch's own statistics"
+    search_space = {"order": ("sequential", "interleaved")}
+
+    def setup(self) -> None:
+        require_batch_norm(self.network.module, self.name)
+        use_batch_statistics(self.network.module)

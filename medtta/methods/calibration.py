@@ -1,0 +1,52 @@
+"""What was measured on source data, as it travels with a model."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torch import Tensor
+
+from medtta.tensor_file import TensorFormat
+
+_FORMAT = TensorFormat("calibration", version=1)
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """Named parts, each a dict of tensors, and the hash of the weights that they describe."""
+
+    weights_hash: str = ""
+    tensors: dict[str, dict[str, Tensor]] = field(default_factory=dict)
+
+    @property
+    def parts(self) -> frozenset[str]:
+        return frozenset(self.tensors)
+
+    def __contains__(self, part: str) -> bool:
+        return part in self.tensors
+
+    def __getitem__(self, part: str) -> dict[str, Tensor]:
+        return self.tensors[part]
+
+    def __or__(self, other: "Calibration") -> "Calibration":
+        return Calibration(self.weights_hash or other.weights_hash, self.tensors | other.tensors)
+
+    def only(self, parts: Iterable[str], device: object = "cpu") -> "Calibration":
+        kept = {
+            part: {name: value.to(str(device)) for name, value in self[part].items()}
+            for part in self.parts.intersection(parts)
+        }
+        return Calibration(self.weights_hash, kept)
+
+    def save(self, path: str | Path) -> None:
+        flat = {f"{part}/{name}": t for part in self.tensors for name, t in self[part].items()}
+        _FORMAT.write(path, flat, weights=self.weights_hash)
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Calibration":
+        flat, metadata = _FORMAT.read(path)
+        tensors: dict[str, dict[str, Tensor]] = {}
+        for key, value in flat.items():
+            part, _, name = key.partition("/")
+            tensors.setdefault(part, {})[name] = value
+        return cls(metadata.get("weights", ""), tensors)

@@ -1,0 +1,40 @@
+from typing import Literal
+
+import torch
+from pydantic import PositiveFloat
+from torch import Tensor
+
+from medtta.errors import InputError
+from medtta.methods.eta import ETA, ETASettings
+from medtta.methods.normalisation import GET_CALIBRATION
+
+
+class EATASettings(ETASettings):
+    parameters: Literal["norm"] = "norm"  # the calibration holds Fisher weights for these alone
+    fisher: PositiveFloat = 100.0
+
+
+class EATA(ETA):
+    """EATA (Niu et al. 2022): ETA's loss + β·mean_i F_i(θ_i − θ0_i)², with F scaled to mean 1."""
+
+    summary = "ETA, held near the source's weights by their Fisher information"
+    Settings = EATASettings
+    settings: EATASettings
+
+    @classmethod
+    def wanted_calibration(cls, settings: ETASettings) -> frozenset[str]:
+        return super().wanted_calibration(settings) | {"fisher"}
+
+    def setup(self) -> None:
+        if "fisher" not in self.calibration:
+            raise InputError(f"eata needs Fisher weights, or it is just eta. {GET_CALIBRATION}")
+        super().setup()
+        self.source_weights = {name: p.detach().clone() for name, p in self.trained.items()}
+
+    def objective(self, batch: Tensor) -> tuple[Tensor, Tensor]:
+        logits, loss = super().objective(batch)
+        drift = [
+            (weight * (self.trained[name] - self.source_weights[name]).square()).flatten()
+            for name, weight in self.calibration["fisher"].items()
+        ]
+        return logits, loss + self.settings.fisher * torch.cat(drift).mean()

@@ -1,0 +1,42 @@
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from medtta.dense.pixels import entropy, masked_mean
+from medtta.methods.gradient import GradientAdapter
+from medtta.methods.settings import Fraction, GradientSettings
+
+
+class ETASettings(GradientSettings):
+    entropy_limit: Fraction = 0.4  # E0, as a share of ln C
+    similarity_limit: Fraction = 0.8  # ε
+
+
+class ETA(GradientAdapter[ETASettings]):
+    """ETA (Niu et al. 2022): L = the mean of H·exp(E0 − sg H) over reliable, novel pixels.
+
+    A pixel is reliable where H < E0, and novel where cos(s, m) < ε, m being a moving average of
+    the predictions kept so far. With few classes, that rests whichever class has dominated.
+    """
+
+    summary = "Minimises entropy on reliable, non-redundant pixels"
+    Settings = ETASettings
+
+    def setup(self) -> None:
+        super().setup()
+        self.kept_mean = torch.zeros((), device=self.network.device)
+
+    def objective(self, batch: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.network(batch)
+        log_p = self.output.log_choices(logits).flatten(3)
+        entropies, p = entropy(log_p), log_p.detach().exp()
+        limit = self.settings.entropy_limit * math.log(self.output.classes)
+        mean = self.kept_mean.expand(p.shape[1:3])
+        similarity = (normalize(p, dim=2) * normalize(mean, dim=1)[..., None]).sum(2)
+        keep = (entropies < limit) & (similarity < self.settings.similarity_limit)
+        kept = (p * keep[:, :, None]).sum((0, 3))
+        # Only m's direction counts, so it may start at zero and fade when nothing is kept.
+        self.kept_mean = mean.lerp(normalize(kept, p=1, dim=1), 0.1)
+        return logits, masked_mean(entropies * (limit - entropies.detach()).exp(), keep)

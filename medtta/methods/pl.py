@@ -1,0 +1,21 @@
+from torch import Tensor
+
+from medtta.dense.pixels import masked_mean
+from medtta.methods.gradient import GradientAdapter
+from medtta.methods.settings import Fraction, GradientSettings
+
+
+class PLSettings(GradientSettings):
+    threshold: Fraction = 0.9
+
+
+class PL(GradientAdapter[PLSettings]):
+    """Pseudo-labels (Lee 2013): L = the mean of −ln max_k s_k where max_k s_k > threshold."""
+
+    summary = "Cross-entropy to the network's own confident labels"
+    Settings = PLSettings
+
+    def objective(self, batch: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.network(batch)
+        best = self.output.log_choices(logits).max(2).values
+        return logits, masked_mean(-best, best.exp() > self.settings.threshold)

@@ -1,0 +1,55 @@
+import math
+
+import torch
+from pydantic import PositiveFloat
+from torch import Tensor
+
+from medtta.dense.pixels import entropy, masked_mean
+from medtta.methods.gradient import GradientAdapter
+from medtta.methods.settings import Fraction, GradientSettings
+
+
+class SARSettings(GradientSettings):
+    entropy_limit: Fraction = 0.4  # E0, as a share of ln C
+    radius: PositiveFloat = 0.05  # ρ
+    recover_below: Fraction = 0.2  # a share of the highest moving average of the loss so far
+
+
+class SAR(GradientAdapter[SARSettings]):
+    """SAR (Niu et al. 2023): descends reliable pixels' entropy as it is at θ + ρ·g/‖g‖.
+
+    If the loss's moving average collapses, the source's weights come back.
+    """
+
+    summary = "Sharpness-aware entropy minimisation on reliable pixels, with recovery"
+    Settings = SARSettings
+
+    def setup(self) -> None:
+        super().setup()
+        self.source_weights = [weight.detach().clone() for weight in self.trained.values()]
+        self.average_and_peak = torch.zeros(2)
+
+    def update(self, batch: Tensor) -> Tensor:
+        logits = self.network(batch)
+        entropies = entropy(self.output.log_choices(logits))
+        limit = self.settings.entropy_limit * math.log(self.output.classes)
+        reliable = entropies < limit
+        slope = self.gradient(masked_mean(entropies, reliable))
+        with self.displaced(slope * self.settings.radius / (slope.norm() + 1e-12)):
+            entropies = entropy(self.output.log_choices(self.network(batch)))
+            loss = masked_mean(entropies, reliable & (entropies < limit))
+            slope = self.gradient(loss)
+        self.descend_along(slope)
+        self._recover_if_collapsed(loss.item())
+        return logits
+
+    @torch.no_grad()
+    def _recover_if_collapsed(self, loss: float) -> None:
+        average, peak = self.average_and_peak.tolist()
+        average = 0.9 * average + 0.1 * loss if peak else loss
+        self.average_and_peak = torch.tensor([average, max(average, peak)])
+        if average < self.settings.recover_below * peak:
+            for weight, source in zip(self.trained.values(), self.source_weights, strict=True):
+                weight.copy_(source)
+            self.optimizer.state.clear()
+            self.average_and_peak.zero_()

@@ -1,0 +1,19 @@
+from torch import Tensor
+
+from medtta.dense.case import Case
+from medtta.methods.base import Adapter, Outcome
+from medtta.methods.settings import Settings
+
+
+class Source(Adapter[Settings]):
+    """The network as it was trained: the row that every other method is measured against."""
+
+    summary = "The unadapted network"
+
+    def look(self, case: Case) -> Case:
+        self.outcome = Outcome("source")
+        return case
+
+    def export(self) -> dict[str, Tensor]:
+        weights = self.network.module.state_dict()
+        return {key: weights[key].cpu().contiguous().clone() for key in self.network.original_keys}

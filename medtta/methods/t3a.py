@@ -1,0 +1,42 @@
+import torch
+from pydantic import PositiveInt
+from torch import Tensor
+
+from medtta.dense.bank import PixelBank
+from medtta.dense.pixels import resized, sample_by_class
+from medtta.methods.base import Adapter
+from medtta.methods.settings import Settings
+
+_NEVER = -1e4  # the score of a class that has no prototype yet
+
+
+class T3ASettings(Settings):
+    pixels: PositiveInt = 512  # sampled per class and batch
+    bank_size: PositiveInt = 500
+
+
+class T3A(Adapter[T3ASettings]):
+    """T3A (Iwasawa and Matsuo 2021): logit k = z·w_k, with w_k the bank's unit prototype."""
+
+    summary = "Classifies features by prototypes of confident pixels, with no gradients"
+    Settings = T3ASettings
+    search_space = {"bank_size": (100, 500, 5000)}
+    learns = True
+
+    def setup(self) -> None:
+        self.bank = PixelBank(self.settings.bank_size)
+
+    def step(self, batch: Tensor) -> Tensor:
+        logits, features = self.network.with_features(batch)
+        log_p = self.output.log_choices(logits)
+        self.bank.add(sample_by_class(log_p, features, self.settings.pixels, self.generator))
+        return self._classify(features, batch)
+
+    def predict(self, batch: Tensor) -> Tensor:
+        return self._classify(self.network.with_features(batch)[1], batch)
+
+    def _classify(self, features: Tensor, batch: Tensor) -> Tensor:
+        prototypes, known = self.bank.prototypes(of_unit_features=True)
+        scores = torch.einsum("bd...,gcd->b...gc", features.float(), prototypes)
+        scores = scores.masked_fill(~known, _NEVER).movedim((-2, -1), (1, 2))
+        return resized(self.output.from_scores(scores), batch)

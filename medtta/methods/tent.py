@@ -1,0 +1,14 @@
+from torch import Tensor
+
+from medtta.methods.gradient import GradientAdapter
+from medtta.methods.settings import GradientSettings
+
+
+class Tent(GradientAdapter[GradientSettings]):
+    """Tent (Wang et al. 2021): L = the mean over pixels of −Σ_k s_k ln s_k."""
+
+    summary = "Minimises per-pixel entropy"
+
+    def objective(self, batch: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.network(batch)
+        return logits, self.output.entropy(logits).mean()

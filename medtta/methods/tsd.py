@@ -1,0 +1,83 @@
+from typing import Self
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from medtta.dense.bank import PixelBank
+from medtta.dense.pixels import Pixels, masked_mean, sample_by_class
+from medtta.methods.gradient import GradientAdapter
+from medtta.methods.settings import GradientSettings, NormChoice
+
+
+class TSDSettings(GradientSettings):
+    norm: NormChoice = "source"
+    pixels: PositiveInt = 512  # sampled per class and batch
+    bank_size: PositiveInt = 500  # M, per class
+    neighbours: PositiveInt = 3  # K
+    temperature: PositiveFloat = 1.0
+    mslc: NonNegativeFloat = 0.1  # λ
+    distillation: bool = True
+    entropy_filter: bool = True
+    consistency_filter: bool = True
+
+    @model_validator(mode="after")
+    def _has_a_loss(self) -> Self:
+        if not self.distillation and not self.mslc:
+            raise ValueError("with distillation off and mslc 0 there is no loss. Keep one of them.")
+        return self
+
+
+class TSD(GradientAdapter[TSDSettings]):
+    """Test-time self-distillation with memorised spatial local clustering (Wang et al. 2023).
+
+    L = L_tsd + λ·L_mslc, on a class-balanced sample of each batch's pixels, which joins the bank.
+    """
+
+    summary = "Self-distillation from class prototypes, with local clustering (TSD + MSLC)"
+    Settings = TSDSettings
+    search_space = {"lr": (3e-4, 1e-3, 3e-3), "bank_size": (100, 500)}
+
+    def setup(self) -> None:
+        super().setup()
+        self.bank = PixelBank(self.settings.bank_size, self.settings.entropy_filter)
+
+    def objective(self, batch: Tensor) -> tuple[Tensor, Tensor]:
+        settings = self.settings
+        logits, features = self.network.with_features(batch)
+        log_p = self.output.log_choices(logits)
+        pixels = sample_by_class(log_p, features, settings.pixels, self.generator)
+        self.bank.add(pixels)
+        losses = []
+        if settings.distillation:
+            consistent = settings.consistency_filter
+            losses.append(distillation_loss(pixels, self.bank, settings.temperature, consistent))
+        if settings.mslc:
+            losses.append(settings.mslc * clustering_loss(pixels, self.bank, settings.neighbours))
+        return logits, torch.stack(losses).sum()
+
+
+def distillation_loss(
+    pixels: Pixels, bank: PixelBank, temperature: float, consistency_filter: bool
+) -> Tensor:
+    """L_tsd = −Σ_k sg(s_k) ln y_k, with y = softmax_k(cos(z, c_k) / T) over the bank's classes.
+
+    The consistency filter keeps the pixels where s and y pick the same class.
+    """
+    features, log_p, keep = (value.flatten(1, 2) for value in pixels)
+    prototypes, known = bank.prototypes()
+    unknown = ~known[:, None]
+    cosines = normalize(features, dim=-1) @ prototypes.mT
+    log_y = (cosines / temperature).masked_fill(unknown, -torch.inf).log_softmax(-1)
+    if consistency_filter:
+        keep = keep & (log_y.argmax(-1) == log_p.argmax(-1))
+    return masked_mean(-(log_p.detach().exp() * log_y.masked_fill(unknown, 0)).sum(-1), keep)
+
+
+def clustering_loss(pixels: Pixels, bank: PixelBank, neighbours: int) -> Tensor:
+    """L_mslc = (1/K) Σ_j sg(cos(z, z_j))·‖s − s_j‖², over the K nearest entries of the bank."""
+    features, log_p, present = (value.flatten(1, 2) for value in pixels)
+    cosines, remembered, exists = bank.nearest(features, neighbours)
+    distances = (log_p.exp()[:, :, None] - remembered).square().sum(-1)
+    return masked_mean(cosines * distances, exists & present[..., None])

@@ -1,0 +1,22 @@
+from medtta.methods.base import Adapter
+from medtta.methods.normalisation import PARTS_FOR_NORM, use_ttn
+from medtta.methods.settings import Fraction, Settings
+
+
+class TTNSettings(Settings):
+    alpha: Fraction | None = None  # one α for every channel, instead of the calibrated ones
+
+
+class TTN(Adapter[TTNSettings]):
+    """TTN (Lim et al. 2023): norm layers mix source and test statistics by α learnt beforehand."""
+
+    summary = "Mixes source and test statistics by a per-channel α learnt on source data"
+    Settings = TTNSettings
+    search_space = {"alpha": (None, 0.1, 0.3, 0.5)}
+
+    @classmethod
+    def wanted_calibration(cls, settings: TTNSettings) -> frozenset[str]:
+        return PARTS_FOR_NORM["ttn"] if settings.alpha is None else frozenset({"statistics"})
+
+    def setup(self) -> None:
+        self.notes += use_ttn(self.network.module, self.calibration, self.settings.alpha)

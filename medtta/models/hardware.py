@@ -1,0 +1,30 @@
+"""Where a network runs, and in what precision."""
+
+import torch
+
+from medtta.errors import InputError
+
+
+def choose_device(requested: str | torch.device | None) -> torch.device:
+    if requested is None or requested == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.device(requested)
+    except RuntimeError as error:
+        raise InputError(f"device is {requested!r}; expected cpu, cuda or cuda:N.") from error
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(
+            f"device is {requested!r}, but torch finds {torch.cuda.device_count()} GPUs."
+        )
+    return device
+
+
+def uses_bfloat16(precision: str, device: torch.device) -> bool:
+    """`auto` takes bfloat16 only where it is native: emulated, it is slower than float32."""
+    if precision not in ("auto", "fp32", "bf16"):
+        raise InputError(f"precision is {precision!r}; expected auto, fp32 or bf16.")
+    if precision != "auto":
+        return precision == "bf16"
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()

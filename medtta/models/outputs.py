@@ -1,0 +1,58 @@
+"""The one place where softmax and sigmoid networks differ."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+OutputKind = Literal["softmax", "sigmoid"]
+
+
+@dataclass(frozen=True)
+class Output:
+    """How to read logits of shape (B, channels, ...).
+
+    Methods see every network as making G independent choices among C classes at each pixel: a
+    softmax makes one among all its channels, and each sigmoid channel makes one between two.
+    """
+
+    kind: OutputKind
+    channels: int
+
+    @property
+    def classes(self) -> int:
+        """C, the number of classes in one choice."""
+        return self.channels if self.kind == "softmax" else 2
+
+    def log_choices(self, logits: Tensor) -> Tensor:
+        """Log-probabilities, shaped (B, G, C, ...)."""
+        if self.kind == "softmax":
+            return logits.log_softmax(1)[:, None]
+        return torch.stack([torch.zeros_like(logits), logits], 2).log_softmax(2)
+
+    def choices(self, logits: Tensor) -> Tensor:
+        """Probabilities, shaped (B, G, C, ...)."""
+        return self.log_choices(logits).exp()
+
+    def from_scores(self, scores: Tensor) -> Tensor:
+        """The logits for (B, G, C, ...) log-probabilities, normalised or not."""
+        return scores[:, 0] if self.kind == "softmax" else scores[:, :, 1] - scores[:, :, 0]
+
+    def from_choices(self, probabilities: Tensor) -> Tensor:
+        return self.from_scores(probabilities.clamp_min(1e-12).log())
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """Probabilities, channel for channel."""
+        return logits.softmax(1) if self.kind == "softmax" else logits.sigmoid()
+
+    def entropy(self, logits: Tensor) -> Tensor:
+        """Each pixel's entropy in nats, averaged over its choices: (B, 1, ...)."""
+        log_p = self.log_choices(logits)
+        return -(log_p.exp() * log_p).sum(2).mean(1, keepdim=True)
+
+    def decide(self, logits: Tensor) -> Tensor:
+        """The class taken in each choice, as (B, G, ...) uint8. Class 0 is background."""
+        if self.kind == "softmax":
+            return logits.max(1, keepdim=True).indices.to(torch.uint8)
+        return (logits > 0).to(torch.uint8)

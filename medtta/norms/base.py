@@ -1,0 +1,108 @@
+"""What medtta's norm layers share, and how they take over from a network's own."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.instancenorm import _InstanceNorm
+
+from medtta.errors import InputError
+from medtta.norms.moments import Moments, per_channel
+
+
+class Norm(nn.Module):
+    """Normalise by the moments that a subclass chooses, then scale and shift.
+
+    The state dict has batch norm's keys, so a batch-norm checkpoint loads into it.
+    """
+
+    running_mean: Tensor
+    running_var: Tensor
+    num_batches_tracked: Tensor
+
+    def __init__(self, num_features: int, eps: float = 1e-5) -> None:
+        super().__init__()
+        self.num_features = num_features
+        self.eps = eps
+        self.groups: int | None = None  # set where this stands in for instance or group norm
+        self.activation: nn.Module = nn.Identity()
+        self.weight = nn.Parameter(torch.ones(num_features))
+        self.bias = nn.Parameter(torch.zeros(num_features))
+        self.register_buffer("running_mean", torch.zeros(num_features))
+        self.register_buffer("running_var", torch.ones(num_features))
+        self.register_buffer("num_batches_tracked", torch.tensor(0))
+
+    @classmethod
+    def from_layer(cls, layer: Any, source: Moments | None = None, **settings: Any) -> Self:
+        """Take over a trained layer's affine and statistics.
+
+        Instance and group norm keep no statistics, so they need `source`: the per-channel
+        (mean, variance) of the layer's input on source images.
+        """
+        norm = cls(channels_of(layer), eps=layer.eps, **settings)
+        norm.groups = groups_of(layer)
+        if norm.groups is None:
+            source = Moments(layer.running_mean, layer.running_var)
+        elif source is None:
+            raise InputError(
+                f"{type(layer).__name__} keeps no source statistics: "
+                "pass `source=(mean, variance)`, measured on source images."
+            )
+        mean, var = Moments(*source).grouped(norm.groups)
+        norm.running_mean, norm.running_var = mean.clone(), var.clone()
+        copy_affine(layer, norm)
+        norm.activation = layer.activation if isinstance(layer, Norm) else _fused_activation(layer)
+        return norm.to(mean.device).train(layer.training)
+
+    @property
+    def source(self) -> Moments:
+        return Moments(self.running_mean, self.running_var)
+
+    def moments(self, x: Tensor) -> Moments:
+        raise NotImplementedError
+
+    def forward(self, x: Tensor) -> Tensor:
+        mean, var = self.moments(x)
+        scale = self.weight * torch.rsqrt(var + self.eps)
+        shift = self.bias - mean * scale
+        return self.activation((x * per_channel(scale, x)).add_(per_channel(shift, x)))
+
+    def extra_repr(self) -> str:
+        return str(self.num_features)
+
+
+def is_norm(layer: nn.Module) -> bool:
+    """Whether medtta knows all that this layer does, so that another can take its place."""
+    if isinstance(layer, _BatchNorm) and layer.running_mean is None:
+        return False
+    stock = (Norm, _BatchNorm, nn.SyncBatchNorm, _InstanceNorm, nn.GroupNorm)
+    if type(layer).forward in {kind.forward for kind in stock}:
+        return True
+    from_timm = type(layer).__module__.startswith("timm.")
+    return from_timm and isinstance(layer, _BatchNorm | nn.GroupNorm)
+
+
+def channels_of(layer: Any) -> int:
+    return layer.num_channels if isinstance(layer, nn.GroupNorm) else layer.num_features
+
+
+def groups_of(layer: Any) -> int | None:
+    """How many groups a layer normalises each sample in; None if it uses stored statistics."""
+    if isinstance(layer, Norm):
+        return layer.groups
+    if isinstance(layer, nn.GroupNorm):
+        return layer.num_groups
+    return layer.num_features if layer.running_mean is None else None
+
+
+@torch.no_grad()
+def copy_affine(layer: Any, replacement: Any) -> None:
+    for name in ("weight", "bias"):
+        if getattr(layer, name) is not None:
+            getattr(replacement, name).copy_(getattr(layer, name))
+
+
+def _fused_activation(layer: nn.Module) -> nn.Module:
+    # timm's norm layers apply the activation themselves; dropping it would change the network.
+    return getattr(layer, "act", nn.Identity())

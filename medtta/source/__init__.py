@@ -1,0 +1,1 @@
+"""What happens where the training data is: training, calibration and tuning."""

@@ -1,0 +1,108 @@
+"""Measuring, once, all that methods need to know of the source."""
+
+from collections.abc import Callable, Iterable, Sequence
+from copy import deepcopy
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from medtta.errors import InputError
+from medtta.methods.calibration import Calibration
+from medtta.methods.gradient import trainable_parameters
+from medtta.methods.histogram import intensity_quantiles
+from medtta.models.network import Network, weights_hash
+from medtta.source.cases import SourceCase, SourceData
+from medtta.source.statistics import layer_statistics
+from medtta.source.ttn_training import learn_alpha
+
+_QUANTILES = 257
+_FISHER_BATCHES = 32
+_CONFIDENCE_BINS = 1000
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def calibrate(
+    network: nn.Module,
+    cases: Sequence[SourceCase],
+    parts: Iterable[str] | None = None,
+    seed: int = 0,
+    *,
+    patch: Sequence[int] | None = None,
+    context: int = 0,
+    **options: Any,
+) -> Calibration:
+    """Measure `parts`, or all of them. One that these cases cannot give is left out.
+
+    `options` describe the network, as they do for `medtta.adapt`.
+    """
+    if not len(cases):
+        raise InputError("Calibration needs at least one source scan.")
+    wanted = set(PARTS if parts is None else parts)
+    data = SourceData(Network(network, **options), cases, patch, context)
+    data.network.inspect(next(data.batches()))
+    needed = wanted | {"statistics"} if "ttn" in wanted else wanted
+    measured = {part: measure(data) for part, measure in _MEASURES.items() if part in needed}
+    if "ttn" in wanted:
+        generator = torch.Generator().manual_seed(seed)
+        measured["ttn"] = learn_alpha(data, Calibration(tensors=measured), generator)
+    found = {part: tensors for part, tensors in measured.items() if tensors}
+    return Calibration(weights_hash(network), found).only(wanted)
+
+
+def _intensity(data: SourceData) -> dict[str, Tensor]:
+    quantiles = [intensity_quantiles(case, _QUANTILES) for case, _ in data]
+    return {"quantiles": torch.stack(quantiles).mean(0)}
+
+
+def _confidence(data: SourceData) -> dict[str, Tensor]:
+    """CoTTA's threshold: the 5% quantile of the network's confidence, less 0.05."""
+    counts = torch.zeros(_CONFIDENCE_BINS, dtype=torch.float64)
+    for batch in data.batches():
+        confidence = data.network.output.choices(data.network(batch)).amax(2)
+        counts += confidence.histc(_CONFIDENCE_BINS, 0, 1).cpu()
+    quantile = (counts.cumsum(0) < 0.05 * counts.sum()).sum() / _CONFIDENCE_BINS
+    return {"threshold": (quantile - 0.05).clamp_min(0)}
+
+
+def _prior(data: SourceData) -> dict[str, Tensor]:
+    """The share of pixels in each class, by the labels or else by the network's own masks."""
+    output, shares = data.network.output, []
+    for case, targets in data:
+        if targets is None:
+            targets = torch.cat([output.decide(data.network(case.inputs(i))) for i in case.batches])
+        counts = [
+            choice.flatten().bincount(minlength=output.classes) for choice in targets.unbind(1)
+        ]
+        shares.append(torch.stack(counts).cpu() / targets[:, 0].numel())
+    return {"shares": torch.stack(shares).mean(0)}
+
+
+@torch.enable_grad()
+def _fisher(data: SourceData) -> dict[str, Tensor]:
+    """The norm affines' squared gradients of self-labelled cross-entropy, scaled to mean 1."""
+    network = deepcopy(data.network)
+    try:
+        weights = trainable_parameters(network.module, "norm")
+    except InputError:
+        return {}
+    totals = {name: torch.zeros_like(weight.requires_grad_()) for name, weight in weights.items()}
+    for batch in islice(data.batches(), _FISHER_BATCHES):
+        loss = -network.output.log_choices(network(batch)).max(2).values.mean()
+        slopes = torch.autograd.grad(loss, [*weights.values()], materialize_grads=True)
+        for total, slope in zip(totals.values(), slopes, strict=True):
+            total += slope.square()
+    scale = torch.cat([total.flatten() for total in totals.values()]).mean().clamp_min(1e-30)
+    return {name: total / scale for name, total in totals.items()}
+
+
+_MEASURES: dict[str, Callable[[SourceData], dict[str, Tensor]]] = {
+    "statistics": layer_statistics,
+    "intensity": _intensity,
+    "confidence": _confidence,
+    "prior": _prior,
+    "fisher": _fisher,
+}
+PARTS = (*_MEASURES, "ttn")

@@ -1,0 +1,66 @@
+"""Source scans, as calibration reads them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from medtta.dense.case import Case
+from medtta.dense.windows import windows_for
+from medtta.models.network import Network
+
+_MOST_CASES = 256
+_WINDOWS_PER_CASE = 16
+_BATCH_SIZE = 8
+
+
+@dataclass(frozen=True)
+class SourceCase:
+    slices: Tensor  # (S, C, H, W), preprocessed
+    targets: Tensor | None = None  # laid out like `Output.decide`
+
+
+@dataclass(frozen=True)
+class SourceData:
+    """A bounded, even sample of the source's cases, cut as the network reads them."""
+
+    network: Network
+    cases: Sequence[SourceCase]
+    patch: Sequence[int] | None = None
+    context: int = 0
+
+    def __len__(self) -> int:
+        return min(len(self.cases), _MOST_CASES)
+
+    def __getitem__(self, index: int) -> tuple[Case, Tensor | None]:
+        """A case whose batches are a sample spread through it, and its targets."""
+        source = self.cases[index * len(self.cases) // len(self)]
+        dims = self.network.spatial_dims
+        windows = windows_for(source.slices.shape, dims, self.patch, self.context)
+        batches = windows.spread(_WINDOWS_PER_CASE).split(_BATCH_SIZE if dims == 2 else 1)
+        return Case(source.slices, windows, list(batches), self.network.device), source.targets
+
+    def __iter__(self) -> Iterator[tuple[Case, Tensor | None]]:
+        return (self[index] for index in range(len(self)))
+
+    def batches(self) -> Iterator[Tensor]:
+        return (case.inputs(indices) for case, _ in self for indices in case.batches)
+
+    def labelled_batches(
+        self, count: int, generator: torch.Generator
+    ) -> list[tuple[Tensor, Tensor]]:
+        """Up to `count` runs of neighbouring slices with their targets, as a stream brings them."""
+        found: list[tuple[Tensor, Tensor]] = []
+        per_case = -(-count // len(self))
+        size = _BATCH_SIZE if self.network.spatial_dims == 2 else 2
+        for index in torch.randperm(len(self), generator=generator).tolist():
+            case, targets = self[index]
+            if targets is None:
+                continue
+            runs = case.windows.batches(size)
+            for run in torch.randperm(len(runs), generator=generator)[:per_case].tolist():
+                found.append((case.inputs(runs[run]), case.windows.cut(targets, runs[run])))
+            if len(found) >= count:
+                break
+        return found[:count]
