@@ -7,7 +7,19 @@ from typing import Annotated
 import typer
 
 from medtta import __version__
-from medtta.cli import calibrate, check, demo, evaluate, init, methods, report, run, train, tune
+from medtta.cli import (
+    calibrate,
+    check,
+    cord,
+    demo,
+    evaluate,
+    init,
+    methods,
+    report,
+    run,
+    train,
+    tune,
+)
 from medtta.errors import InputError
 
 UNUSABLE_INPUT = 2
@@ -29,6 +41,7 @@ app.command("methods")(methods.command)
 app.command("calibrate")(calibrate.command)
 app.command("tune")(tune.command)
 app.command("train")(train.command)
+app.command("cord")(cord.command)
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,13 +1,14 @@
 """Bringing voxels from one grid onto another."""
 
 from itertools import product
+from types import EllipsisType
 
 import numpy as np
 
 from medtta.data.grid import Axes, Grid
 
-TOLERANCE_VOXELS = 0.1
-"""How far apart two grids' corners may lie: headers round their numbers."""
+TOLERANCE_VOXELS = 0.25
+"""How far apart two grids' corners may lie: rounding in real headers moves them by over 0.1."""
 
 
 def rearranged(array: np.ndarray, grid: Grid, target: Grid) -> np.ndarray | None:
@@ -31,11 +32,11 @@ def embedded(array: np.ndarray, grid: Grid, target: Grid) -> np.ndarray | None:
     view = axes.apply(array)
     low = np.clip(start, 0, target.shape)
     high = np.clip(start + view.shape[-3:], low, target.shape)
-    inside = view[(..., *map(slice, low - start, high - start))]
+    inside = view[_box(low - start, high - start)]
     if np.count_nonzero(inside) != np.count_nonzero(view):
         return None
     whole = np.zeros((*view.shape[:-3], *target.shape), array.dtype)
-    whole[(..., *map(slice, low, high))] = inside
+    whole[_box(low, high)] = inside
     return whole
 
 
@@ -51,6 +52,10 @@ def resampled(array: np.ndarray, grid: Grid, target: Grid) -> np.ndarray:
         matrix = np.diag([*scale, 1])
         matrix[:3, 3] = (scale - 1) / 2
     return affine_transform(array, matrix, output_shape=target.shape, order=0, mode="grid-constant")
+
+
+def _box(low: np.ndarray, high: np.ndarray) -> tuple[EllipsisType | slice, ...]:
+    return (..., *map(slice, low, high))
 
 
 def _positions_unknown(grid: Grid, target: Grid) -> bool:

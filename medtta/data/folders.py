@@ -8,7 +8,7 @@ from pathlib import Path
 
 from medtta.data.case import Case
 from medtta.data.formats.suffixes import PICTURES, suffix_of
-from medtta.data.listing import Entry, list_images
+from medtta.data.listing import Entry, chosen_series, list_images
 from medtta.data.names import some_of, without_role
 from medtta.data.pairing import gather_structures, pair
 from medtta.data.site_spec import SiteSpec
@@ -71,7 +71,7 @@ def _layout(path: Path) -> list[tuple[Path, Path | None]]:
 def _cases(
     location: Path, labels_at: Path | None, spec: SiteSpec, problems: list[str]
 ) -> list[Case]:
-    images = list_images(location, stack=spec.stack, series=spec.series)
+    images = list_images(location, stack=spec.stack)
     if labels_at:
         labels = list_images(labels_at, stack=spec.stack)
         sources = {label.source for label in labels}
@@ -83,7 +83,7 @@ def _cases(
     else:
         labels = [entry for entry in images if entry.is_label and not location.is_file()]
         images = [entry for entry in images if not entry.is_label or location.is_file()]
-    images = _without_stray_pictures(images, problems)
+    images = chosen_series(_without_stray_pictures(images, problems), spec.series, problems)
     _announce_stacks(images, spec)
     if len(spec.images) > 1:
         scans = _listed_channels(images, spec, problems)
@@ -133,7 +133,7 @@ def _announce_stacks(images: list[Entry], spec: SiteSpec) -> None:
 def _listed_channels(first: list[Entry], spec: SiteSpec, problems: list[str]) -> Scans:
     channels = {entry: [entry.source] for entry in first}
     for location in spec.images[1:]:
-        others = list_images(location, stack=spec.stack, series=spec.series)
+        others = chosen_series(list_images(location, stack=spec.stack), spec.series, problems)
         partners = {first[0]: others[0]} if len(first) == len(others) == 1 else pair(first, others)
         for entry, partner in partners.items():
             channels[entry].append(partner.source)

@@ -58,7 +58,10 @@ class Grid:
         if not self.oriented:
             return f"{text}, no orientation"
         origin = ", ".join(f"{position:.2f}" for position in self.affine[:3, 3])
-        return f"{text}, {self.orientation}, origin ({origin})"
+        cosine = np.abs(self.affine[:3, :3] / self.steps).max(axis=0).min()
+        tilt = np.degrees(np.arccos(min(cosine, 1)))
+        oblique = f" turned by {tilt:.2f}°" if tilt > 0.005 else ""
+        return f"{text}, {self.orientation}{oblique}, origin ({origin})"
 
 
 @dataclass(frozen=True)
@@ -78,9 +81,9 @@ class Axes:
         return cls(order, tuple(np.flatnonzero(moves[:, 1] < 0).tolist()))
 
     def apply(self, array: np.ndarray) -> np.ndarray:
-        array = np.flip(array, [axis - 3 for axis in self.flipped])
+        array = np.flip(array, tuple(axis - 3 for axis in self.flipped))
         return np.moveaxis(array, [axis - 3 for axis in self.order], [-3, -2, -1])
 
     def undo(self, array: np.ndarray) -> np.ndarray:
         array = np.moveaxis(array, [-3, -2, -1], [axis - 3 for axis in self.order])
-        return np.flip(array, [axis - 3 for axis in self.flipped])
+        return np.flip(array, tuple(axis - 3 for axis in self.flipped))

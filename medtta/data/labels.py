@@ -126,8 +126,9 @@ def _slicer_mask(volume: Volume) -> Mask | None:
     if len(volume.array) == 1:
         names = {segment.value: segment.name for segment in segments}
         return Mask(_whole_numbers(volume.array[0], volume.path), volume.grid, names)
-    # Each layer counts its values from 1, so overlapping segments go by their place in the list.
-    numbered = dict(enumerate(segments, 1))
+    numbered = {segment.value: segment for segment in segments}
+    if len(numbered) < len(segments):  # each layer may count its values from 1
+        numbered = dict(enumerate(segments, 1))
     structures = ((n, volume.array[one.layer] == one.value) for n, one in numbered.items())
     return Mask.of_structures(structures, volume.grid, {n: one.name for n, one in numbered.items()})
 
@@ -170,7 +171,7 @@ def _without_artefacts(grey: np.ndarray, path: Path) -> np.ndarray:
 def _without_colour(channels: np.ndarray, path: Path) -> np.ndarray:
     if (channels == channels[0]).all():
         return _whole_numbers(channels[0], path)
-    inside = channels.any(axis=0)
+    inside = channels.max(axis=0) > 0
     colours = channels[:, inside]
     if (colours != colours[:, :1]).any():
         raise InputError(

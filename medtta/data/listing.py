@@ -15,7 +15,7 @@ from medtta.data.formats.suffixes import (
     stem_of,
     suffix_of,
 )
-from medtta.data.names import folded, names_a_label, shortened
+from medtta.data.names import folded, names_a_label, shortened, some_of
 from medtta.data.sources import Series, Source
 from medtta.errors import InputError
 
@@ -38,11 +38,10 @@ class Entry:
         return names_a_label(self.name) or str(self.source).lower().endswith(".seg.nrrd")
 
 
-def list_images(location: Path, *, stack: bool | None = None, series: str = "") -> list[Entry]:
+def list_images(location: Path, *, stack: bool | None = None) -> list[Entry]:
     """The images in a file, folder or glob, in name order.
 
     Numbered pictures are stacked if `stack`, and by default where they fill a subfolder.
-    DICOM images are kept only if they match `series`.
     """
     root, files = _matches(location)
     pattern = "" if location.exists() else location.name
@@ -52,8 +51,24 @@ def list_images(location: Path, *, stack: bool | None = None, series: str = "") 
     entries = [_file_entry(root, file, pattern) for file in single]
     entries += [Entry(name, Series(tuple(members)), name) for name, members in stacks.items()]
     if dicom:
-        entries += _dicom_entries(root, index_files(sorted(dicom), series))
+        entries += _dicom_entries(root, index_files(sorted(dicom)))
     return sorted(entries, key=lambda entry: (entry.name, str(entry.source)))
+
+
+def chosen_series(entries: list[Entry], wanted: str, problems: list[str]) -> list[Entry]:
+    """The images of the wanted DICOM series. Folders that have none are added to `problems`."""
+    if not wanted:
+        return entries
+    chosen = [entry for entry in entries if entry.dicom and entry.dicom.matches(wanted)]
+    served = {(entry.core, *entry.aliases)[-1] for entry in chosen}
+    missed = [
+        f"{entry.source} ({entry.dicom or 'not DICOM'})"
+        for entry in entries
+        if (entry.core, *entry.aliases)[-1] not in served
+    ]
+    if missed:
+        problems.append(f"`series: {wanted}` matches none of {some_of(missed)}.")
+    return chosen
 
 
 def only_image_in(folder: Path) -> Path | Series:

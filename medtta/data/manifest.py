@@ -7,7 +7,7 @@ from pathlib import Path
 
 from medtta.data.case import Case
 from medtta.data.formats.suffixes import stem_of
-from medtta.data.listing import list_images
+from medtta.data.listing import chosen_series, list_images
 from medtta.data.names import checked_name, shortened, without_role
 from medtta.data.sources import Source
 from medtta.data.table import read_table
@@ -62,7 +62,7 @@ def read_manifest(path: Path, problems: list[str]) -> list[Row]:
     ]
 
 
-def manifest_cases(rows: list[Row], series: str) -> list[Case]:
+def manifest_cases(rows: list[Row], series: str, problems: list[str]) -> list[Case]:
     """Cases are named after their images, or after their folders too where those are alike."""
     stems = Counter(_stem(row).casefold() for row in rows)
     alike = any(count > 1 for count in stems.values())
@@ -71,8 +71,9 @@ def manifest_cases(rows: list[Row], series: str) -> list[Case]:
         name = _stem(row)
         if alike or without_role(f"_{name}") in ("image", "img"):
             name = shortened(f"{row.patient or row.images[0].parent.name}_{name}")
-        images = tuple(_chosen(image, series) for image in row.images)
-        cases.append(Case(row.site, row.case or name, row.patient, images, row.label))
+        images = tuple(one for image in row.images for one in _chosen(image, series, problems))
+        if len(images) == len(row.images):
+            cases.append(Case(row.site, row.case or name, row.patient, images, row.label))
     return cases
 
 
@@ -110,9 +111,12 @@ def _stem(row: Row) -> str:
     return shortened(stem_of(row.images[0]))
 
 
-def _chosen(image: Path, series: str) -> Source:
-    """The wanted series in a folder. If there is not just one, reading the folder will say so."""
+def _chosen(image: Path, series: str, problems: list[str]) -> list[Source]:
     if not (series and image.is_dir()):
-        return image
-    found = [e for e in list_images(image, series=series) if e.dicom and not e.dicom.is_label]
-    return found[0].source if len(found) == 1 else image
+        return [image]
+    scans = [entry for entry in list_images(image) if entry.dicom and not entry.is_label]
+    found = chosen_series(scans, series, [])
+    if len(found) != 1:
+        problems.append(f"{image} was left out: `series: {series}` matches {len(found)} series.")
+        return []
+    return [found[0].source]

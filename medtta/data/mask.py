@@ -95,7 +95,7 @@ class Mask:
         else:
             labels = self.array
             write_image(
-                labels.astype(np.min_scalar_type(labels.max()), copy=False), self.grid, path
+                labels.astype(np.min_scalar_type(int(labels.max())), copy=False), self.grid, path
             )
         return files
 

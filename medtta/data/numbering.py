@@ -31,7 +31,7 @@ class Numbering:
         if self.label_map:
             by_value = all(str(key).isdecimal() for key in self.label_map)
             return self._by_value(mask, source) if by_value else self.by_name(mask, source)
-        if any(self._class_of(name) not in (None, value) for value, name in mask.names.items()):
+        if any(map(self.knows, mask.names.values())):
             return self.by_name(mask, source)
         if not mask.bits and mask.stored.max() == 255 and 255 not in self.classes:
             return self._renumbered(mask, {255: 1}) if mask.values() == [255] else mask

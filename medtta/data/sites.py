@@ -42,7 +42,7 @@ def survey(name: str, spec: SiteSpec) -> Survey:
         _refuse_unused(spec, "a manifest", "labels", "numbered")
         rows = read_manifest(spec.path, problems)
         chosen = _chosen_sites(name, spec, {row.site for row in rows})
-        cases = manifest_cases([row for row in rows if row.site in chosen], spec.series)
+        cases = manifest_cases([row for row in rows if row.site in chosen], spec.series, problems)
     elif spec.path and is_bids(spec.path):
         _refuse_unused(spec, "a BIDS folder", "numbered")
         cases = bids_cases(spec.path, spec, problems)
@@ -52,9 +52,10 @@ def survey(name: str, spec: SiteSpec) -> Survey:
         _refuse_unused(spec, "a plain folder", "site")
         cases = folder_cases(spec, problems)
     if not cases:
+        cause = " ".join(problems) or "medtta reads DICOM, NIfTI, NRRD, MetaImage and pictures."
         raise InputError(
-            f"{spec.path or spec.images[0]}: no scans found for the site {name}. Check the path; "
-            "medtta reads DICOM, NIfTI, NRRD, MetaImage, PNG, JPEG, BMP and TIFF."
+            f"{spec.path or spec.images[0]}: no scans found for the site {name}: {cause} "
+            "Check the site's path and keys."
         )
     cases = sorted((_settled(case, name, spec) for case in cases), key=lambda case: case.name)
     check_distinct((case.name, case.images[0]) for case in cases)

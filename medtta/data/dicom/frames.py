@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from medtta.data.alignment import TOLERANCE_VOXELS
 from medtta.data.dicom.index import frame_of_reference
 from medtta.data.formats.checks import check_size
 from medtta.data.grid import LPS_TO_RAS, Grid
@@ -18,6 +17,7 @@ if TYPE_CHECKING:
 
 _SAME_POSITION_MM = 0.01
 _TILT_DEGREES = 0.2
+_UNEVEN_SHARE_OF_GAP = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,7 +165,7 @@ def _check_even(positions: np.ndarray, first: Frame, name: object) -> None:
     causes = []
     if tilt > _TILT_DEGREES and drift > pixel / 2:
         causes.append(f"a gantry tilt of {tilt:.1f}°")
-    if np.abs(offsets @ first.normal).max() > TOLERANCE_VOXELS * gaps.mean():
+    if np.abs(offsets @ first.normal).max() > _UNEVEN_SHARE_OF_GAP * gaps.mean():
         listed = ", ".join(f"{gap:g}" for gap in np.unique(gaps.round(2))[:8])
         causes.append(f"missing or unevenly spaced slices (gaps of {listed} mm)")
     elif np.abs(offsets @ first.directions.T).max() > pixel / 2:

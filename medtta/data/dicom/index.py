@@ -37,12 +37,18 @@ class DicomObject:
     def is_label(self) -> bool:
         return self.modality in _LABEL_MODALITIES
 
+    def matches(self, wanted: str) -> bool:
+        """Whether this is the series' number, or part of its description."""
+        if wanted.isdecimal():
+            return self.number == int(wanted)
+        return wanted.casefold() in self.description.casefold()
+
     def __str__(self) -> str:
         return f"series {self.number}, {self.modality}, {len(self.files)} files"
 
 
-def index_files(files: Sequence[Path], wanted: str = "") -> list[DicomObject]:
-    """Image series that match `wanted`, and all labels. Reports, plans and doses are left out."""
+def index_files(files: Sequence[Path]) -> list[DicomObject]:
+    """Image series and labels. Reports, plans and doses are left out."""
     require_extra(files[0])
     headers = [header for file in files if (header := _read_header(file))]
     broken = [header.files[0] for header in headers if not header.modality]
@@ -56,7 +62,7 @@ def index_files(files: Sequence[Path], wanted: str = "") -> list[DicomObject]:
     found += [_joined(copy, broken) for group in slices.values() for copy in _copies(group)]
     claimed = {file for series in found for file in series.files}
     unreadable = [DicomObject((file,)) for file in broken if file not in claimed]
-    return _chosen(found, wanted) + unreadable
+    return found + unreadable
 
 
 def label_modality(path: Path) -> str | None:
@@ -132,13 +138,3 @@ def _joined(headers: list[DicomObject], broken: list[Path]) -> DicomObject:
     files = [header.files[0] for header in headers]
     folders = {file.parent for file in files}
     return replace(headers[0], files=(*files, *(file for file in broken if file.parent in folders)))
-
-
-def _chosen(found: list[DicomObject], wanted: str) -> list[DicomObject]:
-    labels = [one for one in found if one.is_label]
-    images = [one for one in found if not one.is_label]
-    if wanted.isdecimal():
-        chosen = [one for one in images if one.number == int(wanted)]
-    else:
-        chosen = [one for one in images if wanted.casefold() in one.description.casefold()]
-    return chosen + labels

@@ -22,10 +22,10 @@ if TYPE_CHECKING:
     from highdicom.seg import Segmentation, SegmentDescription
     from pydicom import Dataset
 
-# DICOM requires these but lets them be empty, and anonymisers delete them.
-_MAY_BE_EMPTY = (
+# Anonymisers delete these or fill them with nonsense, and highdicom refuses both.
+_COPIED_UNCHECKED = (
     *("PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber"),
-    *("StudyID", "StudyDate", "StudyTime", "ReferringPhysicianName", "SliceThickness"),
+    *("StudyID", "StudyDate", "StudyTime", "ReferringPhysicianName"),
 )
 _LONGEST_TEXT = 64
 
@@ -94,10 +94,15 @@ def _segmentation(
 ) -> "Segmentation":
     import highdicom as hd
 
+    identifiers = {keyword: str(sources[0].get(keyword) or "") for keyword in _COPIED_UNCHECKED}
+    frame_of_reference = sources[0].get("FrameOfReferenceUID") or hd.UID()
     for source in sources:
-        for keyword in _MAY_BE_EMPTY:
-            source.setdefault(keyword)
-    return hd.seg.Segmentation(
+        for keyword in _COPIED_UNCHECKED:
+            setattr(source, keyword, None)
+        _share_geometry(source)
+        source.FrameOfReferenceUID = frame_of_reference
+        source.SliceThickness = source.get("SliceThickness") or 1
+    segmentation = hd.seg.Segmentation(
         source_images=sources,
         pixel_array=pixels,
         segmentation_type="BINARY",
@@ -111,7 +116,20 @@ def _segmentation(
         software_versions=__version__,
         device_serial_number="none",
         series_description=_short_text(description),
+        specific_character_set="ISO_IR 192",
     )
+    for keyword, value in identifiers.items():
+        setattr(segmentation, keyword, value)
+    return segmentation
+
+
+def _share_geometry(source: "Dataset") -> None:
+    """Philips repeats in every frame what highdicom looks for once."""
+    for shared in source.get("SharedFunctionalGroupsSequence", []):
+        first = source.PerFrameFunctionalGroupsSequence[0]
+        for keyword in ("PixelMeasuresSequence", "PlaneOrientationSequence"):
+            if keyword in first:
+                shared[keyword] = first[keyword]
 
 
 def _segment(number: int, name: str) -> "SegmentDescription":

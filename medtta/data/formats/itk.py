@@ -71,6 +71,7 @@ def write_itk(channels: np.ndarray, grid: Grid, path: Path) -> None:
 
 def _reader(path: Path) -> sitk.ImageFileReader:
     reader = sitk.ImageFileReader()
+    reader.SetImageIO("MetaImageIO" if suffix_of(path) in (".mha", ".mhd") else "NrrdImageIO")
     reader.SetFileName(str(path))
     reader.ReadImageInformation()
     return reader
