@@ -55,7 +55,7 @@ def write_site(folder, count, shape, gain):
 
 def write_study(folder, count, shape):
     write_site(folder / "source", 4, (*shape[:2], 8), gain=1)
-    write_site(folder / "target", count, shape, gain=0.8)
+    write_site(folder / "target", count, shape, gain=0.97)
     torch.save(Levels().state_dict(), folder / "model.pt")
 
 

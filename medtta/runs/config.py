@@ -90,7 +90,7 @@ class Config(Section):
     rounds: int = Field(default=1, ge=1, le=1000)
     seeds: list[Seed] = Field(default=[0], min_length=1)
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    device: str | None = Field(default=None, pattern=r"^(cpu|mps|cuda(:\d+)?)$")
+    device: str | None = None
     largest_component: bool = False
     save: list[Extra] = []
     evaluation: Evaluation = Evaluation()

@@ -30,18 +30,19 @@ class Setup:
         self.config = config
         self.model = model or load_model(config.model)
         self.classes = config.classes or self.model.classes
-        self.preprocess: Preprocessor = config.preprocess or self.model.preprocess
+        preprocess = config.preprocess or self.model.preprocess
         if config.preprocess and self.model.preprocess:
             raise InputError(
                 f"{config.model.path}: this model brings its own preprocessing. "
                 "Remove `preprocess` from the config."
             )
-        if self.preprocess is None:
+        if preprocess is None:
             raise InputError(
                 "The config has no `preprocess`, and the model brings none. State how its "
                 "training scans were prepared, as in {orientation: LPS, layout: zyx, intensity: "
                 "zscore}: a guess would give wrong masks without any sign."
             )
+        self.preprocess: Preprocessor = preprocess
 
     def adapter(
         self, method: MethodSpec, seed: int = 0, calibration: Path | Calibration | None = None

@@ -68,7 +68,7 @@ def _parse(content: str | bytes, origin: str, key: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(
-            f"{origin}{line}: not valid YAML ({error.problem}). Indent with spaces, and put "
+            f"{origin}{line}: not valid YAML ({error.problem}). Use plain spaces, and put "
             "single quotes round a value that holds any of * : # \\ { }."
         ) from error
     except yaml.reader.ReaderError as error:
