@@ -72,7 +72,7 @@ def _cases(
     location: Path, labels_at: Path | None, spec: SiteSpec, problems: list[str]
 ) -> list[Case]:
     images = list_images(location, stack=spec.stack)
-    if labels_at:
+    if labels_at and labels_at != location:
         labels = list_images(labels_at, stack=spec.stack)
         sources = {label.source for label in labels}
         images = [

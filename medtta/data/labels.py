@@ -54,6 +54,11 @@ def _resolved(source: str | Source) -> Source:
         return source
     if not isinstance(source, Series) and Path(source).is_dir():
         entries = list_images(Path(source), stack=True)
+        drawn = [entry.source for entry in entries if entry.dicom and entry.dicom.is_label]
+        if len(drawn) > 1:
+            raise InputError(f"{source}: holds {len(drawn)} SEG or RTSTRUCT files. Name one.")
+        if drawn:
+            return drawn[0]
         files = [entry.source for entry in entries if isinstance(entry.source, Path)]
         if len(files) == len(entries) > 1:
             return Structures(tuple((stem_of(file), file) for file in files))

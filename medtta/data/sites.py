@@ -69,27 +69,33 @@ def sites_in(path: Path) -> dict[str, SiteSpec]:
     elif is_bids(path):
         names = [case.site for case in bids_cases(path, SiteSpec(path=path), [])]
     else:
-        names = [""]
+        names = []
     return {
-        checked_name(name or path.stem, "site name"): SiteSpec(
-            path=path, site=(name,) if name else ()
-        )
+        checked_name(name or path.stem, "site name"): SiteSpec(path=path, site=(name,))
         for name in names
-    }
+    } or {path.name: SiteSpec(path=path)}
 
 
 def _chosen_sites(
     name: str, spec: SiteSpec, listed: Collection[str], *, default_all: bool = False
 ) -> Collection[str]:
-    if not spec.site and name not in listed and (default_all or len(listed) <= 1):
+    """The listed sites that the key `site` names, or else the site's own name."""
+    spellings: dict[str, str] = {}
+    for site in sorted(listed):
+        if spellings.setdefault(site.casefold(), site) != site:
+            raise InputError(
+                f"{spec.path}: the sites {spellings[site.casefold()]!r} and {site!r} differ only "
+                "in letter case. Spell them alike, or rename one."
+            )
+    if not spec.site and name.casefold() not in spellings and (default_all or len(listed) <= 1):
         return listed
-    chosen = spec.site or (name,)
-    if unknown := [site for site in chosen if site not in listed]:
+    wanted = spec.site or (name,)
+    if unknown := [site for site in wanted if site.casefold() not in spellings]:
         raise InputError(
             f"{spec.path}: has no site {unknown[0]!r}. "
-            f"Choose among {', '.join(sorted(listed))} with the key `site`."
+            f"Choose among {', '.join(spellings.values())} with the key `site`."
         )
-    return chosen
+    return {spellings[site.casefold()] for site in wanted}
 
 
 def _refuse_unused(spec: SiteSpec, kind: str, *keys: str) -> None:

@@ -222,3 +222,11 @@ def test_a_seg_repeats_an_anonymised_series_identifiers_in_any_alphabet(tmp_path
     back = read_mask(tmp_path / "seg.dcm", mask.grid)
     assert back.names == {1: "肝臓"}
     assert_array_equal(back.array, mask.array)
+
+
+def test_contours_are_found_in_their_series_own_folder(tmp_path):
+    write_series(tmp_path)
+    path = write_rtstruct(tmp_path / "RS", {"GTV": [square(1, 3, 2)]})
+    (case,) = cases_in(tmp_path, labels=tmp_path).values()
+    assert case.label == path
+    assert read_mask(tmp_path, read_scan(tmp_path).grid).array.sum() == 9

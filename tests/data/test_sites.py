@@ -241,6 +241,7 @@ def test_manifests_as_spreadsheets_save_them(tmp_path, text):
         (CLEAN + "no,8,c,d.nii,e.nii\n", "line 4: has more cells"),
         (CLEAN + "no,007,a/1.nii,\n", "both be the case"),
         ("case,image\n../../x,a.nii\n", "line 2: The case name"),
+        (CLEAN + "No,8,c.nii,\n", "'No' and 'no' differ only in letter case"),
         ("site,image\n", "lists no scans"),
     ],
 )
@@ -256,3 +257,17 @@ def test_manifest_channels_and_images_that_share_a_name(tmp_path, caplog):
         ("cohort", "p2_t1", "t2.nii"),
     ]
     assert "lable" in caplog.text
+
+
+def test_bids_subjects_go_to_their_own_site_only(tmp_path):
+    root = tmp_path / "study"
+    touch(root, "sub-1/anat/sub-1_T2w.nii sub-2/anat/sub-2_T2w.nii")
+    (root / "participants.tsv").write_text("participant_id\tSite\nsub-1\tMilan\nsub-2\tn/a\n")
+    sites = {**sites_in(root), "milan": SiteSpec(path=root), "both": SiteSpec(path=root)}
+    patients = {name: [c.patient for c in find_cases(name, spec)] for name, spec in sites.items()}
+    assert patients == {
+        "Milan": ["sub-1"],
+        "study": ["sub-2"],
+        "milan": ["sub-1"],
+        "both": ["sub-1", "sub-2"],
+    }
