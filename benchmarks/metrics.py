@@ -30,7 +30,7 @@ NAMES = ("dice", "hd95_mm", "assd_mm", "surface_dice")
 
 def organs(rng: np.random.Generator) -> np.ndarray:
     """Ellipsoids, each moved and scaled a little at random."""
-    labels = np.zeros(SHAPE, np.uint8)
+    labels = np.zeros(SHAPE, np.uint8, order="F")  # as NIfTI holds them
     axes = np.ogrid[tuple(slice(length) for length in SHAPE)]
     for value, (centre, radii) in enumerate(ORGANS, start=1):
         moved, scaled = centre + rng.normal(0, 1.5, 3), radii * rng.normal(1, 0.03, 3)
@@ -58,7 +58,8 @@ def with_monai(prediction: torch.Tensor, reference: torch.Tensor) -> np.ndarray:
 
 
 def one_hot(labels: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(np.stack([labels == n + 1 for n in range(len(ORGANS))]))[None]
+    channels = np.stack([labels == value for value in range(1, len(ORGANS) + 1)])
+    return torch.from_numpy(channels)[None].contiguous()
 
 
 def timed(score: Callable[..., np.ndarray], *masks: object) -> tuple[float, np.ndarray]:

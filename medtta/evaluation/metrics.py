@@ -53,9 +53,9 @@ def measure(
     predicted, true = int(np.count_nonzero(prediction)), int(np.count_nonzero(reference))
 
     if predicted and true:
-        box = bounding_box(prediction | reference)
+        box = bounding_box(reference)
         shared = int(np.count_nonzero(prediction[box] & reference[box]))
-        distances = SurfaceDistances.between(prediction[box], reference[box], steps.tolist())
+        distances = SurfaceDistances.between(prediction, reference, steps)
         hd95, assd = distances.hd95(), distances.assd()
         fractions = {
             "dice": 2 * shared / (predicted + true),

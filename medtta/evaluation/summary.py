@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import asdict
+from math import nan
 
 import pandas as pd
 
@@ -15,6 +16,7 @@ MARGIN = 0.02  # a case is helped or harmed when its Dice moves by more than thi
 
 CASE = ["site", "case"]
 _ROW = ["method", "site", "patient", "case", "class"]
+_NO_COMPARISON = {"helped": nan, "harmed": nan, "worst_loss": nan, **asdict(PairedTest())}
 
 
 def method_order(methods: Iterable[str]) -> list[str]:
@@ -58,20 +60,23 @@ def _metrics(scores: pd.DataFrame) -> list[str]:
     return [metric for metric in METRICS if metric in scores]
 
 
+def _averaging(scores: pd.DataFrame) -> dict[str, str]:
+    return dict.fromkeys(_metrics(scores), "mean") | {"missed": "any", "spurious": "any"}
+
+
 def _with_class_means(scores: pd.DataFrame) -> pd.DataFrame:
     """Add each case's mean over its classes. Regions stay out: they repeat those classes."""
     counted = scores.assign(
         missed=scores["detection"] == "missed", spurious=scores["detection"] == "spurious"
     )
-    how = dict.fromkeys(_metrics(scores), "mean") | {"missed": "any", "spurious": "any"}
+    how = _averaging(scores)
     keys = ["method", "site", "patient", "case", "seed"]
     means = counted[~counted["region"]].groupby(keys, sort=False, as_index=False).agg(how)
     return pd.concat([means.assign(**{"class": ALL}), counted[[*keys, "class", *how]]])
 
 
 def _paired(seeded: pd.DataFrame, metric: str) -> pd.DataFrame:
-    how = dict.fromkeys(_metrics(seeded), "mean") | {"missed": "any", "spurious": "any"}
-    cases = seeded.groupby(_ROW, sort=False, as_index=False).agg(how)
+    cases = seeded.groupby(_ROW, sort=False, as_index=False).agg(_averaging(seeded))
     unadapted = cases.loc[cases["method"] == BASELINE, [*CASE, "class", metric]]
     cases = cases.merge(unadapted.rename(columns={metric: "baseline"}), how="left")
     return cases.assign(change=cases[metric] - cases["baseline"])
@@ -110,11 +115,6 @@ def _means(cases: pd.DataFrame, metric: str) -> dict[str, object]:
         "patient_sd": patients.std(skipna=False),
         "patient_median": patients.median(skipna=False),
     }
-
-
-_NO_COMPARISON = dict.fromkeys(["helped", "harmed", "worst_loss"], float("nan")) | asdict(
-    PairedTest()
-)
 
 
 def _comparison(cases: pd.DataFrame) -> dict[str, object]:

@@ -1,6 +1,5 @@
 """Distances between the surfaces of two binary masks, from which every boundary metric derives."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,11 +18,11 @@ class SurfaceDistances:
 
     @classmethod
     def between(
-        cls, prediction: np.ndarray, reference: np.ndarray, spacing: Sequence[float]
+        cls, prediction: np.ndarray, reference: np.ndarray, spacing: np.ndarray
     ) -> "SurfaceDistances":
         """Measure between voxel centres. Neither mask may be empty."""
-        predicted, true = surface(prediction), surface(reference)
-        return cls(_nearest(predicted, true, spacing), _nearest(true, predicted, spacing))
+        predicted, true = _surface(prediction) * spacing, _surface(reference) * spacing
+        return cls(_nearest(predicted, true), _nearest(true, predicted))
 
     def hd95(self) -> float:
         """The larger of the two directed 95th percentiles."""
@@ -52,25 +51,21 @@ def bounding_box(mask: np.ndarray) -> tuple[slice, ...]:
     return tuple(box)
 
 
-def surface(mask: np.ndarray) -> np.ndarray:
-    """The voxels of a mask that share a face with the background or with the array's border."""
-    padded = np.pad(mask, 1)
-    interior = mask.copy(order="K")
+def _surface(mask: np.ndarray) -> np.ndarray:
+    """The indices of the voxels that share a face with the background or the array's border."""
+    box = bounding_box(mask)
+    # Files hold voxels in either memory order, and mixing the two below is many times slower.
+    inside = np.ascontiguousarray(mask[box])
+    padded, interior = np.pad(inside, 1), inside.copy()
     for axis in range(mask.ndim):
         for shifted in (slice(None, -2), slice(2, None)):
             neighbour = [slice(1, -1)] * mask.ndim
             neighbour[axis] = shifted
             interior &= padded[tuple(neighbour)]
-    return mask ^ interior
-
-
-def _nearest(origin: np.ndarray, target: np.ndarray, spacing: Sequence[float]) -> np.ndarray:
-    """Distances from `origin`'s voxels to `target`. Voxels in both need no search."""
-    tree = KDTree(_positions(target, spacing), balanced_tree=False, compact_nodes=False)
-    apart, _ = tree.query(_positions(origin & ~target, spacing))
-    return np.concatenate([apart, np.zeros(np.count_nonzero(origin & target))])
-
-
-def _positions(mask: np.ndarray, spacing: Sequence[float]) -> np.ndarray:
     # Several times as fast as np.argwhere on a sparse volume.
-    return np.column_stack(np.unravel_index(np.flatnonzero(mask), mask.shape)) * np.array(spacing)
+    indices = np.unravel_index(np.flatnonzero(inside ^ interior), inside.shape)
+    return np.column_stack(indices) + np.array([side.start for side in box])
+
+
+def _nearest(points: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    return KDTree(targets, leafsize=64, balanced_tree=False).query(points)[0]
