@@ -119,7 +119,7 @@ def windows_for(
         raise InputError(f"context is {context}; expected 0, or more for a 2D network.")
     if patch is not None and (len(patch) != spatial_dims or min(patch) < 1):
         raise InputError(
-            f"patch is {list(patch)}; a {spatial_dims}D network needs {spatial_dims} positive sizes."
+            f"patch is {list(patch)}; this network needs {spatial_dims} positive sizes."
         )
     if len(shape) == 5:  # the caller has cut the 3D patches already
         return Slices(shape)

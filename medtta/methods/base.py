@@ -84,7 +84,7 @@ class Adapter(state.Stateful, Generic[S]):
         return case
 
     def step(self, batch: Tensor) -> Tensor:
-        """Adapt to a batch and return its logits. Gradients are off until a method turns them on."""
+        """Adapt to a batch and return its logits. Gradients are off unless it turns them on."""
         return self.predict(batch)
 
     def predict(self, batch: Tensor) -> Tensor:

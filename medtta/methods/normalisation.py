@@ -90,7 +90,7 @@ def layers_with_source(
     module: nn.Module, calibration: Calibration, method: str
 ) -> dict[str, tuple[nn.Module, Moments]]:
     """Each norm layer whose source statistics are known: its own, or else the calibration's."""
-    measured = calibration["statistics"] if "statistics" in calibration else None
+    measured = calibration.tensors.get("statistics")
     found = {}
     for name, layer in norm_layers(module).items():
         if measured is not None and name not in measured:

@@ -127,7 +127,8 @@ class Network(nn.Module):
         if first is not None and first.in_channels != example.shape[1]:
             return (
                 f"The network takes {first.in_channels} channel(s), but the input has "
-                f"{example.shape[1]}. Give it the channels that it was trained on."
+                f"{example.shape[1]}. Give it the channels that it was trained on; for pictures, "
+                "`preprocess.colour` converts between grey and rgb."
             )
         return f"The network cannot take an input of shape {tuple(example.shape)}: {failure}"
 
