@@ -1,0 +1,229 @@
+"""One view of any network: its logits, its output kind and its features."""
+
+import math
+from types import SimpleNamespace
+
+import pytest
+import torch
+from monai.networks.nets import UNet
+from tiny_networks import EXACT, adapt, scan, tiny
+from torch import nn
+from torch.nn import functional
+from torch.testing import assert_close
+
+from medtta import InputError
+from medtta.models.hardware import uses_bfloat16
+from medtta.models.network import Network, weights_hash
+from medtta.models.outputs import Output
+
+X = scan(0, slices=2)
+
+
+class Wrapped(nn.Module):
+    """A tiny network with something done to its logits."""
+
+    def __init__(self, finish, outputs=3):
+        super().__init__()
+        self.inner, self.finish = tiny("batch", outputs), finish
+
+    def forward(self, x):
+        return self.finish(self.inner(x))
+
+
+def view(module, **options):
+    return Network(module, **EXACT | options)
+
+
+def assert_near(found, expected):
+    assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+def coarse(y):
+    return y[..., ::2, ::2]
+
+
+def monai_unet(**options):
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        return UNet(2, 1, 2, channels=(4, 8, 8), strides=(2, 2), **options).eval()
+
+
+@pytest.mark.parametrize(
+    ("finish", "key"),
+    [
+        pytest.param(lambda y: (y, y.mean((2, 3))), None, id="tuple with a classifier"),
+        pytest.param(lambda y: [coarse(y), y, -y], None, id="list by resolution"),
+        pytest.param(lambda y: (None, [y, coarse(y)]), None, id="nested"),
+        pytest.param(lambda y: {"aux": -y, "out": y}, None, id="usual key"),
+        pytest.param(lambda y: {"low": coarse(y), "high": y}, None, id="finest entry"),
+        pytest.param(lambda y: {"out": -y, "organ": y}, "organ", id="stated key"),
+        pytest.param(lambda y: (-y, y), 1, id="stated index"),
+        pytest.param(lambda y: y.view(len(y), -1).view(y.shape), None, id="needs plain layout"),
+    ],
+)
+def test_the_segmentation_is_found_in_what_a_network_returns(finish, key):
+    assert_near(view(Wrapped(finish), output_key=key)(X), tiny()(X))
+
+
+@pytest.mark.parametrize(
+    ("finish", "outputs", "kind"),
+    [
+        (nn.Identity(), 3, "softmax"),
+        (nn.Identity(), 1, "sigmoid"),
+        (nn.Softmax(1), 3, "softmax"),
+        (nn.Softmax2d(), 3, "softmax"),
+        (nn.Sigmoid(), 1, "sigmoid"),
+        (torch.sigmoid, 3, "sigmoid"),
+        (torch.Tensor.sigmoid_, 1, "sigmoid"),
+        (lambda y: {"out": functional.softmax(y, dim=1)}, 3, "softmax"),
+    ],
+)
+def test_a_head_gives_its_logits_whether_or_not_it_applies_its_activation(finish, outputs, kind):
+    network = view(Wrapped(finish, outputs))
+    assert_near(network(X), tiny("batch", outputs)(X))
+    assert network.output == Output(kind, outputs)
+
+
+def sigmoid_as_a_statement(y):
+    y.sigmoid_()
+    return y
+
+
+@pytest.mark.parametrize(
+    ("finish", "outputs"),
+    [
+        pytest.param(lambda y: (y.softmax(1) + y.flip(-1).softmax(1)) / 2, 3, id="averaged"),
+        pytest.param(
+            lambda y: functional.interpolate(coarse(y).sigmoid(), (12, 10)), 1, id="sized"
+        ),
+        pytest.param(lambda y: y.movedim(1, -1).softmax(-1).movedim(-1, 1), 3, id="permuted"),
+        pytest.param(sigmoid_as_a_statement, 1, id="in place"),
+    ],
+)
+def test_probabilities_are_not_activated_a_second_time(finish, outputs):
+    module = Wrapped(finish, outputs)
+    network = view(module)
+    logits = network(X)
+    assert_near(network.output.probabilities(logits), module(X))
+
+
+def test_a_sigmoid_gate_is_not_taken_for_the_head():
+    module = Wrapped(lambda y: y * y.sigmoid(), 1)
+    assert_near(view(module)(X), module(X))
+
+
+def test_a_method_learns_the_same_through_a_head_that_applies_its_activation():
+    settings = {"norm": "source", "predict": "after", "lr": 0.02}
+    logits = adapt(Wrapped(nn.Softmax(1)), "tent", **settings)(X)
+    assert_near(logits, adapt(tiny(), "tent", **settings)(X))
+
+
+def test_softmax_and_sigmoid_are_read_as_choices():
+    logits = torch.tensor([0, math.log(3)]).view(1, 2, 1, 1)
+    uneven = 0.25 * math.log(4) + 0.75 * math.log(4 / 3)
+    for kind, choices, decided, entropy in [
+        ("softmax", [[0.25, 0.75]], [1], uneven),
+        ("sigmoid", [[0.5, 0.5], [0.25, 0.75]], [0, 1], (math.log(2) + uneven) / 2),
+    ]:
+        output = Output(kind, 2)
+        assert_near(output.choices(logits)[0, ..., 0, 0], torch.tensor(choices))
+        assert output.decide(logits).flatten().tolist() == decided
+        assert output.entropy(logits).item() == pytest.approx(entropy)
+        assert output.entropy(1e4 * logits).isfinite().all()
+        again = output.from_choices(output.choices(logits))
+        assert_near(output.probabilities(again), output.probabilities(logits))
+
+
+def test_the_features_are_what_enters_the_classifier_unless_a_layer_is_named():
+    assert_near(view(tiny()).with_features(X)[1], tiny().body(X))
+    assert_near(view(tiny(), features="body.4").with_features(X)[1], tiny().body[:4](X))
+
+
+def test_an_auxiliary_head_is_passed_over():
+    class Supervised(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner, self.auxiliary = tiny(), nn.Conv2d(6, 3, 1)
+
+        def forward(self, x):
+            return self.inner(x), self.auxiliary(self.inner.body[0](x))
+
+    assert_near(view(Supervised()).with_features(X)[1], tiny().body(X))
+
+
+@pytest.mark.parametrize("units", [0, 1])
+def test_an_awkward_size_is_padded_for_the_network_and_cropped_for_the_caller(units):
+    module, x = monai_unet(num_res_units=units), scan(0, size=(13, 21))
+    logits, features = view(module).with_features(x)
+    assert_near(logits, module(functional.pad(x, (0, 3, 0, 3)))[..., :13, :21])
+    assert features.shape == (4, 8, 7, 11)
+
+
+def test_a_size_that_fits_is_not_padded():
+    module, x = monai_unet(), scan(0, size=(12, 20))
+    assert_near(view(module)(x), module(x))
+
+
+@pytest.mark.parametrize("method", ["tent", "tsd"])
+def test_monais_default_unet_adapts(method):
+    module, x = monai_unet(), scan(0, size=(16, 16))
+    adapter = adapt(module, method, norm="source", predict="before", parameters="norm", lr=0.01)
+    assert_near(adapter(x), module(x))
+    assert not torch.allclose(adapter(x), module(x), atol=1e-3)
+
+
+def test_a_network_that_works_in_place_leaves_the_input_alone():
+    x = X.clone()
+    view(nn.Sequential(nn.ReLU(inplace=True), tiny()))(x)
+    assert torch.equal(x, X)
+
+
+def test_a_refused_input_changes_nothing_for_the_next():
+    network = view(tiny())
+    before = network(X)
+    with pytest.raises(InputError, match=r"takes 1 channel.*input has 3"):
+        network(scan(0, channels=3))
+    assert torch.equal(network(X), before)
+
+
+def test_the_hash_follows_the_weights_and_not_their_wrapping():
+    changed = tiny()
+    changed.body[1].running_mean[0] += 1e-3
+    assert weights_hash(tiny()) == weights_hash(Wrapped(None)) != weights_hash(changed)
+    assert view(nn.DataParallel(tiny()), features="head").original_keys == [*tiny().state_dict()]
+
+
+def test_bfloat16_is_used_on_request_and_stays_near_float32():
+    gap = (view(tiny(), precision="bf16")(X) - view(tiny())(X)).abs().max()
+    assert 1e-3 < gap < 0.5
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_auto_precision_takes_bfloat16_only_where_it_is_native(native, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
+    assert uses_bfloat16("auto", torch.device("cpu")) is native
+
+
+@pytest.mark.parametrize(
+    ("module", "options", "message"),
+    [
+        (tiny().state_dict(), {}, "Expected a torch.nn.Module; got OrderedDict"),
+        (tiny(), {"output": "argmax"}, "expected auto, softmax or sigmoid"),
+        (tiny(), {"precision": "fp16"}, "expected auto, fp32 or bf16"),
+        (tiny(), {"device": "gpu"}, "expected cpu, cuda or cuda:N"),
+        (tiny(), {"device": "cuda:99"}, r"finds \d+ GPUs"),
+        (tiny(), {"features": "haed"}, "The nearest: head"),
+        (tiny("batch", 1), {"output": "softmax"}, "set output to sigmoid"),
+        (Wrapped(nn.Sigmoid()), {"output": "softmax"}, "ends in a sigmoid"),
+        (Wrapped(lambda y: {"a": y, "b": y}), {}, r"\['a', 'b'\]: set output_key"),
+        (Wrapped(lambda y: {"a": y}), {"output_key": "c"}, r"returns \['a'\]"),
+        (Wrapped(lambda y: SimpleNamespace(mask=y)), {}, "returns.*SimpleNamespace"),
+        (Wrapped(lambda y: y.mean((2, 3))), {}, r"shape \(1, 3\), which is not the input's size"),
+        (nn.Conv2d(1, 300, 1), {}, "the limit is 256"),
+        (nn.Conv2d(1, 3, 1), {}, "set `features`"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_cannot_be_read_is_refused_with_the_remedy(module, options, message):
+    with pytest.raises(InputError, match=message):
+        view(module, **options).with_features(X)
