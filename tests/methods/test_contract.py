@@ -16,7 +16,8 @@ from medtta.methods.registry import METHODS
 from medtta.models.network import weights_hash
 
 NEED_BATCH_NORM = {"bn", "intent", "vptta"}
-EAGER = {"batch_size": 2, "every": 2, "capacity": 3}  # so that a short case brings updates
+# So that even a short, small case brings updates and random draws.
+EAGER = {"batch_size": 2, "every": 2, "capacity": 3, "pixels": 16}
 FIRST, SECOND = shifted_scan(1), shifted_scan(2)
 COMBINATIONS = [
     (method, norm, output)

@@ -116,8 +116,8 @@ def eta_loss(output, similarity_limit):
 
 @every_output
 def test_eta_weights_the_entropy_of_reliable_and_novel_pixels(output):
-    adapter, learner = pair("eta", output, entropy_limit=0.4, similarity_limit=0.7)
-    assert_descends(adapter, learner, eta_loss(output, 0.7))
+    adapter, learner = pair("eta", output, entropy_limit=0.4, similarity_limit=0.75)
+    assert_descends(adapter, learner, eta_loss(output, 0.75))
 
 
 def test_eta_takes_no_step_when_it_keeps_nothing():
