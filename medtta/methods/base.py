@@ -119,7 +119,7 @@ class Adapter(state.Stateful, Generic[S]):
     @torch.inference_mode(False)
     def reset(self) -> None:
         """Forget everything learnt."""
-        state.restore(self, self._initial, self.network.device)
+        self._restore(self._initial)
 
     def save(self, path: str | Path) -> None:
         """Store what has been learnt, for `load` to carry on from exactly."""
@@ -127,8 +127,7 @@ class Adapter(state.Stateful, Generic[S]):
 
     @torch.inference_mode(False)
     def load(self, path: str | Path) -> None:
-        stored = state.load(path, self._identity())
-        state.restore(self, self._initial | stored, self.network.device)
+        self._restore(self._initial | state.load(path, self._identity()))
 
     @property
     def output(self) -> Output:
@@ -148,6 +147,10 @@ class Adapter(state.Stateful, Generic[S]):
             raise InputError("There is no case to rate yet: predict one first.")
         return quality_of(self._last.seen, self._last.decisions, self.predict, self.output)
 
+    def forget_case(self) -> None:
+        """Let go of the last case's voxels, which `quality` and `corrected` need."""
+        self._last = None
+
     @torch.inference_mode(False)
     def inspect(self, volume: Tensor) -> None:
         """Check that the network can take this case, without adapting."""
@@ -166,7 +169,7 @@ class Adapter(state.Stateful, Generic[S]):
     @torch.inference_mode(False)
     @torch.no_grad()
     def _checked(self, volume: Tensor, batch_size: int | None = None) -> Batches:
-        self._last = None
+        self.forget_case()
         self.inspect(volume)
         case = self._case(volume, batch_size)
         seen, predictions = self.predictions(case)
@@ -198,7 +201,7 @@ class Adapter(state.Stateful, Generic[S]):
             raise InputError(
                 f"Expected a shape of (slices, channels, height, width); got {tuple(volume.shape)}."
             )
-        volume = volume.detach().float()
+        volume = volume.as_subclass(Tensor).detach().float()  # MONAI's transforms give a subclass
         if not volume.mean().isfinite():
             raise InputError("The input holds NaN or infinite values. Replace them first.")
         windows = windows_for(volume.shape, dims, self.conditions.patch, self.conditions.context)
@@ -206,10 +209,15 @@ class Adapter(state.Stateful, Generic[S]):
         batches = windows.batches(size or self.settings.batch_size, self.settings.order)
         return Case(volume, windows, batches, self.network.device)
 
+    def _restore(self, learnt: state.State) -> None:
+        self.forget_case()
+        state.restore(self, learnt, self.network.device)
+
     def _identity(self) -> dict[str, str]:
         return {
             "method": self.name,
             "weights": self.conditions.weights_hash,
+            "calibration": self.calibration.digest(),
             "settings": self.settings.model_dump_json(),
         }
 

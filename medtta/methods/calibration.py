@@ -1,5 +1,6 @@
 """What was measured on source data, as it travels with a model."""
 
+import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -33,10 +34,17 @@ class Calibration:
 
     def only(self, parts: Iterable[str], device: object = "cpu") -> "Calibration":
         kept = {
-            part: {name: value.to(str(device)) for name, value in self[part].items()}
+            part: {name: value.to(str(device), copy=True) for name, value in self[part].items()}
             for part in self.parts.intersection(parts)
         }
         return Calibration(self.weights_hash, kept)
+
+    def digest(self) -> str:
+        values = hashlib.sha256()
+        for part in sorted(self.tensors):
+            for name in sorted(self[part]):
+                values.update(self[part][name].cpu().numpy().tobytes())
+        return values.hexdigest()
 
     def save(self, path: str | Path) -> None:
         flat = {f"{part}/{name}": t for part in self.tensors for name, t in self[part].items()}

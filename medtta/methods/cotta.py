@@ -5,6 +5,7 @@ from torch import Tensor
 
 from medtta.dense.pixels import uniform
 from medtta.dense.views import average_over_views, standard_views
+from medtta.methods.base import Adapter
 from medtta.methods.gradient import GradientAdapter
 from medtta.methods.settings import Fraction, GradientSettings, NormChoice
 
@@ -35,6 +36,8 @@ class CoTTA(GradientAdapter[CoTTASettings]):
     def wanted_calibration(cls, settings: CoTTASettings) -> frozenset[str]:
         measured = {"confidence"} if settings.threshold is None else set()
         return super().wanted_calibration(settings) | measured
+
+    export = Adapter.export  # its predictions are not the plain network's
 
     def setup(self) -> None:
         self.anchor = deepcopy(self.network)

@@ -31,8 +31,10 @@ class EATA(ETA):
         super().setup()
         self.source_weights = {name: p.detach().clone() for name, p in self.trained.items()}
 
-    def objective(self, batch: Tensor) -> tuple[Tensor, Tensor]:
+    def objective(self, batch: Tensor) -> tuple[Tensor, Tensor | None]:
         logits, loss = super().objective(batch)
+        if loss is None:
+            return logits, None
         drift = [
             (weight * (self.trained[name] - self.source_weights[name]).square()).flatten()
             for name, weight in self.calibration["fisher"].items()

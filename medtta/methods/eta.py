@@ -28,7 +28,7 @@ class ETA(GradientAdapter[ETASettings]):
         super().setup()
         self.kept_mean = torch.zeros((), device=self.network.device)
 
-    def objective(self, batch: Tensor) -> tuple[Tensor, Tensor]:
+    def objective(self, batch: Tensor) -> tuple[Tensor, Tensor | None]:
         logits = self.network(batch)
         log_p = self.output.log_choices(logits).flatten(3)
         entropies, p = entropy(log_p), log_p.detach().exp()
@@ -36,7 +36,9 @@ class ETA(GradientAdapter[ETASettings]):
         mean = self.kept_mean.expand(p.shape[1:3])
         similarity = (normalize(p, dim=2) * normalize(mean, dim=1)[..., None]).sum(2)
         keep = (entropies < limit) & (similarity < self.settings.similarity_limit)
+        if not keep.any():
+            return logits, None
         kept = (p * keep[:, :, None]).sum((0, 3))
-        # Only m's direction counts, so it may start at zero and fade when nothing is kept.
+        # Only m's direction counts, so it may start at zero.
         self.kept_mean = mean.lerp(normalize(kept, p=1, dim=1), 0.1)
         return logits, masked_mean(entropies * (limit - entropies.detach()).exp(), keep)

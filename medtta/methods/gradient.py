@@ -48,14 +48,15 @@ class GradientAdapter(Adapter[G]):
             self.notes += use(module, self.calibration)
         return choice != "source"
 
-    def objective(self, batch: Tensor) -> tuple[Tensor, Tensor]:
-        """The batch's logits, and the loss to descend."""
+    def objective(self, batch: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The batch's logits, and the loss to descend: None if there is nothing to learn from."""
         raise NotImplementedError
 
     def update(self, batch: Tensor) -> Tensor:
         """Take one step, and return the logits from before it."""
         logits, loss = self.objective(batch)
-        self.descend(loss)
+        if loss is not None:  # even on a zero gradient, Adam's momentum would move the weights
+            self.descend(loss)
         return logits
 
     def descend(self, loss: Tensor) -> None:

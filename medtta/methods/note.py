@@ -5,6 +5,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from medtta.dense.reservoir import BalancedReservoir, slice_classes
+from medtta.methods.base import Adapter
 from medtta.methods.gradient import GradientAdapter
 from medtta.methods.normalisation import use_iabn
 from medtta.methods.settings import Fraction, GradientSettings
@@ -31,6 +32,7 @@ class NOTE(GradientAdapter[NOTESettings]):
     summary = "Instance-aware batch norm, updated from a class-balanced reservoir"
     Settings = NOTESettings
     search_space = {"alpha": (0.5, 1.25, 2.0, 4.0), "momentum": (0.01, 0.1)}
+    export = Adapter.export  # its predictions are not the plain network's
 
     def setup(self) -> None:
         super().setup()

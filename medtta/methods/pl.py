@@ -15,7 +15,8 @@ class PL(GradientAdapter[PLSettings]):
     summary = "Cross-entropy to the network's own confident labels"
     Settings = PLSettings
 
-    def objective(self, batch: Tensor) -> tuple[Tensor, Tensor]:
+    def objective(self, batch: Tensor) -> tuple[Tensor, Tensor | None]:
         logits = self.network(batch)
         best = self.output.log_choices(logits).max(2).values
-        return logits, masked_mean(-best, best.exp() > self.settings.threshold)
+        sure = best.exp() > self.settings.threshold
+        return logits, masked_mean(-best, sure) if sure.any() else None

@@ -34,6 +34,8 @@ class SAR(GradientAdapter[SARSettings]):
         entropies = entropy(self.output.log_choices(logits))
         limit = self.settings.entropy_limit * math.log(self.output.classes)
         reliable = entropies < limit
+        if not reliable.any():
+            return logits
         slope = self.gradient(masked_mean(entropies, reliable))
         with self.displaced(slope * self.settings.radius / (slope.norm() + 1e-12)):
             entropies = entropy(self.output.log_choices(self.network(batch)))

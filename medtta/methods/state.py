@@ -57,6 +57,8 @@ def load(path: str | Path, identity: dict[str, str]) -> State:
     stored, saved_by = _FORMAT.read(path)
     if saved_by.get("weights") != identity["weights"]:
         raise InputError(f"{path}: saved for other weights. Load it with its own checkpoint.")
+    if saved_by.get("calibration") != identity["calibration"]:
+        raise InputError(f"{path}: saved with another calibration. Load it with that one.")
     # Settings added by a later release are absent from the file, and so do not count.
     then = {"method": saved_by["method"], **json.loads(saved_by["settings"])}
     now = {"method": identity["method"], **json.loads(identity["settings"])}

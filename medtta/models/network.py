@@ -13,7 +13,7 @@ from medtta.errors import InputError
 from medtta.models import probe
 from medtta.models.hardware import choose_device, uses_bfloat16
 from medtta.models.outputs import Output
-from medtta.norms.convert import instance_as_group_norm
+from medtta.norms.convert import with_own_instance_norm
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _SIZE_MULTIPLES = (1, 8, 16, 32, 64, 128)
@@ -43,7 +43,7 @@ class Network(nn.Module):
         self.device = choose_device(device)
         self.bfloat16 = uses_bfloat16(precision, self.device)
         self.module = deepcopy(module)
-        instance_as_group_norm(self.module)
+        with_own_instance_norm(self.module)
         self.to(self.device, torch.float32).eval().requires_grad_(False)
         self._lay_out(channels_last=True)
         self._declared_output = output
@@ -96,7 +96,8 @@ class Network(nn.Module):
         sizes = [tuple(-(-n // m) * m for n in batch.shape[2:]) for m in _SIZE_MULTIPLES]
         failures = []
         # Some networks reshape with `view`, which channels-last maps do not allow.
-        for channels_last in dict.fromkeys([self._channels_last, False]):
+        before = self._channels_last
+        for channels_last in dict.fromkeys([before, False]):
             self._lay_out(channels_last)
             for size in dict.fromkeys(sizes):
                 failure = self._try(_pad(example, size))
@@ -104,6 +105,7 @@ class Network(nn.Module):
                     self._padded_sizes[batch.shape[1:]] = size
                     return
                 failures.append(failure)
+        self._lay_out(before)
         raise InputError(self._explain(example, failures[0]))
 
     def _try(self, example: Tensor) -> str | None:

@@ -21,6 +21,11 @@ def select_output(result: Any, key: str | int | None) -> Tensor:
     """
     if isinstance(result, Tensor):
         return result
+    if not isinstance(result, Mapping | list | tuple):
+        raise InputError(
+            f"The network returns a {type(result).__name__}. Wrap it in a module that returns a "
+            "tensor, or a tuple, list or dict of them."
+        )
     entries = dict(result if isinstance(result, Mapping) else enumerate(result))
     if key is not None:
         if key not in entries:
@@ -54,7 +59,7 @@ class ActivationWatch(TorchFunctionMode):
     ) -> Any:
         name = getattr(func, "__name__", "")
         if name == "sigmoid_":  # the logits must outlive the call
-            name, func = "sigmoid", torch.sigmoid
+            self.calls.append(("sigmoid", args[0].clone(), args[0]))
         result = func(*args, **(kwargs or {}))
         if name in ("sigmoid", "softmax") and args:
             self.calls.append((name, args[0], result))
@@ -64,7 +69,8 @@ class ActivationWatch(TorchFunctionMode):
         """The activation that made `output` probabilities, if any did."""
         for name, _, result in reversed(self.calls):
             same_classes = result.shape[:2] == output.shape[:2] and result.dim() == output.dim()
-            if result is output or (same_classes and output.min() >= 0 and output.max() <= 1):
+            derived = same_classes or result.numel() == output.numel()  # resized, or permuted
+            if result is output or (derived and output.min() >= 0 and output.max() <= 1):
                 return name
         return None
 

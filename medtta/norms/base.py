@@ -8,7 +8,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
 from medtta.errors import InputError
-from medtta.norms.moments import Moments, per_channel
+from medtta.norms.moments import Moments
 
 
 class Norm(nn.Module):
@@ -63,20 +63,29 @@ class Norm(nn.Module):
         raise NotImplementedError
 
     def forward(self, x: Tensor) -> Tensor:
-        mean, var = self.moments(x)
-        scale = self.weight * torch.rsqrt(var + self.eps)
-        shift = self.bias - mean * scale
-        return self.activation((x * per_channel(scale, x)).add_(per_channel(shift, x)))
+        return self.activation(self.moments(x).normalise(x, self.weight, self.bias, self.eps))
 
     def extra_repr(self) -> str:
         return str(self.num_features)
+
+
+class InstanceNorm(nn.GroupNorm):
+    """Instance norm that always has an affine to adapt, and is fast on channels-last maps."""
+
+    def __init__(self, num_features: int, eps: float = 1e-5) -> None:
+        super().__init__(num_features, num_features, eps)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not x.is_cpu:
+            return super().forward(x)
+        return Moments.of_samples(x).normalise(x, self.weight, self.bias, self.eps)
 
 
 def is_norm(layer: nn.Module) -> bool:
     """Whether medtta knows all that this layer does, so that another can take its place."""
     if isinstance(layer, _BatchNorm) and layer.running_mean is None:
         return False
-    stock = (Norm, _BatchNorm, nn.SyncBatchNorm, _InstanceNorm, nn.GroupNorm)
+    stock = (Norm, InstanceNorm, _BatchNorm, nn.SyncBatchNorm, _InstanceNorm, nn.GroupNorm)
     if type(layer).forward in {kind.forward for kind in stock}:
         return True
     from_timm = type(layer).__module__.startswith("timm.")

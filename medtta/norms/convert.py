@@ -7,7 +7,7 @@ from functools import partial
 from torch import Tensor, nn
 from torch.nn.modules.instancenorm import _InstanceNorm
 
-from medtta.norms.base import copy_affine, groups_of, is_norm
+from medtta.norms.base import InstanceNorm, copy_affine, groups_of, is_norm
 from medtta.norms.iabn import IABN
 from medtta.norms.moments import Moments
 
@@ -37,15 +37,12 @@ def with_iabn(module: nn.Module, alpha: float = 4.0) -> nn.Module:
     return module
 
 
-def instance_as_group_norm(module: nn.Module) -> None:
-    """Swap instance norm for its equal, group norm with a group per channel.
-
-    That always has an affine to adapt, and runs three times as fast on channels-last maps.
-    """
+def with_own_instance_norm(module: nn.Module) -> None:
+    """Swap torch's instance norm for its equal, which can adapt."""
     replacements: dict[str, nn.Module] = {}
     for name, layer in norm_layers(module).items():
         if isinstance(layer, _InstanceNorm) and layer.running_mean is None:
-            replacements[name] = nn.GroupNorm(layer.num_features, layer.num_features, layer.eps)
+            replacements[name] = InstanceNorm(layer.num_features, layer.eps)
             copy_affine(layer, replacements[name])
     replace_layers(module, replacements)
 

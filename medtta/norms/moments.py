@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from medtta.norms.rows import as_rows, scale_and_shift
+
 
 class Moments(NamedTuple):
     """Means and biased variances, shaped (channels,) or (samples, channels)."""
@@ -25,7 +27,8 @@ class Moments(NamedTuple):
 
     def pooled(self) -> "Moments":
         """The moments of all samples taken together."""
-        return Moments(self.mean.mean(0), self.var.mean(0) + self.mean.var(0, correction=0))
+        mean = self.mean.mean(0)
+        return Moments(mean, (self.var + (self.mean - mean).square()).mean(0))
 
     def grouped(self, groups: int | None) -> "Moments":
         """Give each channel the moments of its group, as group norm sees them."""
@@ -41,10 +44,9 @@ class Moments(NamedTuple):
         between = share * (1 - share) * (other.mean - self.mean).square()
         return Moments(self.mean.lerp(other.mean, share), self.var.lerp(other.var, share) + between)
 
-
-def per_channel(values: Tensor, like: Tensor) -> Tensor:
-    """Shape (C,) or (B, C) values to broadcast over `like`."""
-    return values.to(like.dtype).reshape(-1, like.shape[1], *[1] * (like.dim() - 2))
+    def normalise(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        scale = weight * torch.rsqrt(self.var + eps)
+        return scale_and_shift(x, scale, bias - self.mean * scale)
 
 
 class _SampleMoments(torch.autograd.Function):
@@ -52,16 +54,21 @@ class _SampleMoments(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> tuple[Tensor, Tensor]:
-        space = tuple(range(2, x.dim()))
-        dtype = torch.promote_types(x.dtype, torch.float32)
-        mean = x.mean(space, dtype=dtype)
+        rows = as_rows(x)
+        # Given float32 running statistics, batch norm's kernel answers in float32 for any input.
+        unused = x.new_zeros(rows.shape[2], dtype=torch.promote_types(x.dtype, torch.float32))
+        columns = [torch.batch_norm_update_stats(sample, unused, unused, 0.0) for sample in rows]
+        mean, var = (
+            torch.stack(values).view(len(x), -1, x.shape[1]).transpose(0, 1)
+            for values in zip(*columns, strict=True)
+        )
+        mean, var = Moments(mean, var).pooled()
         ctx.save_for_backward(x, mean)
-        return mean, (x - per_channel(mean, x)).square_().mean(space, dtype=dtype)
+        return mean, var
 
     @staticmethod
     def backward(ctx: Any, mean_grad: Tensor, var_grad: Tensor) -> Tensor:
         x, mean = ctx.saved_tensors
         positions = x[0, 0].numel()
         slope = 2 * var_grad / positions
-        offset = mean_grad / positions - slope * mean
-        return (x * per_channel(slope, x)).add_(per_channel(offset, x))
+        return scale_and_shift(x, slope, mean_grad / positions - slope * mean)

@@ -58,5 +58,6 @@ def segment_scan(
         }
         if "corrected" in extras and adapter.corrected is not None:
             maps["corrected"] = scan.prepared.image(adapter.corrected)
+    adapter.forget_case()
     made = {kind: array for kind, array in maps.items() if array is not None}
     return Segmented(prediction.mask, scan.mask_suffix, made, columns)

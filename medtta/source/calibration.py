@@ -41,6 +41,8 @@ def calibrate(
     if not len(cases):
         raise InputError("Calibration needs at least one source scan.")
     wanted = set(PARTS if parts is None else parts)
+    if unknown := sorted(wanted - set(PARTS)):
+        raise InputError(f"There is no part {unknown[0]!r}. The parts are: {', '.join(PARTS)}.")
     data = SourceData(Network(network, **options), cases, patch, context)
     data.network.inspect(next(data.batches()))
     needed = wanted | {"statistics"} if "ttn" in wanted else wanted
@@ -73,6 +75,8 @@ def _prior(data: SourceData) -> dict[str, Tensor]:
     for case, targets in data:
         if targets is None:
             targets = torch.cat([output.decide(data.network(case.inputs(i))) for i in case.batches])
+        if targets.max() >= output.classes:
+            raise InputError(f"A source label is {int(targets.max())}, which is not a class.")
         counts = [
             choice.flatten().bincount(minlength=output.classes) for choice in targets.unbind(1)
         ]

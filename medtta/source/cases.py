@@ -8,6 +8,7 @@ from torch import Tensor
 
 from medtta.dense.case import Case
 from medtta.dense.windows import windows_for
+from medtta.errors import InputError
 from medtta.models.network import Network
 
 _MOST_CASES = 256
@@ -36,6 +37,8 @@ class SourceData:
     def __getitem__(self, index: int) -> tuple[Case, Tensor | None]:
         """A case whose batches are a sample spread through it, and its targets."""
         source = self.cases[index * len(self.cases) // len(self)]
+        if not source.slices.mean().isfinite():
+            raise InputError("A source scan holds NaN or infinite values. Replace them first.")
         dims = self.network.spatial_dims
         windows = windows_for(source.slices.shape, dims, self.patch, self.context)
         batches = windows.spread(_WINDOWS_PER_CASE).split(_BATCH_SIZE if dims == 2 else 1)

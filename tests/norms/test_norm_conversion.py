@@ -11,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from medtta.norms import IABN
-from medtta.norms.convert import instance_as_group_norm, norm_layers, recording, with_iabn
+from medtta.norms.convert import norm_layers, recording, with_iabn, with_own_instance_norm
 
 
 def test_a_batch_norm_checkpoint_loads_into_a_network_with_iabn():
@@ -49,7 +49,7 @@ def test_instance_norm_keeps_its_function(options):
     for affine in original.parameters():
         affine.data += torch.tensor([0.5, -0.3])
     swapped = deepcopy(original)
-    instance_as_group_norm(swapped)
+    with_own_instance_norm(swapped)
     assert_close(swapped(scan(0, channels=2)), original(scan(0, channels=2)))
 
 
