@@ -6,41 +6,43 @@ import torch
 from torch import Tensor
 
 from medtta.dense.case import Case
-from medtta.dense.views import View
+from medtta.dense.structures import agreement
+from medtta.dense.views import standard_views
+from medtta.dense.windows import evenly_spaced
 from medtta.models.outputs import Output
 
-_PROBED_WINDOWS = 8
-_PROBE_VIEW = View(0.8)
+_WINDOWS_PER_VIEW = 4
 
 
 def quality_of(
     case: Case, decisions: Tensor, predict: Callable[[Tensor], Tensor], output: Output
 ) -> float:
+    """The mean of stability and, in a volume, continuity. An empty mask scores 0."""
     scores = [stability(case, decisions, predict, output)]
-    if len(decisions) > 2:
+    if len(decisions) > 2 and decisions.dim() == 4:
         scores.append(continuity(decisions, output.classes))
     return sum(scores) / len(scores)
 
 
 def continuity(decisions: Tensor, classes: int) -> float:
+    """Dice between each slice and the next."""
     return agreement(decisions[1:], decisions[:-1], classes)
 
 
 def stability(
     case: Case, decisions: Tensor, predict: Callable[[Tensor], Tensor], output: Output
 ) -> float:
-    probed = case.windows.spread(_PROBED_WINDOWS)
-    again = output.decide(_PROBE_VIEW.undo(predict(_PROBE_VIEW.apply(case.inputs(probed)))))
-    return agreement(case.windows.cut(decisions, probed), again, output.classes)
-
-
-def agreement(first: Tensor, second: Tensor, classes: int) -> float:
-    total = areas(first, classes) + areas(second, classes)
-    shared = areas(first * (first == second), classes)
-    return float((2 * shared / total)[total > 0].mean().nan_to_num(0))
-
-
-def areas(decisions: Tensor, classes: int) -> Tensor:
-    """The voxel count of each structure, as (G, C − 1)."""
-    counts = [torch.bincount(choice.flatten(), minlength=classes) for choice in decisions.unbind(1)]
-    return torch.stack(counts)[:, 1:]
+    """Dice between the mask and predictions at other zooms, on a few windows that it marks."""
+    windows = torch.arange(len(case.windows))
+    marked = windows[[bool(case.windows.cut(decisions, one).any()) for one in windows[:, None]]]
+    if not len(marked):
+        return 0.0
+    views, scores = standard_views(flips=False), []
+    for number, view in enumerate(views):
+        probed = marked[evenly_spaced(len(marked), _WINDOWS_PER_VIEW, (number + 0.5) / len(views))]
+        batches = map(case.inputs, probed.split(len(case.batches[0])))
+        again = torch.cat([output.decide(view.undo(predict(view.apply(x)))) for x in batches])
+        shown = view.covers(again)
+        first = case.windows.cut(decisions, probed).to(again.device)
+        scores.append(agreement(first * shown, again * shown, output.classes))
+    return sum(scores) / len(scores)

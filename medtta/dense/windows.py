@@ -50,8 +50,7 @@ class Slices:
 
     def spread(self, count: int, phase: float = 0.5) -> Tensor:
         """At most `count` windows, evenly spaced; `phase` in [0, 1) slides them along."""
-        count = min(count, len(self))
-        return ((torch.arange(count) + phase) * len(self) / count).long().clamp_max(len(self) - 1)
+        return evenly_spaced(len(self), count, phase)
 
 
 class Patches(Slices):
@@ -126,6 +125,11 @@ def windows_for(
     if patch is None and spatial_dims == 3:
         patch = (shape[0], *shape[2:])
     return Slices(shape, context) if patch is None else Patches(shape, patch, context)
+
+
+def evenly_spaced(length: int, count: int, phase: float) -> Tensor:
+    count = min(count, length)
+    return ((torch.arange(count) + phase) * length / count).long().clamp_max(length - 1)
 
 
 def _starts(extent: int, size: int) -> list[int]:

@@ -1,19 +1,23 @@
 """The bookkeeping of an adapter, so that a method's own file is mostly its formula."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from medtta.dense.case import Case
 from medtta.dense.quality import quality_of
+from medtta.dense.tally import Tally
 from medtta.dense.windows import Batches, windows_for
 from medtta.errors import InputError
 from medtta.methods import state
 from medtta.methods.calibration import Calibration
+from medtta.methods.guard import Guard
+from medtta.methods.outcome import Outcome
 from medtta.methods.settings import Settings
 from medtta.models.network import Network
 from medtta.models.outputs import Output
@@ -30,14 +34,6 @@ class Conditions:
     patch: Sequence[int] | None
     context: int
     seed: int
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """Whose mask a case got, and why."""
-
-    decision: Literal["source", "adapted", "blended", "fallback", "rolled back"]
-    reason: str = ""
 
 
 class DivergedError(InputError):
@@ -67,6 +63,7 @@ class Adapter(state.Stateful, Generic[S]):
         self.notes: list[str] = []
         self.outcome = Outcome("source", "No case has been seen yet.")
         self._last: _LastCase | None = None
+        self._guard = Guard(network) if settings.guard else None
         self.setup()
         self._initial = state.capture(self)
 
@@ -119,15 +116,15 @@ class Adapter(state.Stateful, Generic[S]):
     @torch.inference_mode(False)
     def reset(self) -> None:
         """Forget everything learnt."""
-        self._restore(self._initial)
+        self._restore({})
 
     def save(self, path: str | Path) -> None:
         """Store what has been learnt, for `load` to carry on from exactly."""
-        state.save(self, self._initial, path, self._identity())
+        state.save(state.changes(self, self._initial), path, self._identity())
 
     @torch.inference_mode(False)
     def load(self, path: str | Path) -> None:
-        self._restore(self._initial | state.load(path, self._identity()))
+        self._restore(state.load(path, self._identity()))
 
     @property
     def output(self) -> Output:
@@ -137,7 +134,7 @@ class Adapter(state.Stateful, Generic[S]):
     def corrected(self) -> Tensor | None:
         """The last case's input, if the method corrected it."""
         last = self._last
-        return last.seen.volume if last and last.seen.volume is not last.given.volume else None
+        return last.seen.image() if last and last.seen is not last.given else None
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -145,6 +142,8 @@ class Adapter(state.Stateful, Generic[S]):
         """How sound the last case's mask looks without labels, from 0 to 1. It only ranks."""
         if self._last is None:
             raise InputError("There is no case to rate yet: predict one first.")
+        if self._guard and self._guard.quality is not None:
+            return self._guard.quality
         return quality_of(self._last.seen, self._last.decisions, self.predict, self.output)
 
     def forget_case(self) -> None:
@@ -159,12 +158,14 @@ class Adapter(state.Stateful, Generic[S]):
 
     # The stream itself.
 
-    def predictions(self, case: Case) -> tuple[Case, Batches]:
-        """The case as the network will see it, and its slices' logits."""
-        self.outcome = Outcome("adapted")
-        seen = self.look(case)
-        steps = ((indices, self.step(seen.inputs(indices))) for indices in seen.batches)
-        return seen, seen.windows.assemble(steps)
+    def bookmark(self) -> Callable[[], None]:
+        """A function that puts back the present state."""
+        if not self.learns:
+            return lambda: None
+        return partial(self._restore, state.changes(self, self._initial))
+
+    def is_finite(self) -> bool:
+        return state.is_finite(self)
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -172,22 +173,19 @@ class Adapter(state.Stateful, Generic[S]):
         self.forget_case()
         self.inspect(volume)
         case = self._case(volume, batch_size)
-        seen, predictions = self.predictions(case)
-        decisions, total = None, torch.zeros((), device=case.device)
-        for indices, logits in predictions:
-            decided = self.output.decide(logits)
-            if decisions is None:
-                decisions = decided.new_empty(len(volume), *decided.shape[1:])
-            decisions[indices] = decided
-            total += logits.mean()
-            yield indices, logits
-        # Checked once, at the end, since each check makes the host wait for the device.
-        if decisions is None or not total.isfinite():
+        self.outcome = Outcome("adapted")
+        seen = self.look(case)
+        tally = Tally(len(volume), self.output)
+        guard = self._guard
+        yield from tally.counting(
+            guard.review(self, case, seen) if guard else seen.predictions(self.step)
+        )
+        if not tally.finite:
             raise DivergedError(
                 f"{self.name} gave non-finite logits. Check the input's range and the checkpoint; "
                 "if the method diverged, lower its lr or set `guard: true`."
             )
-        self._last = _LastCase(case, seen, decisions)
+        self._last = _LastCase(case, seen, tally.decisions)
 
     def _collect(self, volume: Tensor, batch_size: int | None = None) -> Tensor:
         indices, logits = zip(*self._checked(volume, batch_size), strict=True)
@@ -211,7 +209,7 @@ class Adapter(state.Stateful, Generic[S]):
 
     def _restore(self, learnt: state.State) -> None:
         self.forget_case()
-        state.restore(self, learnt, self.network.device)
+        state.restore(self, self._initial | learnt, self.network.device)
 
     def _identity(self) -> dict[str, str]:
         return {

@@ -11,7 +11,8 @@ from torch.nn.modules.batchnorm import _NormBase
 from medtta.dense.case import Case
 from medtta.errors import InputError
 from medtta.methods import normalisation
-from medtta.methods.base import Adapter, Outcome
+from medtta.methods.base import Adapter
+from medtta.methods.outcome import Outcome
 from medtta.methods.settings import GradientSettings
 from medtta.norms.base import Norm
 from medtta.norms.ttn import TTN

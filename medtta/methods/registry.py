@@ -3,12 +3,14 @@
 from typing import Any
 
 from medtta.errors import InputError
+from medtta.methods.auto import Auto
 from medtta.methods.base import Adapter
 from medtta.methods.bn import BN
 from medtta.methods.cotta import CoTTA
 from medtta.methods.eata import EATA
 from medtta.methods.eta import ETA
 from medtta.methods.grata import GraTa
+from medtta.methods.harmonize import Harmonize
 from medtta.methods.histogram import Histogram
 from medtta.methods.intent import InTEnt
 from medtta.methods.lame import LAME
@@ -42,6 +44,8 @@ METHODS: dict[str, type[Adapter[Any]]] = {
     "grata": GraTa,
     "intent": InTEnt,
     "histogram": Histogram,
+    "harmonize": Harmonize,
+    "auto": Auto,
 }
 
 

@@ -1,7 +1,8 @@
 from torch import Tensor
 
 from medtta.dense.case import Case
-from medtta.methods.base import Adapter, Outcome
+from medtta.methods.base import Adapter
+from medtta.methods.outcome import Outcome
 from medtta.methods.settings import Settings
 
 

@@ -43,14 +43,23 @@ def restore(owner: Stateful, state: State, device: torch.device) -> None:
             setattr(owner, name, own["value"].to(value.device, copy=True))
 
 
-def save(owner: Stateful, initial: State, path: str | Path, identity: dict[str, str]) -> None:
-    """Write only what has changed, which is seldom more than a few thousand values."""
-    changed = {
-        key: value
+def changes(owner: Stateful, initial: State) -> State:
+    """What differs from `initial`, which is seldom more than a few thousand values."""
+    return {
+        key: value.detach().clone()
         for key, value in _tensors(owner)
-        if key not in initial or not torch.equal(value.cpu(), initial[key].cpu())
+        if key not in initial or not torch.equal(value, initial[key])
     }
-    _FORMAT.write(path, changed, **identity)
+
+
+def is_finite(owner: Stateful) -> bool:
+    """Whether all the weights that are being trained are."""
+    sums = [value.sum() for _, value in _tensors(owner) if value.requires_grad]
+    return not sums or bool(torch.stack(sums).isfinite().all())
+
+
+def save(learnt: State, path: str | Path, identity: dict[str, str]) -> None:
+    _FORMAT.write(path, learnt, **identity)
 
 
 def load(path: str | Path, identity: dict[str, str]) -> State:

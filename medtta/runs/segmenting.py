@@ -56,8 +56,8 @@ def segment_scan(
             "probabilities": prediction.probabilities,
             "entropy": prediction.entropy,
         }
-        if "corrected" in extras and adapter.corrected is not None:
-            maps["corrected"] = scan.prepared.image(adapter.corrected)
+        if "corrected" in extras and (corrected := adapter.corrected) is not None:
+            maps["corrected"] = scan.prepared.image(corrected)
     adapter.forget_case()
     made = {kind: array for kind, array in maps.items() if array is not None}
     return Segmented(prediction.mask, scan.mask_suffix, made, columns)

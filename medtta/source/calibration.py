@@ -14,7 +14,7 @@ from medtta.methods.gradient import trainable_parameters
 from medtta.methods.histogram import intensity_quantiles
 from medtta.models.network import Network, weights_hash
 from medtta.source.cases import SourceCase, SourceData
-from medtta.source.statistics import layer_statistics
+from medtta.source.statistics import layer_statistics, shift_limit
 from medtta.source.ttn_training import learn_alpha
 
 _QUANTILES = 257
@@ -45,8 +45,10 @@ def calibrate(
         raise InputError(f"There is no part {unknown[0]!r}. The parts are: {', '.join(PARTS)}.")
     data = SourceData(Network(network, **options), cases, patch, context)
     data.network.inspect(next(data.batches()))
-    needed = wanted | {"statistics"} if "ttn" in wanted else wanted
+    needed = wanted | {"statistics"} if wanted & {"shift", "ttn"} else wanted
     measured = {part: measure(data) for part, measure in _MEASURES.items() if part in needed}
+    if "shift" in wanted:
+        measured["shift"] = shift_limit(data, Calibration(tensors=measured))
     if "ttn" in wanted:
         generator = torch.Generator().manual_seed(seed)
         measured["ttn"] = learn_alpha(data, Calibration(tensors=measured), generator)
@@ -109,4 +111,4 @@ _MEASURES: dict[str, Callable[[SourceData], dict[str, Tensor]]] = {
     "prior": _prior,
     "fisher": _fisher,
 }
-PARTS = (*_MEASURES, "ttn")
+PARTS = (*_MEASURES, "shift", "ttn")

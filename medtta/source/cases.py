@@ -1,7 +1,7 @@
 """Source scans, as calibration reads them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -12,7 +12,6 @@ from medtta.errors import InputError
 from medtta.models.network import Network
 
 _MOST_CASES = 256
-_WINDOWS_PER_CASE = 16
 _BATCH_SIZE = 8
 
 
@@ -41,8 +40,8 @@ class SourceData:
             raise InputError("A source scan holds NaN or infinite values. Replace them first.")
         dims = self.network.spatial_dims
         windows = windows_for(source.slices.shape, dims, self.patch, self.context)
-        batches = windows.spread(_WINDOWS_PER_CASE).split(_BATCH_SIZE if dims == 2 else 1)
-        return Case(source.slices, windows, list(batches), self.network.device), source.targets
+        case = Case(source.slices, windows, [], self.network.device)
+        return replace(case, batches=case.sample(dims)), source.targets
 
     def __iter__(self) -> Iterator[tuple[Case, Tensor | None]]:
         return (self[index] for index in range(len(self)))

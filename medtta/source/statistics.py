@@ -5,6 +5,8 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
+from medtta.methods.calibration import Calibration
+from medtta.methods.reference import Reference
 from medtta.norms.base import groups_of
 from medtta.norms.convert import norm_layers, recording
 from medtta.norms.moments import Moments
@@ -30,6 +32,18 @@ def layer_statistics(data: SourceData) -> dict[str, Tensor]:
         for name, batches in by_batch.items():
             by_case[name].append(Moments.joined(batches))
     return {name: _summary(cases, groups_of(layers[name])) for name, cases in by_case.items()}
+
+
+def shift_limit(data: SourceData, statistics: Calibration) -> dict[str, Tensor]:
+    """The widest gap among the source's own cases, in units of their spread."""
+    count = len(data)
+    if count < 3 or not statistics["statistics"]:
+        return {}
+    reference = Reference(data.network, statistics, "calibrate")
+    gaps = (reference.gap_of(case) for case, _ in data)
+    widest = max(gap.in_spreads(gap.values) for gap in gaps)
+    # These cases made the mean, so they lie closer to it than a new one from their scanner would.
+    return {"limit": torch.tensor(max(widest * ((count + 1) / (count - 1)) ** 0.5, 1e-3))}
 
 
 def _summary(cases: list[Moments], groups: int | None) -> Tensor:

@@ -1,0 +1,115 @@
+"""A small, smooth, monotone correction of a scan's intensities."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from medtta.dense.case import Case
+
+KNOTS = 5
+_SCALARS = 4  # the shading's share, the tone curve's exponent, a gain and an offset
+_SCALAR_UNITS = (1.0, 0.3, 0.3, 0.3)  # so that one learning rate suits every parameter
+# Not the minimum: interpolation overshoots, and a gain field would then shade the air.
+_BLACK_QUANTILE = 0.01
+_TOE = 0.05  # keeps the tone curve's slope finite at black
+_LATTICE_VOXELS = 2**15
+_SHADING_CELLS = 32
+_SHADING_BLUR = 2.0  # in cells
+
+
+class Correction:
+    """For each channel, with u its height above black in standard deviations:
+
+        y = exp(field − κ·shading) · ((u + ε)^γ − ε^γ)
+
+    `field` is bicubic between 5×5 knots, and `shading` is the scan's own blurred log brightness.
+    All slices share both. y then takes the scan's mean and deviation back, with a gain and offset.
+    """
+
+    def __init__(self, case: Case) -> None:
+        self.case = case
+        self._stride = case.lattice_stride(_LATTICE_VOXELS)
+        self._lattice = case.to_device(case.volume[..., :: self._stride, :: self._stride])
+        values = self._lattice.transpose(0, 1).flatten(1)
+        self._black = values.quantile(_BLACK_QUANTILE, 1)
+        self._mean, self._std = values.mean(1), values.std(1, correction=0).clamp_min(1e-8)
+        self._shading = self._blurred_brightness()
+
+    def identity(self) -> Tensor:
+        """The (channels, parameters) that change nothing."""
+        return self._mean.new_zeros(len(self._mean), KNOTS**2 + _SCALARS)
+
+    @staticmethod
+    def unevenness(parameters: Tensor) -> Tensor:
+        return parameters[:, :-_SCALARS].square().mean()
+
+    def applied(self, parameters: Tensor) -> "CorrectedCase":
+        knots = parameters[None, :, :-_SCALARS].unflatten(2, (KNOTS, KNOTS))
+        scalars = parameters[:, -_SCALARS:] * parameters.new_tensor(_SCALAR_UNITS)
+        share, log_gamma, log_gain, offset = scalars.T
+        size = self._shading.shape[1:]
+        field = functional.interpolate(knots, size, mode="bicubic", align_corners=True)[0]
+        gains = (field - share[:, None, None] * self._shading).exp()
+        curve = _Curve(self._black, self._std, log_gamma.exp())
+        sampled = curve(self._lattice.movedim(1, -1))
+        sampled = (sampled * gains[:, :: self._stride, :: self._stride].movedim(0, -1)).flatten(
+            0, -2
+        )
+        scale = log_gain.exp() * self._std / (sampled.var(0, correction=0) + 1e-12).sqrt()
+        shift = self._mean + offset * self._std - scale * sampled.mean(0)
+        return CorrectedCase(
+            **vars(self.case), curve=curve, gains=gains.movedim(0, -1) * scale, shift=shift
+        )
+
+    def _blurred_brightness(self) -> Tensor:
+        """(C, H, W). Black voxels do not count, so a masked background casts no shadow."""
+        sums = torch.zeros((), device=self.case.device)
+        for part in self.case.volume.split(8):
+            height = ((self.case.to_device(part).movedim(1, -1) - self._black) / self._std).relu()
+            sums = sums + torch.stack([height, height > 0]).flatten(1, -4).sum(1).movedim(-1, 1)
+        cells = torch.arange(_SHADING_CELLS, device=sums.device)
+        blur = (-((cells[:, None] - cells) / _SHADING_BLUR).square() / 2).exp()
+        total, count = blur @ functional.adaptive_avg_pool2d(sums, _SHADING_CELLS) @ blur
+        brightness = ((total + 1e-3) / (count + 1e-3) + _TOE).log()
+        brightness -= brightness.mean((1, 2), keepdim=True)
+        return functional.interpolate(brightness[None], sums.shape[2:], mode="bilinear")[0]
+
+
+@dataclass(frozen=True)
+class _Curve:
+    black: Tensor
+    unit: Tensor
+    gamma: Tensor
+
+    def __call__(self, channels_last: Tensor) -> Tensor:
+        height = (channels_last - self.black) / self.unit
+        toned = ((height.relu() + _TOE).log() * self.gamma).exp() - _TOE**self.gamma
+        return toned + height.clamp_max(0)
+
+
+@dataclass(frozen=True)
+class CorrectedCase(Case):
+    """Corrects each window as it is read, so the scan is never in memory twice."""
+
+    curve: _Curve
+    gains: Tensor  # (H, W, C)
+    shift: Tensor  # (C,)
+
+    def inputs(self, indices: Tensor) -> Tensor:
+        rows, columns, channels = self.gains.shape
+        # Cutting a map of pixel numbers the same way tells where each value lies; 0 is padding.
+        numbers = torch.arange(1, rows * columns + 1).view(rows, columns)
+        pixels = self.to_device(self.windows.inputs(numbers.expand_as(self.volume[:, :1]), indices))
+        values = super().inputs(indices).unflatten(1, (-1, channels)).movedim(2, -1)
+        gains = functional.embedding((pixels - 1).relu(), self.gains.reshape(-1, channels))
+        corrected = (self.curve(values) * gains + self.shift) * (pixels > 0)[..., None]
+        return corrected.movedim(-1, 2).flatten(1, 2)
+
+    def image(self) -> Tensor:
+        whole = torch.empty_like(self.volume)
+        for part, target in zip(self.volume.split(8), whole.split(8), strict=True):
+            values = self.to_device(part).movedim(1, -1)
+            target.copy_((self.curve(values) * self.gains + self.shift).movedim(-1, 1))
+        return whole

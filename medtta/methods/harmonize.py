@@ -1,0 +1,82 @@
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from medtta.dense.case import Case
+from medtta.dense.correction import Correction
+from medtta.methods.base import Adapter
+from medtta.methods.calibration import Calibration
+from medtta.methods.reference import Gap, Reference
+from medtta.methods.settings import Fraction, Settings
+from medtta.methods.site import RecentFits
+from medtta.methods.state import Stateful
+from medtta.models.network import Network
+
+_WINDOWS_PER_STEP = {2: 4, 3: 1}  # by the network's spatial dimensions
+_GOLDEN = 0.618  # steps of this share visit a case's slices evenly
+
+
+class HarmonizeSettings(Settings):
+    steps: PositiveInt = 20  # half as many once a similar scan gives the start
+    lr: PositiveFloat = 0.1
+    penalty: NonNegativeFloat = 0.1  # on the field's mean square
+    pooling: Fraction = 0.5  # the share of the site's mean correction
+
+
+class InputFit(Stateful):
+    """Minimises the mean over norm layers of (|Δmean| + |Δstd|) / source std, by a `Correction`."""
+
+    def __init__(
+        self, network: Network, calibration: Calibration, settings: HarmonizeSettings, method: str
+    ) -> None:
+        self.reference = Reference(network, calibration, method)
+        self.recent = RecentFits(network.device)
+        self._settings = settings
+        self._windows = _WINDOWS_PER_STEP[network.spatial_dims]
+
+    def corrected(self, case: Case, gap: Gap) -> Case:
+        correction, steps = Correction(case), self._settings.steps
+        similar = self.recent.like(gap)
+        if self._settings.pooling and len(similar):
+            own = self._fit(correction, similar.mean(0), -(-steps // 2))
+            used = own.lerp(torch.cat([similar, own[None]]).mean(0), self._settings.pooling)
+        else:
+            own = used = self._fit(correction, correction.identity(), steps)
+        if own.isfinite().all():
+            self.recent.add(gap, own)
+        return correction.applied(used)
+
+    @torch.enable_grad()
+    def _fit(self, correction: Correction, start: Tensor, steps: int) -> Tensor:
+        parameters = start.clone().requires_grad_()
+        optimizer = torch.optim.Adam([parameters], self._settings.lr)
+        for step in range(steps):
+            indices = correction.case.windows.spread(self._windows, (0.5 + step * _GOLDEN) % 1)
+            gap = self.reference.gap([correction.applied(parameters).inputs(indices)])
+            optimizer.zero_grad()
+            (gap.size() + self._settings.penalty * correction.unevenness(parameters)).backward()
+            optimizer.step()
+        return parameters.detach()
+
+
+class Harmonize(Adapter[HarmonizeSettings]):
+    """Corrects each scan's shading and tone until its features' statistics match the source's.
+
+    The weights stay frozen. Unlike `auto`, it corrects every scan, shifted or not.
+    """
+
+    summary = "Fits a gain field and tone curve so that feature statistics match the source's"
+    Settings = HarmonizeSettings
+    search_space = {"penalty": (0.01, 0.1, 1.0), "pooling": (0.0, 0.5)}
+    whole_case = True
+
+    @classmethod
+    def wanted_calibration(cls, settings: HarmonizeSettings) -> frozenset[str]:
+        return frozenset({"statistics"})
+
+    def setup(self) -> None:
+        self.fit = InputFit(self.network, self.calibration, self.settings, self.name)
+        self.learns = self.settings.pooling > 0
+
+    def look(self, case: Case) -> Case:
+        return self.fit.corrected(case, self.fit.reference.gap_of(case))
