@@ -1,7 +1,12 @@
 """What is remembered of a case's logits as they stream past."""
 
-import torch
+from collections import deque
+from collections.abc import Callable
 
+import torch
+from torch import Tensor
+
+from medtta.dense.case import Case
 from medtta.dense.windows import Batches
 from medtta.models.outputs import Output
 
@@ -26,3 +31,9 @@ class Tally:
     def finite(self) -> bool:
         """Asked once, at the end, since each check makes the host wait for the device."""
         return bool(self._total.isfinite())
+
+
+def decisions_of(case: Case, predict: Callable[[Tensor], Tensor], output: Output) -> Tensor:
+    tally = Tally(len(case.volume), output)
+    deque(tally.counting(case.predictions(predict)), maxlen=0)
+    return tally.decisions

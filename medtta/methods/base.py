@@ -17,7 +17,7 @@ from medtta.errors import InputError
 from medtta.methods import state
 from medtta.methods.calibration import Calibration
 from medtta.methods.guard import Guard
-from medtta.methods.outcome import Outcome
+from medtta.methods.outcome import Decision, Outcome
 from medtta.methods.settings import Settings
 from medtta.models.network import Network
 from medtta.models.outputs import Output
@@ -157,6 +157,10 @@ class Adapter(state.Stateful, Generic[S]):
         self.network.inspect(case.inputs(case.batches[0][:1]))
 
     # The stream itself.
+
+    def record(self, decision: Decision, reason: str) -> None:
+        """Say whose mask the present case gets, and add to the reason."""
+        self.outcome = Outcome(decision, f"{self.outcome.reason} {reason}".strip())
 
     def bookmark(self) -> Callable[[], None]:
         """A function that puts back the present state."""

@@ -10,6 +10,3 @@ class Outcome:
 
     decision: Decision
     reason: str = ""
-
-    def then(self, decision: Decision, reason: str) -> "Outcome":
-        return Outcome(decision, f"{self.reason} {reason}".strip())

@@ -16,6 +16,8 @@ from medtta.norms.moments import Moments
 
 _LEAST_STD = 0.1  # of a layer's median, so that a dead channel cannot outweigh the rest
 _LEAST_SPREAD = 0.01  # of the channel's deviation
+# Unshifted scans of the benchmarks lie up to 0.22 from a checkpoint's running statistics.
+USUAL_GAP = 0.23
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,11 @@ class Gap:
         weights = 1 / (self.layer.bincount()[self.layer] * (self.layer + 2))
         return float((values.abs() @ weights).mean() / weights.sum())
 
+    def closed_by(self, corrected: "Gap") -> float:
+        """The share of the way to the aim that a correction went."""
+        before, after = (gap.shallow_size(gap.values - gap.aim) for gap in (self, corrected))
+        return 1 - after / max(before, 1e-12)
+
     def in_spreads(self, values: Tensor) -> float:
         return self.shallow_size(values / self.spread)
 
@@ -49,7 +56,7 @@ class Reference:
 
     def __init__(self, network: Network, calibration: Calibration, method: str) -> None:
         self._network = network
-        self._layers, self._rows = {}, {}
+        self._layers, self._rows, aims = {}, {}, []
         measured = calibration.tensors.get("statistics", {})
         for name, (layer, source) in layers_with_source(
             network.module, calibration, method
@@ -61,6 +68,12 @@ class Reference:
             aim = torch.stack([source.mean - mean, (source.var + 1e-5).sqrt() - std]) / unit
             self._layers[name] = layer
             self._rows[name] = torch.vstack([mean, std, unit, spread.expand(2, len(std)), aim])
+            aims.append(aim.abs().sum(0).mean())
+        # A network works best at its running statistics, so a correction aims there. But if it was
+        # trained on oversampled lesions, no whole scan can reach them without growing some.
+        if torch.stack(aims).mean() > USUAL_GAP:
+            for rows in self._rows.values():
+                rows[5:] = 0
 
     def gap_of(self, case: Case) -> Gap:
         return self.gap(map(case.inputs, case.sample(self._network.spatial_dims)))

@@ -6,14 +6,12 @@ import torch
 from torch import Tensor
 
 from medtta.methods.calibration import Calibration
-from medtta.methods.reference import Gap
+from medtta.methods.reference import USUAL_GAP, Gap
 from medtta.methods.state import Stateful
 
 # Evidence stops growing here, since even the source's own new scans differ a little on average.
 _REMEMBERED = 16
 _ALONE = 2  # times the limit: a gap that needs no other scan to confirm it
-# Unshifted scans of the benchmarks lie up to 0.22 from a checkpoint's running statistics.
-_UNCALIBRATED_LIMIT = 0.23
 
 
 class Shift(NamedTuple):
@@ -32,7 +30,7 @@ class RecentGaps(Stateful):
         if self.limit is None:
             size = float(gap.size())
             evidence = f"Its statistics are {size:.2f} from the source's"
-            return Shift(size > _UNCALIBRATED_LIMIT, f"{evidence} (limit {_UNCALIBRATED_LIMIT})")
+            return Shift(size > USUAL_GAP, f"{evidence} (limit {USUAL_GAP})")
         earlier, self.gaps = self.gaps, _appended(self.gaps, gap.values)
         own = gap.in_spreads(gap.values) / self.limit
         # Anatomy averages out as 1/√n, and a scanner does not.

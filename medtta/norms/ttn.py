@@ -26,4 +26,6 @@ class TTN(Norm):
             return self.source
         samples = Moments.of_samples(x)
         own = samples.pooled() if self.groups is None else samples.grouped(self.groups)
-        return self.source.mixed(own, self.alpha.clamp(0, 1))
+        # Clamping alone gives no gradient at 0 or 1, so an α that got there could never leave.
+        share = self.alpha.detach().clamp(0, 1) + (self.alpha - self.alpha.detach())
+        return self.source.mixed(own, share)
