@@ -81,6 +81,14 @@ class Patches(Slices):
             patches.append(functional.pad(patch, [n for pair in margins[::-1] for n in pair]))
         return torch.stack(patches).squeeze(2) if self.flat else torch.stack(patches)
 
+    def batches(self, size: int, order: str = "sequential") -> list[Tensor]:
+        """Interleaving goes by depth, so that only a batch's worth of slabs await their logits."""
+        if order == "sequential":
+            return super().batches(size)
+        by_depth = torch.arange(len(self)).view(len(_starts(self.extent[0], self.size[0])), -1)
+        depths = Slices([len(by_depth)]).batches(size, order)
+        return [batch for some in depths for batch in by_depth[some].T.flatten().split(size)]
+
     def assemble(self, predictions: Iterable[tuple[Tensor, Tensor]]) -> Batches:
         spans = (self._placement(index)[0][0] for index in range(len(self)))
         awaited = Counter(depth for span in spans for depth in range(span.start, span.stop))

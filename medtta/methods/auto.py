@@ -90,9 +90,12 @@ class Auto(Adapter[AutoSettings]):
             self.record("source", f"{evidence}, so it was left alone.")
             return case
         self.record("source", f"{evidence}.")
-        if not (picture and self._mixed):
-            case = self._correct(case, gap, self.fit)
-        return self._mix(case, self._mixed, always=picture) if self._mixed else case
+        if picture and self._mixed:
+            return self._mix(case, self._mixed, always=True)
+        case = self._correct(case, gap, self.fit)
+        if self._mixed and not self.fit.reference.oversampled:
+            return self._mix(case, self._mixed, always=False)
+        return case
 
     def step(self, batch: Tensor) -> Tensor:
         return self.learner.step(batch) if self.learner else self.predict(batch)

@@ -7,13 +7,15 @@ from medtta.dense.pixels import uniform
 from medtta.dense.views import average_over_views, standard_views
 from medtta.methods.base import Adapter
 from medtta.methods.gradient import GradientAdapter
-from medtta.methods.settings import Fraction, GradientSettings, NormChoice
+from medtta.methods.settings import Fraction, GradientSettings, NormChoice, Order
+from medtta.norms.convert import batch_norm_layers
 
 _UNCALIBRATED_THRESHOLD = 0.9
 
 
 class CoTTASettings(GradientSettings):
-    norm: NormChoice = "source"
+    norm: NormChoice = "ttn"
+    order: Order = "interleaved"
     threshold: Fraction | None = None  # p_th; by default from the calibration
     teacher_momentum: Fraction = 0.99
     restore: Fraction = 0.01
@@ -46,6 +48,12 @@ class CoTTA(GradientAdapter[CoTTASettings]):
         self.source_weights = {name: p.detach().clone() for name, p in self.trained.items()}
         self.threshold = self._threshold()
         self.renormalises = True  # the views change the first prediction too
+
+    def install_norm(self, choice: NormChoice) -> bool:
+        can_mix = batch_norm_layers(self.network.module) or "statistics" in self.calibration
+        if not can_mix and "norm" not in self.settings.model_fields_set:
+            choice = "source"
+        return super().install_norm(choice)
 
     def predict(self, batch: Tensor) -> Tensor:
         return self.output.from_choices(self.target(batch))

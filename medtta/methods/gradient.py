@@ -1,6 +1,6 @@
 """What methods that descend a loss share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -13,7 +13,7 @@ from medtta.errors import InputError
 from medtta.methods import normalisation
 from medtta.methods.base import Adapter
 from medtta.methods.outcome import Outcome
-from medtta.methods.settings import GradientSettings
+from medtta.methods.settings import GradientSettings, NormChoice
 from medtta.norms.base import Norm
 from medtta.norms.ttn import TTN
 
@@ -32,22 +32,24 @@ class GradientAdapter(Adapter[G]):
         return normalisation.PARTS_FOR_NORM[settings.norm]
 
     def setup(self) -> None:
-        self.renormalises = self.install_norm()
+        self.renormalises = self.install_norm(self.settings.norm)
         self.trained = trainable_parameters(self.network.module, self.settings.parameters)
         self.network.requires_grad_(False)
         for parameter in self.trained.values():
             parameter.requires_grad_()
         self.optimizer = torch.optim.Adam(self.trained.values(), self.settings.lr, foreach=True)
 
-    def install_norm(self) -> bool:
+    def install_norm(self, choice: NormChoice) -> bool:
         """Returns whether the norm layers now behave otherwise than they were trained to."""
-        module, choice = self.network.module, self.settings.norm
+        module = self.network.module
         if choice == "batch":
             return normalisation.use_batch_statistics(module)
-        if choice != "source":
-            use = normalisation.use_ttn if choice == "ttn" else normalisation.use_iabn
-            self.notes += use(module, self.calibration)
-        return choice != "source"
+        if choice == "source":
+            return False
+        as_trained = choice == "iabn" and normalisation.trained_with_iabn(module)
+        use = normalisation.use_ttn if choice == "ttn" else normalisation.use_iabn
+        self.notes += use(module, self.calibration)
+        return not as_trained
 
     def objective(self, batch: Tensor) -> tuple[Tensor, Tensor | None]:
         """The batch's logits, and the loss to descend: None if there is nothing to learn from."""
@@ -96,19 +98,24 @@ class GradientAdapter(Adapter[G]):
         return self.predict(batch) if self.settings.predict == "after" else before
 
     def look(self, case: Case) -> Case:
-        if len(case.batches) == 1 and not self.optimizer.state and self._starts_as_source():
+        if not self.optimizer.state and self._precedes_update(case.batches):
             self.outcome = Outcome("source", "It was predicted before the first update.")
         return case
 
     def idle_reason(self, slices: int) -> str | None:
-        whole = self.network.spatial_dims == 3
-        one_batch = self.conditions.patch is None and (whole or slices <= self.settings.batch_size)
-        if not (one_batch and self._starts_as_source()):
+        windows = torch.arange(1 if self.network.spatial_dims == 3 else slices)
+        batches = windows.split(self.settings.batch_size)
+        if self.conditions.patch is not None or not self._precedes_update(batches):
             return None
+        if self.windows_until_update() > 1:
+            return "it is predicted before the first update. Lower `every`, or reset less often"
         return (
             "its only batch is predicted before the update. "
             "Set `predict: after`, or reset less often"
         )
+
+    def windows_until_update(self) -> int:
+        return 1
 
     def export(self) -> dict[str, Tensor]:
         weights, keys = self.network.module.state_dict(), self.network.original_keys
@@ -129,8 +136,10 @@ class GradientAdapter(Adapter[G]):
         for weight, part in zip(weights, vector.split([w.numel() for w in weights]), strict=True):
             yield weight, part.view(weight.shape)
 
-    def _starts_as_source(self) -> bool:
-        return self.settings.predict == "before" and not self.renormalises
+    def _precedes_update(self, batches: Sequence[Tensor]) -> bool:
+        """Whether an adapter that has learnt nothing yet gives these batches the source's masks."""
+        learnt_from = batches[:-1] if self.settings.predict == "before" else batches
+        return not self.renormalises and sum(map(len, learnt_from)) < self.windows_until_update()
 
 
 def trainable_parameters(module: nn.Module, which: str) -> dict[str, nn.Parameter]:

@@ -1,5 +1,6 @@
 """Checking a method's mask against the source network's, without labels."""
 
+import math
 from collections.abc import Callable, Iterator
 from copy import deepcopy
 from functools import partial
@@ -94,16 +95,20 @@ def _trust(
     if after < before - _TIE:
         adapter.record("fallback", f"{rated}, so the source's mask stands.")
         return 0, None
-    share = 1.0 if after > before + _TIE else 0.5
-    adapter.record("adapted" if share == 1 else "blended", f"{rated}.")
     new = new_structures(adapted, plain)
-    if not (count := int(new.count_nonzero())):
-        return share, None
-    adapter.record(adapter.outcome.decision, f"New structures ({count} voxels) were left out.")
-    if any((mask.cpu() * ~out).any() for mask, out in zip(adapted, new, strict=True)):
-        return share, new
-    adapter.record("fallback", "Nothing else remained.")
-    return 0, None
+    count = int(new.count_nonzero())
+    if 2 * count > adapted.count_nonzero():
+        adapter.record("fallback", f"{rated}, but most of the mask is new structures.")
+        return 0, None
+    # A larger mask scores higher by its size alone, so each doubling must earn its keep.
+    growth = int(adapted.count_nonzero() - count) / max(1, int(plain.count_nonzero()))
+    if growth > 2 and after - before < _TIE * math.log2(growth):
+        adapter.record("fallback", f"{rated}, too little gain for {growth:.1f} times the mask.")
+        return 0, None
+    share = 1.0 if after > before + _TIE else 0.5
+    left_out = f" New structures ({count} voxels) were left out." if count else ""
+    adapter.record("adapted" if share == 1 else "blended", f"{rated}.{left_out}")
+    return share, new if count else None
 
 
 def _merged(

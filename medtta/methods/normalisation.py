@@ -24,6 +24,8 @@ _FIXED_TTN_ALPHA = 0.3
 _FIXED_TTN_ALPHA_PER_SAMPLE = 0.9
 _PAPER_IABN_ALPHA = 4.0
 _MEASURED_IABN_ALPHA = 1.25
+# Instance and group norm were trained on each sample's own statistics, and can stray only a little.
+_PER_SAMPLE_IABN_ALPHA = 0.25
 
 
 def use_batch_statistics(module: nn.Module) -> bool:
@@ -76,7 +78,8 @@ def use_iabn(
         wants_measured = thresholds == "auto" and not trained and groups_of(old) is None
         measured = calibrated and (wants_measured or thresholds == "measured")
         guessed |= wants_measured and not calibrated
-        default = _MEASURED_IABN_ALPHA if measured else getattr(old, "alpha", _PAPER_IABN_ALPHA)
+        unmeasured = _PAPER_IABN_ALPHA if groups_of(old) is None else _PER_SAMPLE_IABN_ALPHA
+        default = _MEASURED_IABN_ALPHA if measured else getattr(old, "alpha", unmeasured)
         width = float(default) if alpha is None else alpha
         layers[name] = IABN.from_layer(old, source, alpha=width).requires_grad_(False)
         if measured:
@@ -84,6 +87,10 @@ def use_iabn(
     replace_layers(module, layers)
     note = "IABN uses the paper's thresholds, which are narrow; source images would give better."
     return [note] if guessed else []
+
+
+def trained_with_iabn(module: nn.Module) -> bool:
+    return all(isinstance(layer, IABN) for layer in norm_layers(module).values())
 
 
 def layers_with_source(

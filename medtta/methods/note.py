@@ -7,8 +7,8 @@ from torch import Tensor
 from medtta.dense.reservoir import BalancedReservoir, slice_classes
 from medtta.methods.base import Adapter
 from medtta.methods.gradient import GradientAdapter
-from medtta.methods.normalisation import use_iabn
-from medtta.methods.settings import Fraction, GradientSettings
+from medtta.methods.normalisation import trained_with_iabn, use_iabn
+from medtta.methods.settings import Fraction, GradientSettings, NormChoice
 from medtta.norms.iabn import IABN
 
 
@@ -31,7 +31,7 @@ class NOTE(GradientAdapter[NOTESettings]):
 
     summary = "Instance-aware batch norm, updated from a class-balanced reservoir"
     Settings = NOTESettings
-    search_space = {"alpha": (0.5, 1.25, 2.0, 4.0), "momentum": (0.01, 0.1)}
+    search_space = {"alpha": (0.25, 1.25, 2.0, 4.0), "momentum": (0.01, 0.1)}
     export = Adapter.export  # its predictions are not the plain network's
 
     def setup(self) -> None:
@@ -39,13 +39,17 @@ class NOTE(GradientAdapter[NOTESettings]):
         self.reservoir = BalancedReservoir(self.settings.capacity)
         self.since_update = torch.tensor(0)
 
-    def install_norm(self) -> bool:
+    def install_norm(self, choice: NormChoice) -> bool:
         module, settings = self.network.module, self.settings
+        as_trained = trained_with_iabn(module) and settings.thresholds != "measured"
         self.notes += use_iabn(module, self.calibration, settings.thresholds, settings.alpha)
         self.layers = [layer for layer in module.modules() if isinstance(layer, IABN)]
         for layer in self.layers:
             layer.momentum = settings.momentum
-        return True
+        return not as_trained or settings.alpha is not None
+
+    def windows_until_update(self) -> int:
+        return self.settings.every - int(self.since_update)
 
     def step(self, batch: Tensor) -> Tensor:
         logits = self.predict(batch)

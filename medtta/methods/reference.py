@@ -71,7 +71,8 @@ class Reference:
             aims.append(aim.abs().sum(0).mean())
         # A network works best at its running statistics, so a correction aims there. But if it was
         # trained on oversampled lesions, no whole scan can reach them without growing some.
-        if torch.stack(aims).mean() > USUAL_GAP:
+        self.oversampled = bool(torch.stack(aims).mean() > USUAL_GAP)
+        if self.oversampled:
             for rows in self._rows.values():
                 rows[5:] = 0
 

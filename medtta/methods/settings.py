@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, V
 from medtta.errors import InputError
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
+Order = Literal["sequential", "interleaved"]
 Timing = Literal["before", "after"]
 NormChoice = Literal["source", "batch", "iabn", "ttn"]
 
@@ -16,7 +17,7 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     batch_size: PositiveInt = 8
-    order: Literal["sequential", "interleaved"] = "sequential"
+    order: Order = "sequential"
     guard: bool = False
 
     @classmethod

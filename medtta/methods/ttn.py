@@ -1,9 +1,10 @@
 from medtta.methods.base import Adapter
 from medtta.methods.normalisation import PARTS_FOR_NORM, use_ttn
-from medtta.methods.settings import Fraction, Settings
+from medtta.methods.settings import Fraction, Order, Settings
 
 
 class TTNSettings(Settings):
+    order: Order = "interleaved"  # neighbouring slices are no sample of a scan's statistics
     alpha: Fraction | None = None  # one α for every channel, instead of the calibrated ones
 
 

@@ -151,7 +151,7 @@ def test_the_file_holds_no_images_and_nothing_case_by_case(tmp_path):
             return file.metadata(), {name: file.get_slice(name).get_shape() for name in names}
 
     metadata, shapes = layout(UNLABELLED)
-    assert layout([SourceCase(scan(9, slices=7, size=(20, 16)))]) == (metadata, shapes)
+    assert layout([SourceCase(scan(9, slices=7, size=(20, 16)))] * 5) == (metadata, shapes)
     assert set(metadata) == {"format", "version", "weights"}
     assert metadata["weights"] == weights_hash(tiny())
 
