@@ -1,0 +1,146 @@
+"""Milliseconds per slice of each method, beside a plain forward pass and two float32 Tents.
+
+    pip install torch-ttt
+    MEDTTA_DATA=... python benchmarks/speed.py [--methods source,tent] [--rounds 5]
+
+Contenders take turns, so that a busy moment slows them all. Each figure is the median round's.
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from copy import deepcopy
+
+import segmentation_models_pytorch as smp
+import torch
+from studies import ROOT, print_table
+from torch import Tensor, nn
+from torch.nn.functional import interpolate
+from torch_ttt.engine.tent_engine import TentEngine
+
+import medtta
+from medtta.data.sites import find_cases
+from medtta.methods.registry import METHODS
+from medtta.models.hardware import choose_device
+from medtta.runs.loading import load_config
+from medtta.runs.setup import Setup
+from medtta.source.calibration import calibrate
+from medtta.source.cases import SourceCase
+
+BATCH = 8
+DEVICE = choose_device(None)
+PEERS = ("plain Tent", "torch-ttt Tent")
+ALSO_IN_FLOAT32 = ("source", "tent")
+Contender = Callable[[Tensor], object]
+
+
+def plain_forward(network: nn.Module) -> Contender:
+    return batchwise(torch.no_grad()(deepcopy(network).to(DEVICE).eval()))
+
+
+def plain_tent(network: nn.Module) -> Contender:
+    network = deepcopy(network).to(DEVICE).train().requires_grad_(False)
+    for layer in network.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.requires_grad_()
+
+    def entropy(batch: Tensor) -> tuple[Tensor, Tensor]:
+        logits = network(batch)
+        return logits, -(logits.softmax(1) * logits.log_softmax(1)).sum(1).mean()
+
+    return descending(network, entropy)
+
+
+def torch_ttt_tent(network: nn.Module) -> Contender:
+    """In its training mode, which is its quickest: one pass each way, and no copy of the model."""
+    engine = TentEngine(deepcopy(network).to(DEVICE)).train()
+    return descending(engine, engine)
+
+
+def descending(network: nn.Module, objective: Callable) -> Contender:
+    optimizer = torch.optim.Adam([p for p in network.parameters() if p.requires_grad], 1e-3)
+
+    def step(batch: Tensor) -> Tensor:
+        logits, loss = objective(batch)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return logits.detach()
+
+    return batchwise(step)
+
+
+def batchwise(step: Callable[[Tensor], Tensor]) -> Contender:
+    return lambda volume: torch.cat([step(x.to(DEVICE)).cpu() for x in volume.split(BATCH)])
+
+
+def milliseconds(contenders: dict[str, Contender], volumes: list[Tensor]) -> dict[str, float]:
+    """Two cases to a round, since NOTE updates every 64 slices. The first case only warms up."""
+    rounds: dict[str, list[float]] = {name: [] for name in contenders}
+    for contender in contenders.values():
+        contender(volumes[0])
+    for pair in zip(volumes[1::2], volumes[2::2], strict=True):
+        for name, contender in contenders.items():
+            started = time.perf_counter()
+            for volume in pair:
+                contender(volume)
+            rounds[name].append(1000 * (time.perf_counter() - started) / sum(map(len, pair)))
+    return {name: statistics.median(times) for name, times in rounds.items()}
+
+
+def race(
+    network: nn.Module, source: list[SourceCase], volumes: list[Tensor], methods: list[str]
+) -> list[list[str]]:
+    kinds = [METHODS[name] for name in methods]
+    parts = set().union(*(kind.wanted_calibration(kind.parse_settings({})) for kind in kinds))
+    calibration = calibrate(network, source, parts)
+    contenders = {"plain forward": plain_forward(network)}
+    contenders |= dict(zip(PEERS, (plain_tent(network), torch_ttt_tent(network)), strict=True))
+    for name in methods:
+        for precision in ("auto", "fp32") if name in ALSO_IN_FLOAT32 else ("auto",):
+            # auto is timed at its slowest, where it corrects every scan.
+            settings = {"gate": False} if name == "auto" else {}
+            adapter = medtta.adapt(
+                network, name, calibration=calibration, precision=precision, **settings
+            )
+            label = f"`{name}`" + (", float32" if precision == "fp32" else "")
+            contenders[label] = adapter.predict_volume
+    times = milliseconds(contenders, volumes)
+    forward, peer = times["plain forward"], min(times[name] for name in PEERS)
+    return [[n, f"{t:.1f}", f"{forward / t:.2f}", f"{peer / t:.2f}"] for n, t in times.items()]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--methods", default=",".join(METHODS))
+    parser.add_argument("--models", default="prostate,resnet34")
+    parser.add_argument("--rounds", type=int, default=3, choices=range(1, 10))
+    arguments = parser.parse_args()
+    setup = Setup(load_config(ROOT / "configs" / "prostate.yaml"))
+    cases = [case for site in setup.config.sites.items() for case in find_cases(*site)]
+    volumes = [setup.read(case).prepared.slices for case in cases[: 1 + 2 * arguments.rounds]]
+    source = list(setup.source_cases()[:3])
+    torch.manual_seed(0)
+    models = {
+        "prostate": (setup.model.network, 1),
+        "resnet34": (smp.Unet("resnet34", encoder_weights=None, in_channels=1, classes=2), 2),
+    }
+    print(f"{DEVICE}, {torch.get_num_threads()} threads, torch {torch.__version__}")
+    for name in arguments.models.split(","):
+        network, zoom = models[name]
+
+        def zoomed(slices: Tensor, zoom: int = zoom) -> Tensor:
+            return interpolate(slices, scale_factor=zoom)
+
+        rows = race(
+            network.eval(),
+            [SourceCase(zoomed(case.slices), zoomed(case.targets)) for case in source],
+            [zoomed(volume) for volume in volumes],
+            arguments.methods.split(","),
+        )
+        print_table([name, "ms a slice", "× plain forward", "× faster Tent peer"], rows)
+
+
+if __name__ == "__main__":
+    main()
