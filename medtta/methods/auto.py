@@ -5,7 +5,7 @@ from torch import Tensor
 from medtta.dense.case import Case
 from medtta.dense.quality import quality_of
 from medtta.dense.tally import decisions_of
-from medtta.methods.base import Adapter
+from medtta.methods.frozen import FrozenAdapter
 from medtta.methods.harmonize import Harmonize, HarmonizeSettings, InputFit
 from medtta.methods.mixing import MixedNetwork
 from medtta.methods.normalisation import GET_CALIBRATION
@@ -27,7 +27,7 @@ class AutoSettings(HarmonizeSettings):
     mix: Fraction = 0.3  # a scan's share in batch norm's statistics
 
 
-class Auto(Adapter[AutoSettings]):
+class Auto(FrozenAdapter[AutoSettings]):
     """Leaves a scan alone unless it is shifted. Then, under the guard:
 
     a volume has its input corrected, as by `harmonize`;
@@ -101,7 +101,7 @@ class Auto(Adapter[AutoSettings]):
         return self.learner.step(batch) if self.learner else self.predict(batch)
 
     def predict(self, batch: Tensor) -> Tensor:
-        return self._mixed(batch) if self._mixed and self._mixing else self.network(batch)
+        return self._mixed(batch) if self._mixed and self._mixing else super().predict(batch)
 
     def idle_reason(self, slices: int) -> str | None:
         return self.learner.idle_reason(slices) if self.learner else None
@@ -117,7 +117,7 @@ class Auto(Adapter[AutoSettings]):
 
     def _mix(self, case: Case, mixed: MixedNetwork, always: bool) -> Case:
         mixed.measure(case)
-        if always or self._rate(case, mixed) > self._rate(case, self.network) + _LEAST_GAIN:
+        if always or self._rate(case, mixed) > self._rate(case, self.predict) + _LEAST_GAIN:
             self._mixing = True
             self.record("adapted", "Its statistics were mixed with the source's.")
         return case

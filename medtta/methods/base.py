@@ -193,7 +193,8 @@ class Adapter(state.Stateful, Generic[S]):
 
     def _collect(self, volume: Tensor, batch_size: int | None = None) -> Tensor:
         indices, logits = zip(*self._checked(volume, batch_size), strict=True)
-        return torch.cat(logits)[torch.cat(indices).argsort()].to(volume.device)
+        order = torch.cat(indices).argsort().to(logits[0].device)
+        return torch.cat(logits).index_select(0, order).to(volume.device)
 
     def _case(self, volume: Tensor, batch_size: int | None = None) -> Case:
         if not isinstance(volume, Tensor):

@@ -8,6 +8,7 @@ from medtta.dense.views import average_over_views, standard_views
 from medtta.methods.base import Adapter
 from medtta.methods.gradient import GradientAdapter
 from medtta.methods.settings import Fraction, GradientSettings, NormChoice, Order
+from medtta.models.folding import FoldedNetwork
 from medtta.norms.convert import batch_norm_layers
 
 _UNCALIBRATED_THRESHOLD = 0.9
@@ -42,7 +43,7 @@ class CoTTA(GradientAdapter[CoTTASettings]):
     export = Adapter.export  # its predictions are not the plain network's
 
     def setup(self) -> None:
-        self.anchor = deepcopy(self.network)
+        self.anchor = FoldedNetwork(deepcopy(self.network))
         super().setup()
         self.teacher = deepcopy(self.network).requires_grad_(False)
         self.source_weights = {name: p.detach().clone() for name, p in self.trained.items()}

@@ -14,6 +14,7 @@ from medtta.dense.quality import quality_of
 from medtta.dense.structures import areas, new_structures
 from medtta.dense.tally import Tally
 from medtta.dense.windows import Batches
+from medtta.models.folding import FoldedNetwork
 from medtta.models.network import Network
 from medtta.models.outputs import Output
 
@@ -30,7 +31,7 @@ class Guard:
     """Gives each case the adapted mask, the source's, or their mean, whichever is sounder."""
 
     def __init__(self, network: Network) -> None:
-        self._source = deepcopy(network)
+        self._source = FoldedNetwork(deepcopy(network))
         self.quality: float | None = None  # of the last case's mask, if it had to be rated
 
     def review(self, adapter: "Adapter[Any]", case: Case, seen: Case) -> Batches:

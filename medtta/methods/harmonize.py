@@ -4,8 +4,8 @@ from torch import Tensor
 
 from medtta.dense.case import Case
 from medtta.dense.correction import Correction
-from medtta.methods.base import Adapter
 from medtta.methods.calibration import Calibration
+from medtta.methods.frozen import FrozenAdapter
 from medtta.methods.reference import Gap, Reference
 from medtta.methods.settings import Fraction, Settings
 from medtta.methods.site import RecentFits
@@ -59,7 +59,7 @@ class InputFit(Stateful):
         return parameters.detach()
 
 
-class Harmonize(Adapter[HarmonizeSettings]):
+class Harmonize(FrozenAdapter[HarmonizeSettings]):
     """Corrects each scan's shading and tone until its features' statistics match the source's.
 
     The weights stay frozen. Unlike `auto`, it corrects every scan, shifted or not.

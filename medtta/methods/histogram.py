@@ -6,12 +6,12 @@ from torch import Tensor
 
 from medtta.dense.case import Case
 from medtta.errors import InputError
-from medtta.methods.base import Adapter
+from medtta.methods.frozen import FrozenAdapter
 from medtta.methods.normalisation import GET_CALIBRATION
 from medtta.methods.settings import Settings
 
 
-class Histogram(Adapter[Settings]):
+class Histogram(FrozenAdapter[Settings]):
     """Histogram matching: maps each channel's quantiles onto the source's, linearly between."""
 
     summary = "Matches each scan's intensity histogram to the source's"

@@ -1,12 +1,12 @@
 from torch import Tensor
 
 from medtta.dense.case import Case
-from medtta.methods.base import Adapter
+from medtta.methods.frozen import FrozenAdapter
 from medtta.methods.outcome import Outcome
 from medtta.methods.settings import Settings
 
 
-class Source(Adapter[Settings]):
+class Source(FrozenAdapter[Settings]):
     """The network as it was trained: the row that every other method is measured against."""
 
     summary = "The unadapted network"

@@ -69,6 +69,10 @@ class Network(nn.Module):
         logits = self._logits(_pad(batch, self._padded_sizes[batch.shape[1:]]))
         return logits[(..., *map(slice, batch.shape[2:]))].float().contiguous()
 
+    def twin(self) -> "Network":
+        """A copy that shares these weights, and whose layers can be swapped."""
+        return deepcopy(self, {id(weight): weight for weight in self.parameters()})
+
     def with_features(self, batch: Tensor) -> tuple[Tensor, Tensor]:
         """The logits, and the feature map that they came from, which may be coarser."""
         self.inspect(batch)

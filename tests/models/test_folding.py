@@ -1,0 +1,46 @@
+import pytest
+import torch
+from tiny_networks import adapt, scan, tiny
+from torch import nn
+
+
+class Wired(nn.Module):
+    def __init__(self, wiring):
+        super().__init__()
+        torch.manual_seed(0)
+        self.wiring, self.first, self.head = wiring, nn.Conv2d(1, 4, 1), nn.Conv2d(4, 2, 1)
+        self.norm = nn.BatchNorm2d(4)
+        self.norm.running_mean += 0.5
+        self.norm.running_var *= 3
+
+    def forward(self, x):
+        return self.head(self.wiring(self, self.first(x), x))
+
+
+WIRINGS = {
+    "skip around the norm": lambda net, y, x: net.norm(y) + y,
+    "activation in place": lambda net, y, x: net.norm(y.relu_()),
+    "convolution used twice": lambda net, y, x: net.norm(y) + net.first(-x).relu(),
+    "norm used twice": lambda net, y, x: net.norm(net.norm(y)),
+}
+
+
+@pytest.mark.parametrize("wiring", WIRINGS)
+def test_a_network_that_folding_would_change_keeps_its_logits(wiring):
+    network = Wired(WIRINGS[wiring]).eval()
+    torch.testing.assert_close(adapt(network, "source")(scan(1)), network(scan(1)))
+
+
+@pytest.mark.parametrize("dims", [2, 3])
+def test_source_runs_no_batch_norm_and_still_exports_it(dims):
+    network, volume = tiny(dims=dims), scan(1)
+    adapter = adapt(network, "source")
+    adapter.predict_volume(volume)
+    with torch.profiler.profile() as profile:
+        logits = adapter.predict_volume(volume)
+    assert {"aten::convolution", "aten::batch_norm"} & {e.name for e in profile.events()} == {
+        "aten::convolution"
+    }
+    expected = network(volume) if dims == 2 else network(volume.transpose(0, 1)[None])[0]
+    torch.testing.assert_close(logits, expected.transpose(0, dims - 2), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(adapter.export(), dict(network.state_dict()))
