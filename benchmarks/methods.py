@@ -1,6 +1,6 @@
 """Every method, at its defaults, on the four benchmarks: Dice (cases harmed) and seconds.
 
-MEDTTA_DATA=... python benchmarks/methods.py [--methods tsd,auto] [--benchmarks cord]
+python benchmarks/methods.py [--methods tsd,auto] [--benchmarks cord] [--precision fp32]
 """
 
 import argparse
@@ -25,6 +25,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--methods", default=",".join(METHODS))
     parser.add_argument("--benchmarks", default=",".join(BENCHMARKS))
+    parser.add_argument("--precision", default="auto")
     parser.add_argument("--out", type=Path, default=ROOT / "runs" / "methods")
     arguments = parser.parse_args()
     methods = list(dict.fromkeys(["source", *arguments.methods.split(",")]))
@@ -32,7 +33,8 @@ def main() -> None:
 
     rows = [[f"`{method}`"] for method in methods]
     for benchmark in benchmarks:
-        results = run(benchmark, runnable(benchmark, methods), arguments.out / benchmark)
+        out = arguments.out / arguments.precision / benchmark
+        results = run(benchmark, runnable(benchmark, methods), out, precision=arguments.precision)
         dice, seconds = case_dice(results), results.cases.groupby("method")["seconds"].sum()
         for row, method in zip(rows, methods, strict=True):
             row += [cell(dice, method), f"{seconds[method]:.0f}" if method in seconds else ""]

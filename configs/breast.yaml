@@ -11,5 +11,5 @@ sites:
     path: ${MEDTTA_DATA}/data/breast/spain
     patient: '^.{4}' # a file name's first four letters
     true_spacing: false
-methods: [source, tsd, auto]
+methods: [source, auto, tsd]
 out: ../runs/breast

@@ -19,5 +19,5 @@ sites:
     patient: 'sub-\d+' # two scans of one person
   nwu: ${MEDTTA_DATA}/data/cord/nwu
   philips: ${MEDTTA_DATA}/data/cord/philips
-methods: [source, tsd, auto]
+methods: [source, auto, tsd]
 out: ../runs/cord

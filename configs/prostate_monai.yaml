@@ -24,5 +24,5 @@ sites: # These scans were resampled and lost their spacing, so distances are in 
   ucl:
     path: ${MEDTTA_DATA}/data/prostate/ucl
     true_spacing: false
-methods: [source, tsd, auto]
+methods: [source, auto, tsd]
 out: ../runs/prostate_monai

@@ -14,5 +14,5 @@ sites:
   surface_coil: data/surface_coil  # signal fades from the chest wall to the back
   low_field: data/low_field        # noisy and blurred
   high_field: data/high_field      # patchy shading, brighter fat and muscle
-methods: [source, tsd, tent]
+methods: [source, auto, tsd, tent]
 out: run

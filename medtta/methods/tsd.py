@@ -12,6 +12,7 @@ from medtta.methods.settings import GradientSettings, NormChoice
 
 
 class TSDSettings(GradientSettings):
+    lr: PositiveFloat = 7e-4
     norm: NormChoice = "source"
     pixels: PositiveInt = 512  # sampled per class and batch
     bank_size: PositiveInt = 500  # M, per class
@@ -37,7 +38,7 @@ class TSD(GradientAdapter[TSDSettings]):
 
     summary = "Self-distillation from class prototypes, with local clustering (TSD + MSLC)"
     Settings = TSDSettings
-    search_space = {"lr": (3e-4, 1e-3, 3e-3), "bank_size": (100, 500)}
+    search_space = {"lr": (3e-4, 7e-4, 2e-3), "bank_size": (100, 500)}
 
     def setup(self) -> None:
         super().setup()
