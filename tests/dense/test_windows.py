@@ -9,7 +9,7 @@ from tiny_networks import adapt, scan, tiny
 from torch.testing import assert_close
 
 from medtta import InputError
-from medtta.dense.windows import Patches, Slices
+from medtta.dense.windows import Patches, Slices, windows_for
 
 
 def monai_windows(network, batch, patch):
@@ -104,3 +104,12 @@ def test_a_spread_is_even_and_never_repeats():
 def test_windows_that_do_not_suit_the_network_are_refused(dims, options, message):
     with pytest.raises(InputError, match=message):
         adapt(tiny(dims=dims), "source", **options).predict_volume(scan(0))
+
+
+def test_interleaved_patches_finish_a_few_slices_before_starting_others():
+    windows = windows_for((6, 1, 4, 8), 2, (4, 4), 0)  # three patches to a slice
+    batches = windows.batches(2, "interleaved")
+    assert sorted(torch.cat(batches).tolist()) == list(range(18))
+    assert [(batch // 3).tolist() for batch in batches] == [[0, 3]] * 3 + [[1, 4]] * 3 + [
+        [2, 5]
+    ] * 3

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from plain_maths import BATCHES, Learner, assert_near, entropy, normalised_by, rows, source_moments
-from tiny_networks import adapt, calibration_of, tiny
+from tiny_networks import adapt, calibration_of, shifted_scan, tiny
 
 from medtta import InputError
 from medtta.norms.convert import with_iabn
@@ -58,3 +58,15 @@ def test_a_network_trained_with_iabn_keeps_its_own_thresholds():
     network = with_iabn(tiny(), alpha=2.0)
     settings = FROZEN | {"thresholds": "auto", "alpha": None, "calibration": calibration_of()}
     assert_near(adapt(network, "note", **settings)(BATCHES[0]), network(BATCHES[0]))
+
+
+def test_on_a_network_trained_with_iabn_it_says_until_when_it_equals_source():
+    network = with_iabn(tiny())
+    adapter = adapt(network, "note", every=6, batch_size=2)
+    assert "Lower `every`" in adapter.idle_reason(6)
+    assert adapter.idle_reason(7) is None
+    outcomes = []
+    for seed in (1, 2):
+        logits = adapter.predict_volume(shifted_scan(seed))
+        outcomes.append((adapter.outcome.decision, logits.allclose(network(shifted_scan(seed)))))
+    assert outcomes == [("source", True), ("adapted", False)]

@@ -162,3 +162,10 @@ def test_the_other_end_is_the_sources_moments_by_group(kind, alpha):
 def test_a_per_sample_norm_needs_source_statistics(kind):
     with pytest.raises(InputError, match="GroupNorm keeps no source statistics"):
         kind.from_layer(nn.GroupNorm(2, 4))
+
+
+@pytest.mark.parametrize("bound", [0.0, 1.0])
+def test_ttns_alpha_has_a_gradient_at_its_bounds(bound):
+    layer = TTN(1, alpha=bound)
+    layer(torch.tensor([1.0, 2, 6]).view(3, 1, 1, 1).expand(3, 1, 2, 2)).sum().backward()
+    assert layer.alpha.grad.abs() > 0.1

@@ -1,0 +1,45 @@
+import pytest
+import torch
+from tiny_networks import scan
+
+from medtta.dense.case import Case
+from medtta.dense.correction import Correction
+from medtta.dense.windows import windows_for
+
+
+def case_of(volume, dims=2, patch=None, context=0):
+    windows = windows_for(volume.shape, dims, patch, context)
+    return Case(volume, windows, windows.batches(3), torch.device("cpu"))
+
+
+def random_parameters(correction, seed=0):
+    shape = correction.identity().shape
+    return 0.5 * torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def test_the_identity_changes_nothing():
+    volume = 5 + 3 * scan(1, channels=2)
+    correction = Correction(case_of(volume))
+    corrected = correction.applied(correction.identity()).image()
+    torch.testing.assert_close(corrected, volume, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_each_pixels_slices_keep_their_order_of_brightness(seed):
+    volume = scan(seed, slices=9, channels=2)
+    correction = Correction(case_of(volume))
+    corrected = correction.applied(random_parameters(correction, seed)).image()
+    assert not torch.allclose(corrected, volume, atol=0.1)
+    assert torch.equal(corrected.argsort(0), volume.argsort(0))
+
+
+@pytest.mark.parametrize(
+    "reading",
+    [{}, {"context": 1}, {"patch": (8, 16)}, {"dims": 3}, {"dims": 3, "patch": (8, 6, 6)}],
+)
+def test_windows_corrected_as_they_are_read_equal_those_of_the_corrected_scan(reading):
+    correction = Correction(case_of(scan(1, channels=2), **reading))
+    lazy = correction.applied(random_parameters(correction))
+    whole = case_of(lazy.image(), **reading)
+    for batch in whole.batches:
+        torch.testing.assert_close(lazy.inputs(batch), whole.inputs(batch))

@@ -1,0 +1,106 @@
+import pytest
+import torch
+from tiny_networks import adapt, calibration_of, shifted_scan, tiny
+from torch import nn
+
+from medtta.methods import guard
+from medtta.methods.base import Adapter
+from medtta.methods.registry import METHODS
+
+
+class Scripted(Adapter):
+    """Counts its steps, and predicts whatever the test's `change` makes of the input."""
+
+    learns = True
+
+    def setup(self):
+        self.steps = nn.Parameter(torch.zeros(()))
+
+    def step(self, batch):
+        self.steps += self.increment
+        return self.predict(batch)
+
+    def predict(self, batch):
+        return self.network(self.change(batch))
+
+
+def guarded(volume, change, increment=1.0):
+    """The mask and the adapter, for a network that marks every positive voxel."""
+    adapter = adapt(nn.Identity(), Scripted, guard=True)
+    adapter.change, adapter.increment = change, increment
+    return adapter.predict_volume(volume), adapter
+
+
+def square(first, last, slices=slice(None), value=4.0):
+    volume = torch.full((6, 1, 40, 40), -4.0)
+    volume[slices, :, first:last, first:last] = value
+    return volume
+
+
+def test_a_sounder_mask_is_taken():
+    volume = square(12, 28).minimum(square(12, 28, slice(None, None, 2)).clamp_min(-1))
+    logits, adapter = guarded(volume, lambda x: x + 2)  # fills in every other slice
+    assert adapter.outcome.decision == "adapted"
+    assert torch.equal(logits, volume + 2)
+    assert adapter.quality() > 0.9
+
+
+def test_a_less_sound_mask_falls_back():
+    volume = square(12, 28, value=1).maximum(square(12, 28, slice(None, None, 2)))
+    logits, adapter = guarded(volume, lambda x: x - 2)  # loses every other slice
+    assert adapter.outcome.decision == "fallback"
+    assert torch.equal(logits, volume)
+
+
+def test_a_tie_averages_the_probabilities():
+    volume = square(12, 28)
+    logits, adapter = guarded(volume, lambda x: x / 2)
+    assert adapter.outcome.decision == "blended"
+    torch.testing.assert_close(logits.sigmoid(), (volume.sigmoid() + (volume / 2).sigmoid()) / 2)
+
+
+@pytest.mark.parametrize(
+    ("change", "increment", "reason"),
+    [
+        (lambda x: x - 10, 1.0, "collapsed"),
+        (lambda x: x * torch.nan, 1.0, "not finite"),
+        (lambda x: x, torch.inf, "not finite"),
+    ],
+)
+def test_a_collapse_or_a_non_finite_step_is_rolled_back(change, increment, reason):
+    logits, adapter = guarded(square(12, 28), change, increment)
+    assert (adapter.outcome.decision, adapter.steps.item()) == ("rolled back", 0)
+    assert reason in adapter.outcome.reason
+    assert torch.equal(logits, square(12, 28))
+
+
+def test_a_small_new_structure_is_left_out():
+    volume = square(14, 30).maximum(square(6, 10, value=-0.5))
+    logits, adapter = guarded(volume, lambda x: x + 1)
+    assert "New structures (96 voxels)" in adapter.outcome.reason
+    assert torch.equal(logits > 0, volume > 0)
+
+
+def test_nothing_is_added_to_an_empty_mask():
+    logits, adapter = guarded(square(12, 28, value=-0.5), lambda x: x + 2)
+    assert adapter.outcome.decision == "fallback"
+    assert not (logits > 0).any()
+    assert adapter.quality() == 0
+
+
+def test_a_mask_that_swells_without_gaining_quality_falls_back():
+    volume = square(15, 25).maximum(square(8, 32, value=-1))
+    logits, adapter = guarded(volume, lambda x: x + 2)
+    assert "5.8 times the mask" in adapter.outcome.reason
+    assert torch.equal(logits, volume)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_case_too_large_to_keep_is_replayed_to_the_same_logits_and_state(method, monkeypatch):
+    def two_cases():
+        adapter = adapt(tiny(), method, guard=True, batch_size=2, calibration=calibration_of())
+        return torch.cat([adapter.predict_volume(shifted_scan(seed)) for seed in (1, 2)])
+
+    kept = two_cases()
+    monkeypatch.setattr(guard, "_MOST_KEPT", 0)
+    assert torch.equal(two_cases(), kept)
