@@ -28,7 +28,7 @@ class InTEnt(Adapter[InTEntSettings]):
         self.blends = use_blends(self.network.module, self.name)
 
     def predict(self, batch: Tensor) -> Tensor:
-        predictions = []
+        predictions: list[Tensor] = []
         for share in _SHARES:
             for layer in self.blends:
                 layer.share, layer.hold = share, bool(predictions)

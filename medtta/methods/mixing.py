@@ -20,7 +20,7 @@ class MixedNetwork:
             name: _HeldTTN.from_layer(layer, alpha=share)
             for name, layer in batch_norm_layers(self._twin.module).items()
         }
-        replace_layers(self._twin.module, dict(self._layers))
+        replace_layers(self._twin.module, self._layers)
 
     def measure(self, case: Case) -> None:
         sample = case.inputs(case.windows.spread(_MEASURED_WINDOWS[self._twin.spatial_dims]))

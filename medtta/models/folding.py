@@ -35,7 +35,7 @@ def _folded(network: Network, batch: Tensor) -> Network:
     if not any(type(layer) in _BATCH_NORMS for layer in network.modules()):
         return network
     twin = network.twin()
-    twin.bfloat16 = False  # whose rounding would hide a wrong fold
+    twin.reduced_precision = False  # whose rounding would hide a wrong fold
     noise = torch.randn(1, *batch.shape[1:], generator=torch.Generator().manual_seed(0)).to(batch)
     expected, pairs = _run_and_pair(twin, noise)
     names = {layer: name for name, layer in twin.module.named_modules()}
@@ -46,7 +46,7 @@ def _folded(network: Network, batch: Tensor) -> Network:
     replace_layers(twin.module, replacements)
     # Something else may read a convolution's output too, as a pre-activation skip does.
     same = (twin(noise) - expected).abs().max() <= _TOLERANCE * expected.abs().max()
-    twin.bfloat16 = network.bfloat16
+    twin.reduced_precision = network.reduced_precision
     return twin if same else network
 
 

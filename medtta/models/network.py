@@ -41,7 +41,7 @@ class Network(nn.Module):
         _check_layer_name(module, features)
         self.original_keys = list(module.state_dict())
         self.device = choose_device(device)
-        self.bfloat16 = uses_bfloat16(precision, self.device)
+        self.reduced_precision = uses_bfloat16(precision, self.device)
         self.module = deepcopy(module)
         with_own_instance_norm(self.module)
         self.to(self.device, torch.float32).eval().requires_grad_(False)
@@ -67,7 +67,7 @@ class Network(nn.Module):
     def forward(self, batch: Tensor) -> Tensor:
         self.inspect(batch)
         logits = self._logits(_pad(batch, self._padded_sizes[batch.shape[1:]]))
-        return logits[(..., *map(slice, batch.shape[2:]))].float().contiguous()
+        return logits[:, :, *map(slice, batch.shape[2:])].float().contiguous()
 
     def twin(self) -> "Network":
         """A copy that shares these weights, and whose layers can be swapped."""
@@ -89,7 +89,7 @@ class Network(nn.Module):
         padded = self._padded_sizes[batch.shape[1:]]
         sizes = zip(seen[-1].shape[2:], batch.shape[2:], padded, strict=True)
         unpadded = [slice(-(-coarse * size // whole)) for coarse, size, whole in sizes]
-        return logits, seen[-1][(..., *unpadded)]
+        return logits, seen[-1][:, :, *unpadded]
 
     @torch.no_grad()
     def inspect(self, batch: Tensor) -> None:
@@ -147,7 +147,7 @@ class Network(nn.Module):
 
     def _run(self, batch: Tensor) -> Tensor:
         layout = _CHANNELS_LAST[batch.dim()] if self._channels_last else torch.contiguous_format
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16):
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.reduced_precision):
             # A copy, since a network may work on its input in place.
             result = self.module(batch.clone(memory_format=layout))
         return probe.select_output(result, self._output_key)

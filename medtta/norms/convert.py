@@ -1,6 +1,6 @@
 """Finding a network's norm layers, swapping them, and watching what enters them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
@@ -21,7 +21,7 @@ def batch_norm_layers(module: nn.Module) -> dict[str, nn.Module]:
     return {name: layer for name, layer in norm_layers(module).items() if groups_of(layer) is None}
 
 
-def replace_layers(module: nn.Module, replacements: dict[str, nn.Module]) -> None:
+def replace_layers(module: nn.Module, replacements: Mapping[str, nn.Module]) -> None:
     """Swap layers in place, under every name that each goes by."""
     by_layer = {module.get_submodule(name): new for name, new in replacements.items()}
     for name, layer in list(module.named_modules(remove_duplicate=False)):

@@ -12,8 +12,9 @@ from medtta.models.network import Network
 CPU = torch.device("cpu")
 
 
-@pytest.mark.parametrize("calibrated", [True, False])
-@pytest.mark.parametrize("method", ["harmonize", "auto"])
+@pytest.mark.parametrize(
+    ("method", "calibrated"), [("harmonize", False), ("harmonize", True), ("auto", True)]
+)
 def test_a_shaded_scan_is_corrected_and_its_mask_recovered(method, calibrated):
     volume, label = phantom(1, shading=0.4)
     adapter = adapt(by_brightness(), method, calibration=calibration() if calibrated else None)
@@ -22,6 +23,14 @@ def test_a_shaded_scan_is_corrected_and_its_mask_recovered(method, calibrated):
     assert adapter.outcome.decision == "adapted"
     unshaded = phantom(1)[0]
     assert (adapter.corrected - unshaded).std() < 0.6 * (volume - unshaded).std()
+
+
+@pytest.mark.parametrize(("offset", "decision"), [(0.05, "left alone"), (0.4, "Correcting")])
+def test_with_a_checkpoint_alone_only_a_large_gap_counts_as_a_shift(offset, decision):
+    adapter = adapt(by_brightness(), "auto")
+    adapter.predict_volume(phantom(1)[0] - offset)
+    assert decision in adapter.outcome.reason
+    assert "medtta calibrate" in adapter.notes[0]
 
 
 def test_unshifted_scans_keep_exactly_the_sources_logits():

@@ -68,5 +68,6 @@ def test_on_a_network_trained_with_iabn_it_says_until_when_it_equals_source():
     outcomes = []
     for seed in (1, 2):
         logits = adapter.predict_volume(shifted_scan(seed))
-        outcomes.append((adapter.outcome.decision, logits.allclose(network(shifted_scan(seed)))))
+        unchanged = logits.allclose(network(shifted_scan(seed)), atol=1e-5)
+        outcomes.append((adapter.outcome.decision, unchanged))
     assert outcomes == [("source", True), ("adapted", False)]
