@@ -17,11 +17,12 @@ _WINDOWS_PER_VIEW = 4
 def quality_of(
     case: Case, decisions: Tensor, predict: Callable[[Tensor], Tensor], output: Output
 ) -> float:
-    """The mean of stability and, in a volume, continuity. An empty mask scores 0."""
-    scores = [stability(case, decisions, predict, output)]
-    if len(decisions) > 2 and decisions.dim() == 4:
-        scores.append(continuity(decisions, output.classes))
-    return sum(scores) / len(scores)
+    """Stability and, in a volume, continuity. An empty mask scores 0."""
+    stable = stability(case, decisions, predict, output)
+    if len(decisions) < 3 or decisions.dim() > 4:
+        return stable
+    # Continuity weighs double: it sees every slice, and stability only a few.
+    return (stable + 2 * continuity(decisions, output.classes)) / 3
 
 
 def continuity(decisions: Tensor, classes: int) -> float:

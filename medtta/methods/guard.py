@@ -32,7 +32,7 @@ class Guard:
 
     def __init__(self, network: Network) -> None:
         self._source = FoldedNetwork(deepcopy(network))
-        self.quality: float | None = None  # of the last case's mask, if it had to be rated
+        self.quality: float | None = None  # of the last case's mask, if it has been rated
 
     def review(self, adapter: "Adapter[Any]", case: Case, seen: Case) -> Batches:
         """The logits for `case`, which the adapter has looked at and sees as `seen`."""
@@ -54,7 +54,8 @@ class Guard:
             return
         after = quality_of(seen, adapted.decisions, adapter.predict, adapter.output)
         share, new = _trust(adapter, adapted.decisions, plain.decisions, after, before)
-        self.quality = before + share * (after - before)
+        if share:
+            self.quality = after if share == 1 and new is None else None
         yield from _merged(adapted, plain, share, new, adapter.output) if share else plain
 
 
