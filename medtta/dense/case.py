@@ -37,7 +37,7 @@ class Case:
 
     def to_device(self, batch: Tensor) -> Tensor:
         if self.device.type == "cuda" and batch.is_cpu and not batch.requires_grad:
-            return batch.pin_memory().to(self.device, non_blocking=True)
+            return batch.contiguous().pin_memory().to(self.device, non_blocking=True)
         return batch.to(self.device)
 
     def voxel_sample(self, most: int = 2**18) -> Tensor:

@@ -13,6 +13,7 @@ _SCALARS = 4  # the shading's share, the tone curve's exponent, a gain and an of
 _SCALAR_UNITS = (1.0, 0.3, 0.3, 0.3)  # so that one learning rate suits every parameter
 # Not the minimum: interpolation overshoots, and a gain field would then shade the air.
 _BLACK_QUANTILE = 0.01
+_LEAST_MASKED = 0.05  # a share of exact zeros that only masking or padding gives
 _TOE = 0.05  # keeps the tone curve's slope finite at black
 _LATTICE_VOXELS = 2**15
 _SHADING_CELLS = 32
@@ -26,15 +27,22 @@ class Correction:
 
     `field` is bicubic between 5×5 knots, and `shading` is the scan's own blurred log brightness.
     All slices share both. y then takes the scan's mean and deviation back, with a gain and offset.
+    A flat channel stays as it is, and so do zeros that preprocessing put above black.
     """
 
     def __init__(self, case: Case) -> None:
         self.case = case
         self._stride = case.lattice_stride(_LATTICE_VOXELS)
         self._lattice = case.to_device(case.volume[..., :: self._stride, :: self._stride])
-        values = self._lattice.transpose(0, 1).flatten(1)
-        self._black = values.quantile(_BLACK_QUANTILE, 1)
-        self._mean, self._std = values.mean(1), values.std(1, correction=0).clamp_min(1e-8)
+        values = self._lattice.movedim(1, -1).flatten(0, -2)
+        zeros = (values == 0).float().mean(0) > _LEAST_MASKED
+        masked = zeros & (values.quantile(_BLACK_QUANTILE, 0) < 0)
+        self._fixed = _Fixed(masked, flat=values.amin(0) == values.amax(0))
+        inside = ~self._fixed(values)
+        self._weights = inside / inside.sum(0).clamp_min(1)
+        self._black = values.where(inside, torch.nan).nanquantile(_BLACK_QUANTILE, 0).nan_to_num()
+        self._mean, variance = self._moments(values)
+        self._std = variance.sqrt().where(variance > 0, 1)
         self._shading = self._blurred_brightness()
 
     def identity(self) -> Tensor:
@@ -53,21 +61,26 @@ class Correction:
         field = functional.interpolate(knots, size, mode="bicubic", align_corners=True)[0]
         gains = (field - share[:, None, None] * self._shading).exp()
         curve = _Curve(self._black, self._std, log_gamma.exp())
-        sampled = curve(self._lattice.movedim(1, -1))
-        sampled = (sampled * gains[:, :: self._stride, :: self._stride].movedim(0, -1)).flatten(
-            0, -2
-        )
-        scale = log_gain.exp() * self._std / (sampled.var(0, correction=0) + 1e-12).sqrt()
-        shift = self._mean + offset * self._std - scale * sampled.mean(0)
+        gains = gains.movedim(0, -1)
+        sampled = curve(self._lattice.movedim(1, -1)) * gains[:: self._stride, :: self._stride]
+        mean, variance = self._moments(sampled.flatten(0, -2))
+        scale = log_gain.exp() * self._std / (variance + 1e-12).sqrt()
+        shift = self._mean + offset * self._std - scale * mean
         return CorrectedCase(
-            **vars(self.case), curve=curve, gains=gains.movedim(0, -1) * scale, shift=shift
+            **vars(self.case), curve=curve, gains=gains * scale, shift=shift, fixed=self._fixed
         )
 
+    def _moments(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Of the lattice's (N, C) values that a correction may change."""
+        mean = (self._weights * values).sum(0)
+        return mean, (self._weights * (values - mean).square()).sum(0)
+
     def _blurred_brightness(self) -> Tensor:
-        """(C, H, W). Black voxels do not count, so a masked background casts no shadow."""
+        """(C, H, W). Black and masked voxels do not count, so a background casts no shadow."""
         sums = torch.zeros((), device=self.case.device)
         for part in self.case.volume.split(8):
-            height = ((self.case.to_device(part).movedim(1, -1) - self._black) / self._std).relu()
+            values = self.case.to_device(part).movedim(1, -1)
+            height = ((values - self._black) / self._std).relu() * ~self._fixed(values)
             sums = sums + torch.stack([height, height > 0]).flatten(1, -4).sum(1).movedim(-1, 1)
         cells = torch.arange(_SHADING_CELLS, device=sums.device)
         blur = (-((cells[:, None] - cells) / _SHADING_BLUR).square() / 2).exp()
@@ -75,6 +88,17 @@ class Correction:
         brightness = ((total + 1e-3) / (count + 1e-3) + _TOE).log()
         brightness -= brightness.mean((1, 2), keepdim=True)
         return functional.interpolate(brightness[None], sums.shape[2:], mode="bilinear")[0]
+
+
+@dataclass(frozen=True)
+class _Fixed:
+    """Which values a correction leaves alone, by channel."""
+
+    masked: Tensor
+    flat: Tensor
+
+    def __call__(self, channels_last: Tensor) -> Tensor:
+        return self.flat | (self.masked & (channels_last == 0))
 
 
 @dataclass(frozen=True)
@@ -96,6 +120,7 @@ class CorrectedCase(Case):
     curve: _Curve
     gains: Tensor  # (H, W, C)
     shift: Tensor  # (C,)
+    fixed: _Fixed
 
     def inputs(self, indices: Tensor) -> Tensor:
         rows, columns, channels = self.gains.shape
@@ -104,12 +129,15 @@ class CorrectedCase(Case):
         pixels = self.to_device(self.windows.inputs(numbers.expand_as(self.volume[:, :1]), indices))
         values = super().inputs(indices).unflatten(1, (-1, channels)).movedim(2, -1)
         gains = functional.embedding((pixels - 1).relu(), self.gains.reshape(-1, channels))
-        corrected = (self.curve(values) * gains + self.shift) * (pixels > 0)[..., None]
+        corrected = self._corrected(values, gains) * (pixels > 0)[..., None]
         return corrected.movedim(-1, 2).flatten(1, 2)
 
     def image(self) -> Tensor:
         whole = torch.empty_like(self.volume)
         for part, target in zip(self.volume.split(8), whole.split(8), strict=True):
             values = self.to_device(part).movedim(1, -1)
-            target.copy_((self.curve(values) * self.gains + self.shift).movedim(-1, 1))
+            target.copy_(self._corrected(values, self.gains).movedim(-1, 1))
         return whole
+
+    def _corrected(self, values: Tensor, gains: Tensor) -> Tensor:
+        return values.where(self.fixed(values), self.curve(values) * gains + self.shift)

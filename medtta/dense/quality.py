@@ -34,7 +34,7 @@ def stability(
     case: Case, decisions: Tensor, predict: Callable[[Tensor], Tensor], output: Output
 ) -> float:
     """Dice between the mask and predictions at other zooms, on a few windows that it marks."""
-    windows = torch.arange(len(case.windows))
+    windows, decisions = torch.arange(len(case.windows)), decisions.cpu()
     marked = windows[[bool(case.windows.cut(decisions, one).any()) for one in windows[:, None]]]
     if not len(marked):
         return 0.0

@@ -1,4 +1,4 @@
-"""The one place where 2D, 2.5D and 3D differ: cutting a case into a network's inputs."""
+"""Cutting a case into the inputs of a 2D, 2.5D or 3D network, and joining their logits."""
 
 import math
 from collections import Counter

@@ -16,7 +16,7 @@ from medtta.methods.site import RecentGaps
 from medtta.methods.tsd import TSD, TSDSettings
 from medtta.norms.convert import batch_norm_layers, norm_layers
 
-_FEWEST_SLICES = 4  # on fewer, an input fit would undo the anatomy along with the scanner
+_FEWEST_SLICES = 4  # on fewer, mixing statistics is safer than an input fit
 _LEAST_CLOSED = 0.2  # the share of the gap that a real correction closes
 _LEAST_GAIN = 0.015  # in quality, for a volume's statistics to be mixed
 
@@ -103,8 +103,10 @@ class Auto(FrozenAdapter[AutoSettings]):
     def predict(self, batch: Tensor) -> Tensor:
         return self._mixed(batch) if self._mixed and self._mixing else super().predict(batch)
 
-    def idle_reason(self, slices: int) -> str | None:
-        return self.learner.idle_reason(slices) if self.learner else None
+    def idle_reason(self, case: Case) -> str | None:
+        if not (self.learner and self.learner.idle_reason(case)):
+            return None
+        return "tsd predicts its only batch before learning. Add `source`, or reset less often"
 
     def _correct(self, case: Case, gap: Gap, fit: InputFit) -> Case:
         corrected = fit.corrected(case, gap)

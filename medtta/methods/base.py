@@ -88,8 +88,8 @@ class Adapter(state.Stateful, Generic[S]):
         """The logits as things stand, learning nothing."""
         return self.network(batch)
 
-    def idle_reason(self, slices: int) -> str | None:
-        """Why a reset after one case of so many slices would leave just the source's masks."""
+    def idle_reason(self, case: Case) -> str | None:
+        """Why, straight after a reset, this case would get just the source's mask."""
         return None
 
     def export(self) -> dict[str, Tensor]:
@@ -132,7 +132,7 @@ class Adapter(state.Stateful, Generic[S]):
 
     @property
     def corrected(self) -> Tensor | None:
-        """The last case's input, if the method corrected it."""
+        """The last case's input, if its mask came from a corrected one."""
         last = self._last
         return last.seen.image() if last and last.seen is not last.given else None
 
@@ -153,7 +153,7 @@ class Adapter(state.Stateful, Generic[S]):
     @torch.inference_mode(False)
     def inspect(self, volume: Tensor) -> None:
         """Check that the network can take this case, without adapting."""
-        case = self._case(volume)
+        case = self.as_case(volume)
         self.network.inspect(case.inputs(case.batches[0][:1]))
 
     # The stream itself.
@@ -176,27 +176,30 @@ class Adapter(state.Stateful, Generic[S]):
     def _checked(self, volume: Tensor, batch_size: int | None = None) -> Batches:
         self.forget_case()
         self.inspect(volume)
-        case = self._case(volume, batch_size)
+        case = self.as_case(volume, batch_size)
         self.outcome = Outcome("adapted")
-        seen = self.look(case)
         tally = Tally(len(volume), self.output)
-        guard = self._guard
-        yield from tally.counting(
-            guard.review(self, case, seen) if guard else seen.predictions(self.step)
-        )
+        if self._guard:
+            undo = self.bookmark()
+            seen = self.look(case)
+            yield from tally.counting(self._guard.review(self, case, seen, undo))
+        else:
+            seen = self.look(case)
+            yield from tally.counting(seen.predictions(self.step))
         if not tally.finite:
             raise DivergedError(
                 f"{self.name} gave non-finite logits. Check the input's range and the checkpoint; "
                 "if the method diverged, lower its lr or set `guard: true`."
             )
-        self._last = _LastCase(case, seen, tally.decisions)
+        used = self.outcome.decision in ("adapted", "blended")
+        self._last = _LastCase(case, seen if used else case, tally.decisions)
 
     def _collect(self, volume: Tensor, batch_size: int | None = None) -> Tensor:
         indices, logits = zip(*self._checked(volume, batch_size), strict=True)
         order = torch.cat(indices).argsort().to(logits[0].device)
         return torch.cat(logits).index_select(0, order).to(volume.device)
 
-    def _case(self, volume: Tensor, batch_size: int | None = None) -> Case:
+    def as_case(self, volume: Tensor, batch_size: int | None = None) -> Case:
         if not isinstance(volume, Tensor):
             raise InputError(f"Expected a torch.Tensor; got {type(volume).__name__}.")
         dims = self.network.spatial_dims

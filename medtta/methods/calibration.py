@@ -4,12 +4,26 @@ import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from medtta.norms.moments import Moments
 from medtta.tensor_file import TensorFormat
 
 _FORMAT = TensorFormat("calibration", version=1)
+
+
+class LayerStatistics(NamedTuple):
+    """What enters one norm layer on source scans, channel by channel."""
+
+    pooled: Moments
+    slice_spread: Tensor  # the deviations of single slices' means and variances
+    case_spread: Tensor  # the deviations of whole cases' means and standard deviations
+
+    def rows(self) -> Tensor:
+        return torch.vstack([*self.pooled, self.slice_spread, self.case_spread])
 
 
 @dataclass(frozen=True)
@@ -31,6 +45,10 @@ class Calibration:
 
     def __or__(self, other: "Calibration") -> "Calibration":
         return Calibration(self.weights_hash or other.weights_hash, self.tensors | other.tensors)
+
+    def layer(self, name: str) -> LayerStatistics | None:
+        rows = self.tensors.get("statistics", {}).get(name)
+        return None if rows is None else LayerStatistics(Moments(*rows[:2]), rows[2:4], rows[4:])
 
     def only(self, parts: Iterable[str], device: object = "cpu") -> "Calibration":
         kept = {

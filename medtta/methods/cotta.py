@@ -46,7 +46,7 @@ class CoTTA(GradientAdapter[CoTTASettings]):
         self.anchor = FoldedNetwork(deepcopy(self.network))
         super().setup()
         self.teacher = deepcopy(self.network).requires_grad_(False)
-        self.source_weights = {name: p.detach().clone() for name, p in self.trained.items()}
+        self.source_weights = self.copy_of_trained()
         self.threshold = self._threshold()
         self.renormalises = True  # the views change the first prediction too
 

@@ -29,7 +29,7 @@ class EATA(ETA):
         if "fisher" not in self.calibration:
             raise InputError(f"eata needs Fisher weights, or it is just eta. {GET_CALIBRATION}")
         super().setup()
-        self.source_weights = {name: p.detach().clone() for name, p in self.trained.items()}
+        self.source_weights = self.copy_of_trained()
 
     def objective(self, batch: Tensor) -> tuple[Tensor, Tensor | None]:
         logits, loss = super().objective(batch)

@@ -102,10 +102,8 @@ class GradientAdapter(Adapter[G]):
             self.outcome = Outcome("source", "It was predicted before the first update.")
         return case
 
-    def idle_reason(self, slices: int) -> str | None:
-        windows = torch.arange(1 if self.network.spatial_dims == 3 else slices)
-        batches = windows.split(self.settings.batch_size)
-        if self.conditions.patch is not None or not self._precedes_update(batches):
+    def idle_reason(self, case: Case) -> str | None:
+        if not self._precedes_update(case.batches):
             return None
         if self.windows_until_update() > 1:
             return "it is predicted before the first update. Lower `every`, or reset less often"
@@ -118,18 +116,20 @@ class GradientAdapter(Adapter[G]):
         return 1
 
     def export(self) -> dict[str, Tensor]:
-        weights, keys = self.network.module.state_dict(), self.network.original_keys
         if self.renormalises:
             raise InputError(
                 f"{self.name} normalises by its input's statistics, which a state dict cannot "
                 "hold. Adapt with norm='source', or keep it with adapter.save(path)."
             )
-        if not self.trained.keys() <= set(keys):
+        if not self.trained.keys() <= set(self.network.original_keys):
             raise InputError(
                 "This network's norm layers have no affines to hold what was learnt. "
                 "Keep it with adapter.save(path)."
             )
-        return {key: weights[key].cpu().contiguous().clone() for key in keys}
+        return self.network.original_state()
+
+    def copy_of_trained(self) -> dict[str, Tensor]:
+        return {name: weight.detach().clone() for name, weight in self.trained.items()}
 
     def _by_weight(self, vector: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         weights = list(self.trained.values())

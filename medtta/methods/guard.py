@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _TIE = 0.03  # qualities this close are within their own noise
 _COLLAPSE = 10  # a mask this many times smaller than the source's has collapsed
+_LEAST_STRUCTURE = 64  # voxels; a smaller class may vanish while the others remain
 _MOST_KEPT = 2**25  # logits; a larger case is computed a second time instead
 _NOT_FINITE = "The update was not finite."
 
@@ -34,17 +35,20 @@ class Guard:
         self._source = FoldedNetwork(deepcopy(network))
         self.quality: float | None = None  # of the last case's mask, if it has been rated
 
-    def review(self, adapter: "Adapter[Any]", case: Case, seen: Case) -> Batches:
-        """The logits for `case`, which the adapter has looked at and sees as `seen`."""
+    def review(
+        self, adapter: "Adapter[Any]", case: Case, seen: Case, undo: Callable[[], None]
+    ) -> Batches:
+        """The logits for `case`, which the adapter sees as `seen`. `undo` makes it forget both."""
         self.quality = None
-        undo = adapter.bookmark()
         if adapter.outcome.decision == "source":
             yield from seen.predictions(adapter.step)
             if not adapter.is_finite():
                 undo()
                 adapter.record("rolled back", _NOT_FINITE)
             return
-        adapted = _Prediction(case, adapter.output, partial(seen.predictions, adapter.step), undo)
+        adapted = _Prediction(
+            case, adapter.output, partial(seen.predictions, adapter.step), adapter.bookmark
+        )
         plain = _Prediction(case, adapter.output, partial(case.predictions, self._source))
         self.quality = before = quality_of(case, plain.decisions, self._source, adapter.output)
         if failure := _failure(adapter, adapted, plain):
@@ -67,26 +71,29 @@ class _Prediction:
         case: Case,
         output: Output,
         predict: Callable[[], Batches],
-        rewind: Callable[[], None] = lambda: None,
+        bookmark: Callable[[], Callable[[], None]] | None = None,
     ) -> None:
         tally = Tally(len(case.volume), output)
         small = case.volume[:, 0].numel() * output.channels <= _MOST_KEPT
+        self._rewind = bookmark() if bookmark and not small else None
         self._kept = [batch for batch in tally.counting(predict()) if small]
-        self._predict, self._rewind = predict, rewind
+        self._predict = predict
         self.decisions, self.finite = tally.decisions, tally.finite
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         if self._kept:
             return iter(self._kept)
-        self._rewind()
+        if self._rewind:
+            self._rewind()
         return self._predict()
 
 
 def _failure(adapter: "Adapter[Any]", adapted: _Prediction, plain: _Prediction) -> str:
     if not (adapted.finite and adapter.is_finite()):
         return _NOT_FINITE
-    ours, theirs = (areas(p.decisions, adapter.output.classes).sum() for p in (adapted, plain))
-    return "The mask collapsed." if _COLLAPSE * ours < theirs else ""
+    ours, theirs = (areas(p.decisions, adapter.output.classes) for p in (adapted, plain))
+    one_class = (_COLLAPSE * ours < theirs) & (theirs >= _LEAST_STRUCTURE)
+    return "The mask collapsed." if one_class.any() or _COLLAPSE * ours.sum() < theirs.sum() else ""
 
 
 def _trust(

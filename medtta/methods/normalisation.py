@@ -82,8 +82,8 @@ def use_iabn(
         default = _MEASURED_IABN_ALPHA if measured else getattr(old, "alpha", unmeasured)
         width = float(default) if alpha is None else alpha
         layers[name] = IABN.from_layer(old, source, alpha=width).requires_grad_(False)
-        if measured:
-            layers[name].use_spread(*calibration["statistics"][name][2:4])
+        if measured and (statistics := calibration.layer(name)):
+            layers[name].use_spread(*statistics.slice_spread)
     replace_layers(module, layers)
     note = "IABN uses the paper's thresholds, which are narrow; source images would give better."
     return [note] if guessed else []
@@ -97,15 +97,15 @@ def layers_with_source(
     module: nn.Module, calibration: Calibration, method: str
 ) -> dict[str, tuple[nn.Module, Moments]]:
     """Each norm layer whose source statistics are known: its own, or else the calibration's."""
-    measured = calibration.tensors.get("statistics")
     found = {}
     for name, layer in norm_layers(module).items():
-        if measured is not None and name not in measured:
+        measured = calibration.layer(name)
+        if "statistics" in calibration and not measured:
             continue  # the network never runs it
         if groups_of(layer) is None:
             found[name] = layer, Moments(*map(layer.get_buffer, ("running_mean", "running_var")))
-        elif measured is not None:
-            found[name] = layer, Moments(*measured[name][:2])
+        elif measured:
+            found[name] = layer, measured.pooled
     if not norm_layers(module):
         raise InputError(f"{method} needs batch, instance or group norm; this network has none.")
     if not found:

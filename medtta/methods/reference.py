@@ -3,13 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from medtta.dense.case import Case
-from medtta.methods.calibration import Calibration
-from medtta.methods.normalisation import layers_with_source
+from medtta.errors import InputError
+from medtta.methods.calibration import Calibration, LayerStatistics
+from medtta.methods.normalisation import GET_CALIBRATION, layers_with_source
 from medtta.models.network import Network
 from medtta.norms.convert import recording
 from medtta.norms.moments import Moments
@@ -51,30 +53,40 @@ class Gap:
         return self.shallow_size(values / self.spread)
 
 
+class _Expected(NamedTuple):
+    """What one layer's channels are compared with, each (2, channels): mean and deviation."""
+
+    centre: Tensor
+    unit: Tensor
+    spread: Tensor
+    aim: Tensor
+
+    @classmethod
+    def of(cls, running: Moments, measured: LayerStatistics | None) -> "_Expected":
+        centre = _mean_and_std(measured.pooled if measured else running)
+        unit = centre[1].clamp_min(_LEAST_STD * centre[1].median()).expand_as(centre)
+        spread = measured.case_spread / unit + _LEAST_SPREAD if measured else torch.ones_like(unit)
+        return cls(centre, unit, spread, (_mean_and_std(running) - centre) / unit)
+
+
 class Reference:
     """The source's statistics at each norm layer: the calibration's, or else the checkpoint's."""
 
     def __init__(self, network: Network, calibration: Calibration, method: str) -> None:
         self._network = network
-        self._layers, self._rows, aims = {}, {}, []
-        measured = calibration.tensors.get("statistics", {})
-        for name, (layer, source) in layers_with_source(
-            network.module, calibration, method
-        ).items():
-            mean, var = measured[name][:2] if measured else source
-            std = (var + 1e-5).sqrt()
-            unit = std.clamp_min(_LEAST_STD * std.median())
-            spread = measured[name][4:6] / unit + _LEAST_SPREAD if measured else std.new_ones(2, 1)
-            aim = torch.stack([source.mean - mean, (source.var + 1e-5).sqrt() - std]) / unit
-            self._layers[name] = layer
-            self._rows[name] = torch.vstack([mean, std, unit, spread.expand(2, len(std)), aim])
-            aims.append(aim.abs().sum(0).mean())
+        known = layers_with_source(network.module, calibration, method)
+        self._layers = {name: layer for name, (layer, _) in known.items()}
+        self._expected = {
+            name: _Expected.of(running, calibration.layer(name))
+            for name, (_, running) in known.items()
+        }
         # A network works best at its running statistics, so a correction aims there. But if it was
         # trained on oversampled lesions, no whole scan can reach them without growing some.
-        self.oversampled = bool(torch.stack(aims).mean() > USUAL_GAP)
-        if self.oversampled:
-            for rows in self._rows.values():
-                rows[5:] = 0
+        aims = [expected.aim for expected in self._expected.values()]
+        distance = torch.stack([aim.abs().sum(0).mean() for aim in aims]).mean()
+        self.oversampled = bool(distance > USUAL_GAP)
+        for aim in aims if self.oversampled else ():
+            aim.zero_()
 
     def gap_of(self, case: Case) -> Gap:
         return self.gap(map(case.inputs, case.sample(self._network.spatial_dims)))
@@ -88,9 +100,14 @@ class Reference:
                 self._network(batch)
             for name, moments in seen.items():
                 passes[name].append(moments)
-        pooled = [Moments.joined(parts).pooled() for parts in passes.values()]
-        mean, var = (torch.cat(values) for values in zip(*pooled, strict=True))
-        rows = torch.cat([self._rows[name] for name in passes], 1)
-        layer = torch.cat([torch.full_like(own.mean, depth) for depth, own in enumerate(pooled)])
-        values = (torch.stack([mean, (var + 1e-5).sqrt()]) - rows[:2]) / rows[2]
-        return Gap(values, rows[3:5], rows[5:], layer.long())
+        if not passes:
+            raise InputError(f"No layer that keeps source statistics ever runs. {GET_CALIBRATION}")
+        own = [_mean_and_std(Moments.joined(parts).pooled()) for parts in passes.values()]
+        by_field = zip(*(self._expected[name] for name in passes), strict=True)
+        centre, unit, spread, aim = (torch.cat(values, 1) for values in by_field)
+        layer = torch.cat([torch.full_like(values[0], depth) for depth, values in enumerate(own)])
+        return Gap((torch.cat(own, 1) - centre) / unit, spread, aim, layer.long())
+
+
+def _mean_and_std(moments: Moments) -> Tensor:
+    return torch.stack([moments.mean, (moments.var + 1e-5).sqrt()])

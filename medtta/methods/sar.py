@@ -26,7 +26,7 @@ class SAR(GradientAdapter[SARSettings]):
 
     def setup(self) -> None:
         super().setup()
-        self.source_weights = [weight.detach().clone() for weight in self.trained.values()]
+        self.source_weights = self.copy_of_trained()
         self.average_and_peak = torch.zeros(2)
 
     def update(self, batch: Tensor) -> Tensor:
@@ -51,7 +51,7 @@ class SAR(GradientAdapter[SARSettings]):
         average = 0.9 * average + 0.1 * loss if peak else loss
         self.average_and_peak = torch.tensor([average, max(average, peak)])
         if average < self.settings.recover_below * peak:
-            for weight, source in zip(self.trained.values(), self.source_weights, strict=True):
-                weight.copy_(source)
+            for name, weight in self.trained.items():
+                weight.copy_(self.source_weights[name])
             self.optimizer.state.clear()
             self.average_and_peak.zero_()

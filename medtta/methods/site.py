@@ -35,6 +35,7 @@ class RecentGaps(Stateful):
         own = gap.in_spreads(gap.values) / self.limit
         # Anatomy averages out as 1/√n, and a scanner does not.
         site = gap.in_spreads(self.gaps.mean(0)) * len(self.gaps) ** 0.5 / self.limit
+        # An ordinary scan that is unlike the site's others must not inherit their shift.
         stranger = len(earlier) and gap.in_spreads(gap.values - earlier.mean(0)) > self.limit
         if not len(earlier) or own > _ALONE or (stranger and own <= 1):
             return Shift(own > 1, f"Its shift is {own:.2f} times the source's own range")

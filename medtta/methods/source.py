@@ -16,5 +16,4 @@ class Source(FrozenAdapter[Settings]):
         return case
 
     def export(self) -> dict[str, Tensor]:
-        weights = self.network.module.state_dict()
-        return {key: weights[key].cpu().contiguous().clone() for key in self.network.original_keys}
+        return self.network.original_state()

@@ -48,7 +48,7 @@ def changes(owner: Stateful, initial: State) -> State:
     return {
         key: value.detach().clone()
         for key, value in _tensors(owner)
-        if key not in initial or not torch.equal(value, initial[key])
+        if key not in initial or not torch.equal(value, initial[key].to(value.device))
     }
 
 
@@ -108,6 +108,7 @@ def _restore_module(module: nn.Module, state: State, device: torch.device) -> No
 
 
 def _restore_optimizer(optimizer: torch.optim.Optimizer, state: State) -> None:
+    optimizer.zero_grad()  # a step may have failed halfway
     optimizer.state.clear()
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     for key, value in state.items():

@@ -38,16 +38,23 @@ def _folded(network: Network, batch: Tensor) -> Network:
     twin.reduced_precision = False  # whose rounding would hide a wrong fold
     noise = torch.randn(1, *batch.shape[1:], generator=torch.Generator().manual_seed(0)).to(batch)
     expected, pairs = _run_and_pair(twin, noise)
-    names = {layer: name for name, layer in twin.module.named_modules()}
+    try:
+        _fold(twin.module, pairs)
+        # Something else may read a convolution's output too, as a pre-activation skip does.
+        same = (twin(noise) - expected).abs().max() <= _TOLERANCE * expected.abs().max()
+    except (AttributeError, TypeError):  # a hook computes the weights, or the network reads them
+        return network
+    twin.reduced_precision = network.reduced_precision
+    return twin if same else network
+
+
+def _fold(module: nn.Module, pairs: list[tuple[Any, Any]]) -> None:
+    names = {layer: name for name, layer in module.named_modules()}
     replacements: dict[str, nn.Module] = {}
     for convolution, norm in pairs:
         replacements[names[convolution]] = fuse_conv_bn_eval(convolution, norm)
         replacements[names[norm]] = nn.Identity()
-    replace_layers(twin.module, replacements)
-    # Something else may read a convolution's output too, as a pre-activation skip does.
-    same = (twin(noise) - expected).abs().max() <= _TOLERANCE * expected.abs().max()
-    twin.reduced_precision = network.reduced_precision
-    return twin if same else network
+    replace_layers(module, replacements)
 
 
 def _run_and_pair(network: Network, example: Tensor) -> tuple[Tensor, list[tuple[Any, Any]]]:

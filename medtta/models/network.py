@@ -42,7 +42,7 @@ class Network(nn.Module):
         self.original_keys = list(module.state_dict())
         self.device = choose_device(device)
         self.reduced_precision = uses_bfloat16(precision, self.device)
-        self.module = deepcopy(module)
+        self.module = _copy_of(module)
         with_own_instance_norm(self.module)
         self.to(self.device, torch.float32).eval().requires_grad_(False)
         self._lay_out(channels_last=True)
@@ -68,6 +68,11 @@ class Network(nn.Module):
         self.inspect(batch)
         logits = self._logits(_pad(batch, self._padded_sizes[batch.shape[1:]]))
         return logits[:, :, *map(slice, batch.shape[2:])].float().contiguous()
+
+    def original_state(self) -> dict[str, Tensor]:
+        """The weights, under the keys of the caller's own network."""
+        weights = self.module.state_dict()
+        return {key: weights[key].cpu().contiguous().clone() for key in self.original_keys}
 
     def twin(self) -> "Network":
         """A copy that shares these weights, and whose layers can be swapped."""
@@ -174,6 +179,13 @@ def weights_hash(module: nn.Module) -> str:
         if isinstance(value, Tensor) and value.is_floating_point():
             digest.update(value.detach().cpu().float().contiguous().numpy().tobytes())
     return digest.hexdigest()
+
+
+def _copy_of(module: nn.Module) -> nn.Module:
+    # Weight norm and pruning leave computed tensors on a layer, which deepcopy refuses.
+    held = (value for layer in module.modules() for value in vars(layer).values())
+    computed = (value for value in held if isinstance(value, Tensor) and not value.is_leaf)
+    return deepcopy(module, {id(value): value.detach().clone() for value in computed})
 
 
 def _output_of(channels: int, declared: Any, activation: str | None) -> Output:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from medtta.data.case import Case
 from medtta.data.prepared import Prepared
 from medtta.errors import InputError
@@ -81,9 +83,9 @@ def try_methods(
             adapter = setup.adapter(method, calibration=calibration)
             adapter.inspect(prepared.slices)
             reset = _reset_of(config, method, adapter)
-            idle = adapter.idle_reason(len(prepared.slices))
+            idle = adapter.idle_reason(adapter.as_case(prepared.slices))
             if idle and _meets_each_case_afresh(config, cohort, reset):
-                _refuse_if_always_idle(adapter, _slice_counts(setup, cohort), idle)
+                _refuse_if_always_idle(adapter, _volumes(setup, cohort), idle)
         except InputError as error:
             raise InputError(f"Method {method.label}: {error}") from error
         settings = adapter.settings.model_dump(mode="json") | {"reset": reset}
@@ -110,15 +112,15 @@ def _meets_each_case_afresh(config: Config, cohort: Cohort, reset: Reset) -> boo
     return {"case": 1, "site": max(sizes), "never": sum(sizes) * config.rounds}[reset] == 1
 
 
-def _refuse_if_always_idle(adapter: Adapter[Any], slice_counts: Iterator[int], why: str) -> None:
-    if all(map(adapter.idle_reason, slice_counts)):
+def _refuse_if_always_idle(adapter: Adapter[Any], volumes: Iterator[Tensor], why: str) -> None:
+    if all(adapter.idle_reason(adapter.as_case(volume)) for volume in volumes):
         raise InputError(f"would give every case the mask of `source`, because {why}.")
 
 
-def _slice_counts(setup: Setup, cohort: Cohort) -> Iterator[int]:
+def _volumes(setup: Setup, cohort: Cohort) -> Iterator[Tensor]:
     for case in _cases(cohort):
         with suppress(InputError):
-            yield len(setup.read(case).prepared.slices)
+            yield setup.read(case).prepared.slices
 
 
 def _cases(cohort: Cohort) -> Iterator[Case]:

@@ -91,13 +91,9 @@ class _StreamRun:
             return str(error)
         self._continuity.lend(adapter)
         try:
-            result = segment_scan(scan, adapter, self._job.classes.names, extras)
+            return segment_scan(scan, adapter, self._job.classes.names, extras)
         except InputError as error:
             return str(error)
-        idle = adapter.idle_reason(len(scan.prepared.slices))
-        if idle and not self._continuity.history:
-            result.columns.update(decision="source", reason=f"Not adapted yet, because {idle}.")
-        return result
 
     def _upcoming(self, index: int) -> Case | None:
         later = range(index + 1, len(self._finished))

@@ -5,7 +5,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from medtta.methods.calibration import Calibration
+from medtta.methods.calibration import Calibration, LayerStatistics
 from medtta.methods.reference import Reference
 from medtta.norms.base import groups_of
 from medtta.norms.convert import norm_layers, recording
@@ -14,12 +14,7 @@ from medtta.source.cases import SourceData
 
 
 def layer_statistics(data: SourceData) -> dict[str, Tensor]:
-    """Six rows for each layer, a column for each channel.
-
-    The rows are the mean and variance of all source pixels; the deviations of single slices' means
-    and variances, which are IABN's thresholds; and the deviations of whole cases' means and
-    standard deviations.
-    """
+    """Each layer's `LayerStatistics`, as rows."""
     layers = norm_layers(data.network.module)
     by_case: dict[str, list[Moments]] = defaultdict(list)
     for case, _ in data:
@@ -49,5 +44,6 @@ def shift_limit(data: SourceData, statistics: Calibration) -> dict[str, Tensor]:
 def _summary(cases: list[Moments], groups: int | None) -> Tensor:
     slices = Moments.joined(cases)
     whole = Moments.joined([case.pooled() for case in cases])
-    varying = [*slices.grouped(groups), whole.mean, whole.var.sqrt()]
-    return torch.stack([*slices.pooled(), *(values.std(0, correction=0) for values in varying)])
+    by_slice = torch.stack([*slices.grouped(groups)]).std(1, correction=0)
+    by_case = torch.stack([whole.mean, whole.var.sqrt()]).std(1, correction=0)
+    return LayerStatistics(slices.pooled(), by_slice, by_case).rows()

@@ -43,3 +43,16 @@ def test_windows_corrected_as_they_are_read_equal_those_of_the_corrected_scan(re
     whole = case_of(lazy.image(), **reading)
     for batch in whole.batches:
         torch.testing.assert_close(lazy.inputs(batch), whole.inputs(batch))
+
+
+def test_a_masked_background_and_a_flat_channel_stay_as_they_are():
+    volume = scan(1, channels=2)
+    volume[..., :3] = 0
+    volume[:, 1] = 0.5
+    correction = Correction(case_of(volume))
+    corrected = correction.applied(random_parameters(correction)).image()
+    assert torch.equal(corrected[..., :3], volume[..., :3])
+    assert torch.equal(corrected[:, 1], volume[:, 1])
+    assert (corrected - volume)[:, 0, :, 3:].abs().mean() > 0.1
+    unchanged = correction.applied(correction.identity()).image()
+    torch.testing.assert_close(unchanged, volume, atol=1e-4, rtol=0)

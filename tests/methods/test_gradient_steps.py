@@ -98,12 +98,16 @@ def test_per_sample_norms_take_ttn_and_iabn_only_with_source_statistics(norm, ki
 
 
 def test_a_case_that_can_only_get_the_sources_mask_is_known_beforehand_and_reported():
+    def idle(slices, norm_layer="batch", **settings):
+        adapter = tent(tiny(norm_layer), batch_size=2, **settings)
+        return adapter.idle_reason(adapter.as_case(torch.zeros(slices, 1, 8, 8)))
+
+    assert "predict: after" in idle(2)
+    assert idle(2, "group", norm="batch")
+    assert idle(2, patch=(8, 8))
+    assert idle(3) is idle(2, predict="after") is idle(2, norm="batch") is None
+    assert idle(2, patch=(4, 4)) is None
     adapter = tent(tiny(), batch_size=2)
-    assert "predict: after" in adapter.idle_reason(slices=2)
-    assert adapter.idle_reason(slices=3) is None
-    for settings in ({"predict": "after"}, {"norm": "batch"}):
-        assert tent(tiny(), batch_size=2, **settings).idle_reason(slices=2) is None
-    assert tent(tiny("group"), batch_size=2, norm="batch").idle_reason(slices=2)
     adapter(BATCHES[0])
     assert adapter.outcome.decision == "source"
     adapter(BATCHES[1])
@@ -115,3 +119,11 @@ def test_a_network_without_norm_layers_adapts_only_through_all_its_weights():
         tent(tiny("none"))
     logits = tent(tiny("none"), parameters="all", predict="after", lr=1e-3)(BATCHES[0])
     assert entropy(rows(logits)).mean() < entropy(rows(tiny("none")(BATCHES[0]))).mean()
+
+
+def test_a_reset_drops_the_gradients_of_a_step_that_failed():
+    adapter, fresh = tent(tiny(), predict="after"), tent(tiny(), predict="after")
+    for weight in adapter.trained.values():
+        weight.grad = torch.ones_like(weight)
+    adapter.reset()
+    assert torch.equal(adapter(BATCHES[0]), fresh(BATCHES[0]))

@@ -104,3 +104,18 @@ def test_a_case_too_large_to_keep_is_replayed_to_the_same_logits_and_state(metho
     kept = two_cases()
     monkeypatch.setattr(guard, "_MOST_KEPT", 0)
     assert torch.equal(two_cases(), kept)
+
+
+def test_losing_one_class_among_others_is_a_collapse():
+    volume = torch.cat([torch.zeros(6, 1, 40, 40), square(8, 32), square(18, 22, value=5)], 1)
+    logits, adapter = guarded(volume, lambda x: x - torch.tensor([0, 0, 2]).view(3, 1, 1))
+    assert adapter.outcome.decision == "rolled back"
+    assert torch.equal(logits, volume)
+
+
+def test_a_rollback_forgets_the_correction_too(monkeypatch):
+    monkeypatch.setattr(guard, "_failure", lambda *_: "The mask collapsed.")
+    adapter = adapt(tiny(), "harmonize", guard=True)
+    adapter.predict_volume(shifted_scan(1))
+    assert (adapter.outcome.decision, adapter.corrected) == ("rolled back", None)
+    assert not len(adapter.fit.recent.fits)

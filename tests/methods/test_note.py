@@ -63,8 +63,8 @@ def test_a_network_trained_with_iabn_keeps_its_own_thresholds():
 def test_on_a_network_trained_with_iabn_it_says_until_when_it_equals_source():
     network = with_iabn(tiny())
     adapter = adapt(network, "note", every=6, batch_size=2)
-    assert "Lower `every`" in adapter.idle_reason(6)
-    assert adapter.idle_reason(7) is None
+    assert "Lower `every`" in adapter.idle_reason(adapter.as_case(shifted_scan(1, slices=6)))
+    assert adapter.idle_reason(adapter.as_case(shifted_scan(1, slices=7))) is None
     outcomes = []
     for seed in (1, 2):
         logits = adapter.predict_volume(shifted_scan(seed))

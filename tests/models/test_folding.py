@@ -2,6 +2,7 @@ import pytest
 import torch
 from tiny_networks import adapt, scan, tiny
 from torch import nn
+from torch.nn.utils import prune
 
 
 class Wired(nn.Module):
@@ -21,6 +22,7 @@ WIRINGS = {
     "skip around the norm": lambda net, y, x: net.norm(y) + y,
     "activation in place": lambda net, y, x: net.norm(y.relu_()),
     "convolution used twice": lambda net, y, x: net.norm(y) + net.first(-x).relu(),
+    "norm's weights read": lambda net, y, x: net.norm(y.to(net.norm.weight.dtype)),
     "norm used twice": lambda net, y, x: net.norm(net.norm(y)),
 }
 
@@ -44,3 +46,23 @@ def test_source_runs_no_batch_norm_and_still_exports_it(dims):
     expected = network(volume) if dims == 2 else network(volume.transpose(0, 1)[None])[0]
     torch.testing.assert_close(logits, expected.transpose(0, dims - 2), atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(adapter.export(), dict(network.state_dict()))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("method", ["source", "auto", "cotta"])
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        nn.utils.weight_norm,
+        nn.utils.spectral_norm,
+        nn.utils.parametrizations.weight_norm,
+        lambda layer: prune.l1_unstructured(layer, "weight", 0.5),
+    ],
+)
+def test_weights_that_a_hook_computes_are_no_obstacle(method, wrap):
+    network = tiny()
+    wrap(network.body[4])
+    expected = network.eval()(scan(1))
+    logits = adapt(network, method)(scan(1))
+    assert logits.shape == expected.shape
+    assert method != "source" or logits.allclose(expected, rtol=1e-3, atol=1e-3)
