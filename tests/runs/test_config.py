@@ -195,4 +195,4 @@ def test_the_benchmark_configs_write_under_runs(name, monkeypatch):
     repository = Path(__file__).resolve().parents[2]
     config = load_config(repository / "configs" / f"{name}.yaml")
     assert config.out.resolve() == repository / "runs" / name
-    assert labels(config) == ["source", "tsd", "auto"]
+    assert labels(config) == ["source", "auto", "tsd"]

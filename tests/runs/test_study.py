@@ -237,7 +237,7 @@ def test_a_case_too_short_to_adapt_on_says_so(study):
     study.add_case("site_b", "case_b", seed=4, slices=12)
     cases = rows(study.run({"methods": [{"name": "tsd", "reset": "case"}]}).cases, "tsd")
     assert list(cases["decision"]) == ["source"] * 4 + ["adapted"]
-    assert "predicted before the update" in cases["reason"].iloc[0]
+    assert "predicted before the first update" in cases["reason"].iloc[0]
 
 
 def test_a_methods_notes_are_shown_and_kept(study, caplog):
