@@ -111,6 +111,24 @@ def race(
     return [[n, f"{t:.1f}", f"{forward / t:.2f}", f"{peer / t:.2f}"] for n, t in times.items()]
 
 
+def auto_on_the_study(setup: Setup) -> float:
+    """`auto` at its defaults on every site, as a multiple of the plain forward pass's time."""
+    network = setup.model.network
+    calibration = calibrate(network, setup.source_cases(), ["statistics", "shift"])
+    adapter = medtta.adapt(network, "auto", calibration=calibration)
+    seconds = {adapter.predict_volume: 0.0, plain_forward(network): 0.0}
+    for site in setup.config.sites.items():
+        adapter.reset()
+        for case in find_cases(*site):
+            volume = setup.read(case).prepared.slices
+            for contender in seconds:
+                started = time.perf_counter()
+                contender(volume)
+                seconds[contender] += time.perf_counter() - started
+    auto, plain = seconds.values()
+    return auto / plain
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--methods", default=",".join(METHODS))
@@ -127,6 +145,7 @@ def main() -> None:
         "resnet34": (smp.Unet("resnet34", encoder_weights=None, in_channels=1, classes=2), 2),
     }
     print(f"{DEVICE}, {torch.get_num_threads()} threads, torch {torch.__version__}")
+    print(f"auto on the prostate study: {auto_on_the_study(setup):.1f} times the plain forward")
     for name in arguments.models.split(","):
         network, zoom = models[name]
 
