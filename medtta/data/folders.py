@@ -9,10 +9,11 @@ from pathlib import Path
 from medtta.data.case import Case
 from medtta.data.formats.suffixes import PICTURES, suffix_of
 from medtta.data.listing import Entry, chosen_series, list_images
-from medtta.data.names import some_of, without_role
+from medtta.data.names import names_label_folder, some_of, without_role
 from medtta.data.pairing import gather_structures, pair
 from medtta.data.site_spec import SiteSpec
 from medtta.data.sources import Series, Source, files_of
+from medtta.errors import InputError
 
 log = logging.getLogger(__name__)
 
@@ -27,11 +28,8 @@ _MOST_CHANNELS = 8
 
 def folder_cases(spec: SiteSpec, problems: list[str]) -> list[Case]:
     """Cases without a site yet. What could not be paired is added to `problems`."""
-    layout = _layout(spec.path) if spec.path else [(spec.images[0], None)]
-    cases = []
-    for images, labels in layout:
-        cases += _cases(images, spec.labels or labels, spec, problems)
-    return cases
+    layout = _layout(spec.path, spec.labels) if spec.path else [(spec.images[0], spec.labels)]
+    return [case for images, labels in layout for case in _cases(images, labels, spec, problems)]
 
 
 def labelled(scans: list[Entry], labels: list[Entry], problems: list[str]) -> dict[Entry, Source]:
@@ -54,18 +52,33 @@ def labelled(scans: list[Entry], labels: list[Entry], problems: list[str]) -> di
     return found
 
 
-def _layout(path: Path) -> list[tuple[Path, Path | None]]:
-    """Image folders, each with the label folder that lies beside it."""
+def _layout(path: Path, labels: Path | None) -> list[tuple[Path, Path | None]]:
+    """Image folders, each with the given labels or else the label folder that lies beside it."""
     if not path.is_dir():
-        return [(path, None)]
+        return [(path, labels)]
     folders = [path] if _IMAGE_FOLDER.fullmatch(path.name) else sorted(path.iterdir())
-    layout = []
-    for folder in folders:
-        if match := _IMAGE_FOLDER.fullmatch(folder.name):
-            beside = {other.name.lower(): other for other in folder.parent.iterdir()}
-            split = (match[1] or "").lower()
-            layout.append((folder, beside.get(f"labels{split}") or beside.get(f"masks{split}")))
-    return layout or [(path, None)]
+    layout = [
+        (folder, labels or _labels_beside(folder, match[1] or ""))
+        for folder in folders
+        if (match := _IMAGE_FOLDER.fullmatch(folder.name))
+    ]
+    return layout or [(path, labels)]
+
+
+def _labels_beside(images: Path, split: str) -> Path | None:
+    beside = [
+        other
+        for other in sorted(images.parent.iterdir())
+        if other.is_dir() and names_label_folder(other.name, split)
+    ]
+    # Beside `labels`, a folder of `masks` usually holds the body's outline.
+    beside = [other for other in beside if other.name.lower().startswith("label")] or beside
+    if len(beside) > 1:
+        raise InputError(
+            f"{images.parent}: any of {', '.join(other.name for other in beside)} could hold the "
+            "labels. Choose one with the site's key `labels`."
+        )
+    return beside[0] if beside else None
 
 
 def _cases(
@@ -84,11 +97,11 @@ def _cases(
         labels = [entry for entry in images if entry.is_label and not location.is_file()]
         images = [entry for entry in images if not entry.is_label or location.is_file()]
     images = chosen_series(_without_stray_pictures(images, problems), spec.series, problems)
-    _announce_stacks(images, spec)
     if len(spec.images) > 1:
         scans = _listed_channels(images, spec, problems)
     else:
         scans = _numbered_channels(images, labels, spec.numbered)
+    _announce_joined_pictures(scans, spec)
     if labels_at and labels_at.is_file() and len(scans) == len(labels) == 1:
         found = dict.fromkeys(scans, labels[0].source)
     else:
@@ -120,14 +133,20 @@ def _without_stray_pictures(images: list[Entry], problems: list[str]) -> list[En
     return [entry for entry in images if not _is_picture(entry)]
 
 
-def _announce_stacks(images: list[Entry], spec: SiteSpec) -> None:
-    stacks = [e.name for e in images if isinstance(e.source, Series) and not e.dicom]
-    if stacks and spec.numbered is None:
-        log.info(
-            "Numbered pictures are read as the slices of %s. "
-            "If each is a case, set `numbered: cases` for the site.",
-            some_of(stacks),
-        )
+def _announce_joined_pictures(scans: Scans, spec: SiteSpec) -> None:
+    pictures = [scan for scan in scans if _is_picture(scan) and spec.numbered is None]
+    joined = {
+        "slices": [scan.name for scan in pictures if isinstance(scan.source, Series)],
+        "channels": [scan.name for scan in pictures if len(scans[scan]) > max(len(spec.images), 1)],
+    }
+    for role, names in joined.items():
+        if names:
+            log.info(
+                "Numbered pictures are read as the %s of %s. "
+                "If each is a case, set `numbered: cases` for the site.",
+                role,
+                some_of(names),
+            )
 
 
 def _listed_channels(first: list[Entry], spec: SiteSpec, problems: list[str]) -> Scans:

@@ -40,6 +40,7 @@ def read_mask(
         (name, only), *others = source.parts
         if others or numbering.knows(name):
             return numbering.by_name(_read_structures(source, grid, resample), source)
+        numbering.warn_if_taken_on_trust([name], source)
         source = _resolved(only)
     mask, kind = _read(source, grid)
     if grid is not None:

@@ -99,19 +99,28 @@ def _matches(location: Path) -> tuple[Path, list[Path]]:
         except ValueError as error:
             raise InputError(f"{location}: {error}. Correct the glob.") from None
         matches = [path for path in found if not any(map(_hidden, path.relative_to(root).parts))]
+        if "**" in pattern:
+            matches = [path for path in matches if not _within_a_run(path, root)]
     files = {file for match in matches for file in (_walk(match) if match.is_dir() else [match])}
     return root, sorted(file for file in files if _is_image(file))
 
 
 def _walk(top: Path) -> Iterator[Path]:
     for folder, subfolders, names in os.walk(top, followlinks=True):
-        # A run's own folder may lie among the scans; its masks are not new cases.
         subfolders[:] = [
-            name
-            for name in subfolders
-            if not _hidden(name) and not os.access(Path(folder, name, "run.json"), os.F_OK)
+            name for name in subfolders if not (_hidden(name) or _is_run(Path(folder, name)))
         ]
         yield from (Path(folder, name) for name in names if not _hidden(name))
+
+
+def _is_run(folder: Path) -> bool:
+    """A run's own folder may lie among the scans; its masks are not new cases."""
+    return os.access(folder / "run.json", os.F_OK)
+
+
+def _within_a_run(path: Path, root: Path) -> bool:
+    inner = path.relative_to(root)
+    return any(_is_run(root / folder) for folder in (inner, *inner.parents) if folder.parts)
 
 
 def _hidden(name: str) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from medtta.data.formats.suffixes import stem_of
 from medtta.data.grid import Grid
-from medtta.data.names import file_safe
+from medtta.data.names import class_name, file_safe
 from medtta.data.writing import write_image
 
 
@@ -103,7 +103,7 @@ class Mask:
         """The files that `save` writes."""
         if not self.overlapping:
             return [Path(path)]
-        names = (self.names.get(value, f"class{value}") for value in sorted(self.bits))
+        names = (self.names.get(value, class_name(value)) for value in sorted(self.bits))
         return [structure_path(Path(path), name) for name in names]
 
 

@@ -11,7 +11,7 @@ LONGEST_NAME = 200
 """In bytes: file systems allow 255, and a structure's name and a suffix may follow."""
 
 _UNSAFE = re.compile(r"[/\\\x00-\x1f]")
-_LABEL_WORDS = "segmentations?|seg|masks?|gt|ground_?truth|labels?|lbl|annotation|manual"
+_LABEL_WORDS = "segmentations?|segs?|masks?|gt|ground_?truths?|labels?|lbl|annotations?|manual"
 _ROLE_WORDS = f"{_LABEL_WORDS}|predictions?|pred|images?|img|volume"
 
 
@@ -54,6 +54,11 @@ def check_distinct(cases: Iterable[tuple[str, object]]) -> None:
         seen[name.casefold()] = source
 
 
+def class_name(value: int) -> str:
+    """For a class that nobody has named."""
+    return f"class{value}"
+
+
 def some_of(names: Sequence[str], most: int = 10) -> str:
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
@@ -71,4 +76,11 @@ def without_role(name: str) -> str:
 
 
 def names_a_label(name: str) -> bool:
-    return re.search(rf"(^|_)({_LABEL_WORDS})$|^({_LABEL_WORDS})[_\d]", folded(name)) is not None
+    # `x_mask_1` is a second mask of `x`; a longer number is more likely a case's own.
+    pattern = rf"(^|_)({_LABEL_WORDS})$|^({_LABEL_WORDS})[_\d]|_mask_\d$"
+    return re.search(pattern, folded(name)) is not None
+
+
+def names_label_folder(name: str, split: str) -> bool:
+    """Such as `masks`, or `labelsTr` for the split `Tr`."""
+    return re.fullmatch(rf"({_LABEL_WORDS})_?{split.casefold()}", folded(name)) is not None

@@ -2,17 +2,19 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from medtta.data.mask import Mask
-from medtta.data.names import folded
+from medtta.data.names import class_name, folded
 from medtta.data.sources import Source
 from medtta.errors import InputError
 
 log = logging.getLogger(__name__)
+
+_UNNAMED_SEGMENT = re.compile(r"(segment|label)?_?\d*")
 
 LabelMap = Mapping[str, int] | Mapping[int, int]
 """From a label's value, or a structure's name, to a class; 0 discards it."""
@@ -31,11 +33,29 @@ class Numbering:
         if self.label_map:
             by_value = all(str(key).isdecimal() for key in self.label_map)
             return self._by_value(mask, source) if by_value else self.by_name(mask, source)
-        if any(map(self.knows, mask.names.values())):
+        names = list(mask.names.values())
+        telling = [name for name in names if not _UNNAMED_SEGMENT.fullmatch(folded(name))]
+        if any(map(self.knows, names)) or (len(telling) > 1 and self._named_classes()):
             return self.by_name(mask, source)
+        self.warn_if_taken_on_trust(telling, source)
         if not mask.bits and mask.stored.max() == 255 and 255 not in self.classes:
             return self._renumbered(mask, {255: 1}) if mask.values() == [255] else mask
         return mask
+
+    def warn_if_taken_on_trust(self, names: Sequence[str], source: Source) -> None:
+        """Point out structures that are about to count by their number, whatever their names."""
+        classes = self._named_classes()
+        if len(names) == 1:
+            doubtful = bool(classes) and not any(folded(c) in folded(names[0]) for c in classes)
+        else:
+            doubtful = bool(names and self.classes)
+        if doubtful and not self.label_map:
+            log.warning(
+                "%s: no class is called %s, so the label's own numbers are used. "
+                "Confirm or correct that with the site's `label_map`.",
+                source,
+                " or ".join(names),
+            )
 
     def by_name(self, mask: Mask, source: Source) -> Mask:
         """Keep the structures whose names are known, under their class numbers."""
@@ -57,6 +77,9 @@ class Numbering:
                 ", ".join(name for value, name in mask.names.items() if value not in known),
             )
         return self._renumbered(mask, known)
+
+    def _named_classes(self) -> list[str]:
+        return [name for value, name in self.classes.items() if name != class_name(value)]
 
     def _class_of(self, name: str) -> int | None:
         if self.label_map:

@@ -30,7 +30,7 @@ def pair_masks(predictions: str | Path, labels: str | Path) -> Pairing:
     if predictions.is_file() and labels.is_file() and left and right:
         partners = {left[0]: right[0]}
     else:
-        partners = pair(left, right)
+        partners = pair(_without_scans(left), _without_scans(right))
     pairs = {one.name: (one.source, other.source) for one, other in partners.items()}
     left, right = _without(left, partners), _without(right, partners)
     for one, (structures, used) in gather_structures(left, right).items():
@@ -70,6 +70,12 @@ def gather_structures(
         whole: (Structures(tuple((name, e.source) for name, e in named)), [e for _, e in named])
         for whole, named in found.items()
     }
+
+
+def _without_scans(entries: list[Entry]) -> list[Entry]:
+    """Beside `case1_seg`, a plain `case1` is the scan."""
+    labelled = {without_role(entry.name) for entry in entries if entry.is_label}
+    return [entry for entry in entries if entry.is_label or not _cores(entry) & labelled]
 
 
 def _splits(name: str) -> Iterator[tuple[str, str]]:

@@ -10,7 +10,7 @@ from medtta.data.bids import bids_cases, is_bids
 from medtta.data.case import Case
 from medtta.data.folders import folder_cases
 from medtta.data.manifest import is_manifest, manifest_cases, read_manifest
-from medtta.data.names import check_distinct, checked_name
+from medtta.data.names import check_distinct, checked_name, some_of
 from medtta.data.site_spec import SiteSpec
 from medtta.errors import InputError
 
@@ -48,6 +48,11 @@ def survey(name: str, spec: SiteSpec) -> Survey:
         cases = bids_cases(spec.path, spec, problems)
         chosen = _chosen_sites(name, spec, {case.site for case in cases}, default_all=True)
         cases = [case for case in cases if case.site in chosen]
+        if len(chosen) > 1 and not spec.site:
+            problems.append(
+                f"participants.tsv has no such site, so all of its {len(chosen)} sites are taken "
+                f"as one. Choose among {some_of(sorted(filter(None, chosen)))} with the key `site`."
+            )
     else:
         _refuse_unused(spec, "a plain folder", "site")
         cases = folder_cases(spec, problems)

@@ -14,6 +14,7 @@ from medtta.data.dicom.index import label_modality
 from medtta.data.grid import Grid
 from medtta.data.labels import read_mask
 from medtta.data.mask import Mask
+from medtta.data.names import class_name
 from medtta.data.pairing import Pairing, pair_masks
 from medtta.data.sources import Source, files_of
 from medtta.errors import InputError
@@ -90,7 +91,7 @@ class _Scorer:
             )
         if not scored:
             raise InputError(f"{predictions}: no case could be scored. Mend the problems above.")
-        classes = dict(sorted(classes.items())) or {1: _class_name(1)}
+        classes = dict(sorted(classes.items())) or {1: class_name(1)}
         self.settings.check(classes)
         rows = [
             {"case": case} | row
@@ -163,8 +164,4 @@ def _occurring(prediction: Mask, reference: Mask, sources: tuple[Source, Source]
                 "If it is a mask, name the classes to score with --class."
             )
         values.update(held)
-    return {value: _class_name(value) for value in sorted(values)}
-
-
-def _class_name(value: int) -> str:
-    return f"class{value}"
+    return {value: class_name(value) for value in sorted(values)}

@@ -11,6 +11,7 @@ from medtta.data.grid import Grid
 from medtta.data.labels import read_mask
 from medtta.data.mask import Mask
 from medtta.data.reading import read_scan
+from medtta.data.sources import Structures
 
 GRID = Grid((6, 5, 4), AFFINE)
 LABELS = noise(6, 5, 4) % 3
@@ -111,6 +112,33 @@ def test_a_folder_of_structures_goes_by_name(tmp_path):
     assert_array_equal(mask.flattened().array, LABELS)
     with pytest.raises(InputError, match=r"Left Kidney, aorta.*\(liver\)"):
         read_mask(tmp_path, GRID, classes={1: "liver"})
+
+
+@pytest.mark.parametrize(
+    ("name", "classes", "warned"),
+    [("bladder", "prostate", True), ("prostate_mask", "prostate", False), ("x", "class1", False)],
+)
+def test_a_lone_structure_of_another_name_is_pointed_out(tmp_path, caplog, name, classes, warned):
+    label = Structures(((name, nifti(tmp_path / "a.nii", np.uint8(LABELS > 0))),))
+    assert_array_equal(read_mask(label, GRID, classes={1: classes}).array, LABELS > 0)
+    assert (f"no class is called {name}" in caplog.text) == warned
+
+
+def test_segments_of_other_names_are_never_silently_taken_by_number(tmp_path, caplog):
+    def read(names, classes):
+        image = oblique_itk(LABELS)
+        for index, name in enumerate(names):
+            for key, value in {"Name": name, "Layer": "0", "LabelValue": str(index + 1)}.items():
+                image.SetMetaData(f"Segment{index}_{key}", value)
+        sitk.WriteImage(image, tmp_path / "a.seg.nrrd")
+        return read_mask(tmp_path / "a.seg.nrrd", classes=dict(enumerate(classes, 1))).array.T
+
+    with pytest.raises(InputError, match=r"grey, white.*\(wm, gm\)"):
+        read(["grey", "white"], ["wm", "gm"])
+    assert_array_equal(read(["Segment_1", "Segment_2"], ["wm", "gm"]), LABELS)
+    assert not caplog.text
+    assert_array_equal(read(["grey", "white"], ["class1", "class2"]), LABELS)
+    assert "no class is called grey or white" in caplog.text
 
 
 def test_a_cropped_slicer_segmentation_fills_its_scans_grid(tmp_path):

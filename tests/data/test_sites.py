@@ -64,6 +64,21 @@ def test_equal_file_names_in_other_patients_folders_do_not_pair(tmp_path):
     assert found(tmp_path) == {"p1_t2": "t2.nii"}
 
 
+@pytest.mark.parametrize("scan", ["p1.nii", "p1_0000.nii"])
+def test_a_scan_beside_its_label_is_not_taken_for_it(tmp_path, scan):
+    touch(tmp_path, f"a/p1.nii b/{scan} b/p1_seg.nii")
+    pairing = pair_masks(tmp_path / "a", tmp_path / "b")
+    assert pairing.pairs == {"p1": (tmp_path / "a/p1.nii", tmp_path / "b/p1_seg.nii")}
+    assert pairing.spare == [scan.removesuffix(".nii")]
+
+
+def test_pictures_joined_as_channels_are_announced(tmp_path, caplog):
+    touch(tmp_path, "im_0000.png im_0001.png alone.png")
+    with caplog.at_level("INFO", "medtta"):
+        assert len(found(tmp_path)) == 2
+    assert "the channels of im." in caplog.text
+
+
 def test_two_files_are_a_pair_and_structures_gather_on_either_side(tmp_path):
     touch(tmp_path, "a/p1_liver.nii a/p1_tumour.nii a/p2.nii b/p1.nii b/p2/liver.nii b/p2/cyst.nii")
     pairs = pair_masks(tmp_path / "a", tmp_path / "b").pairs
@@ -125,6 +140,12 @@ def test_two_files_are_a_pair_and_structures_gather_on_either_side(tmp_path):
             {"path": ".", "numbered": "slices"},
             {"a": "a_1.png a_2.png", "b": "b_1.png"},
         ),
+        ("images/a.nii Annotations/a.nii", ".", {"a": "a.nii a.nii"}),
+        ("imagesTr/a.nii gt_tr/a.nrrd gt/a.mha", ".", {"a": "a.nii a.nrrd"}),
+        ("images/a.nii labels/a.mha masks/a.nrrd", ".", {"a": "a.nii a.mha"}),
+        ("images/a.nii gt/a.mha segs/a.nrrd", {"path": ".", "labels": "gt"}, {"a": "a.nii a.mha"}),
+        ("x.png x_mask.png x_mask_1.png", ".", {"x": "x.png x_mask.png x_mask_1.png"}),
+        ("p/a.nii run/run.json run/masks/a.nii", "**/*.nii", {"p_a": "a.nii"}),
         ("[2024]/a.nii [2024]/b.png", "[2024]/*.nii", {"a": "a.nii"}),
         (
             "dataset_description.json sub-1/ses-a/anat/sub-1_ses-a_T1w.nii "
@@ -145,6 +166,7 @@ def test_layouts(tmp_path, files, spec, expected):
     [
         ("a.nii", "gone", "gone: no such file"),
         ("a.txt", ".", "no scans found"),
+        ("images/a.nii gt/a.nii segs/a.nii", ".", "any of gt, segs could hold the labels"),
         ("a.nii A.nrrd", ".", "both be the case"),
         ("a.nii", {"path": ".", "patient": r"\d+"}, "finds nothing in the case name 'a'"),
         ("a.nii", {"path": ".", "site": "x"}, "`site` does nothing"),
@@ -271,3 +293,5 @@ def test_bids_subjects_go_to_their_own_site_only(tmp_path):
         "milan": ["sub-1"],
         "both": ["sub-1", "sub-2"],
     }
+    assert not survey("milan", sites["milan"]).problems
+    assert "2 sites are taken as one" in survey("milano", sites["milan"]).problems[0]

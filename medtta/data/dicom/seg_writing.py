@@ -14,6 +14,7 @@ from medtta.data.dicom.files import discreetly, require_extra
 from medtta.data.dicom.series import series_frames
 from medtta.data.formats.suffixes import is_dicom
 from medtta.data.mask import Mask
+from medtta.data.names import class_name
 from medtta.data.reading import located
 from medtta.data.sources import Series, Source
 from medtta.errors import InputError
@@ -59,7 +60,7 @@ def write_seg(
             f"{series}: ({grid}) is not the mask's grid ({mask.grid}). Give its own scan."
         )
     pixels = _segment_pixels(Mask(stored[..., order], grid, bits=mask.bits), values)
-    names = [classes.get(value, f"class{value}") for value in values]
+    names = [classes.get(value, class_name(value)) for value in values]
     with written_whole(path) as scratch, scratch.open("wb") as file:
         file.write(_encoded(series, sources, pixels, names, description))
 

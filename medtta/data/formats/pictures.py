@@ -50,7 +50,7 @@ def write_picture(channels: np.ndarray, path: Path) -> None:
             f"{path.name}: this format cannot hold {len(channels)} channels of {len(rest) + 1} "
             "slices. Use .nii.gz."
         )
-    first.save(path, append_images=rest)
+    first.save(path, save_all=bool(rest), append_images=rest)
 
 
 def _opened(path: Path) -> Image.Image:
