@@ -1,15 +1,20 @@
 """Scoring the masks on disk. Apart from adapting, so that labels can be added or mended later."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from medtta.data.case import Case
+from medtta.data.formats.suffixes import is_dicom
+from medtta.data.grid import Grid
+from medtta.data.mask import Mask
 from medtta.errors import InputError
 from medtta.evaluation.scoring import score_masks
 from medtta.report.stored import read_saved_mask
 from medtta.runs.executors import Task, Tick
 from medtta.runs.failures import reading
 from medtta.runs.fingerprints import digest, digest_label
+from medtta.runs.preflight import Classes
 from medtta.runs.records import Record
 from medtta.runs.schedule import Plan
 from medtta.runs.workbench import Job, Workbench
@@ -38,11 +43,24 @@ def _score_case(
         try:
             path = job.folder.root / record.mask
             prediction = read_saved_mask(path, classes, job.classes.overlapping)
-            with reading(case.label_files[0]):
-                reference = reference or case.read_label(prediction.grid, classes)
+            reference = reference or _reference(case, prediction.grid, job.classes)
             scores = score_masks(prediction, reference, classes, job.config.evaluation)
             outcome = {"scores": scores, "scored_against": basis, "label_error": ""}
         except InputError as error:
             outcome = {"scores": [], "scored_against": "", "label_error": str(error)}
         job.folder.write(record.model_copy(update=outcome))
     tick(1)
+
+
+def _reference(case: Case, grid: Grid, classes: Classes) -> Mask:
+    with reading(case.label_files[0]):
+        if any(map(is_dicom, case.label_files)):
+            # A saved mask does not say in which DICOM frame of reference its scan lies.
+            grid = replace(grid, frame_of_reference=case.read_scan().grid.frame_of_reference)
+        label = case.read_label(grid, classes.scored)
+    if strays := [value for value in label.values() if value not in classes.names]:
+        raise InputError(
+            f"{case.label}: holds the values {strays[:20]}, but the network draws only "
+            f"{list(classes.names)}. Renumber or discard them with the site's `label_map`."
+        )
+    return label

@@ -198,6 +198,27 @@ def test_running_out_of_memory_mid_case_leaves_no_trace_in_later_cases(
     assert images(study.folder / "without").items() <= images(study.out).items()
 
 
+def test_a_label_value_that_the_network_cannot_draw_needs_a_label_map(study):
+    label = study.label("site_b", "case_a")
+    expected = study.run().scores["dice"].tolist()
+    save(load(label) * 2, label)
+    cases = study.run().cases.query("status == 'unscored'")
+    assert len(cases) == 2
+    assert cases["error"].str.contains("holds the values [2]", regex=False).all()
+    mapped = {"sites.site_b": {"path": "site_b", "label_map": {1: 1, 2: 1}}}
+    assert study.run(mapped).scores["dice"].tolist() == expected
+
+
+@pytest.mark.parametrize(("frame", "status"), [("1.2.3.4", "ok"), ("1.9", "unscored")])
+def test_contours_are_scored_only_in_their_scans_frame_of_reference(study, frame, status):
+    from dicom_files import square, write_rtstruct, write_series
+
+    write_series(study.folder / "dicom" / "p1")
+    label = write_rtstruct(study.folder / "p1.dcm", {"disc": [square(1, 3, 2)]}, frame)
+    sites = {"d": {"images": study.folder / "dicom", "labels": label}}
+    assert study.run({"sites": sites}, methods=["source"]).cases["status"].tolist() == [status]
+
+
 def test_a_label_on_another_grid_leaves_its_mask_unscored(study, caplog):
     label = study.label("site_b", "case_a")
     save(np.ones((8, 8, 6), np.uint8), label)
