@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 from torch import Tensor
@@ -12,9 +11,7 @@ from medtta.data.prepared import Prepared
 from medtta.data.preprocess import Preprocess, Preprocessor
 from medtta.data.reading import ScanFiles, read_scan
 from medtta.errors import InputError
-
-if TYPE_CHECKING:
-    from medtta.methods.base import Adapter
+from medtta.methods.base import Adapter
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,12 +26,17 @@ class Prediction:
 
 
 def segment(
-    scan: ScanFiles, adapter: "Adapter", preprocess: Preprocessor | Mapping[str, object]
+    scan: ScanFiles, adapter: Adapter, preprocess: Preprocessor | Mapping[str, object]
 ) -> Mask:
     """Adapt to one scan and return its mask, on the scan's own grid.
 
     `scan` is a file, a folder that holds one series, or a list of those as channels.
     """
+    if not isinstance(adapter, Adapter):
+        raise InputError(
+            f"`segment` takes an adapter, not a {type(adapter).__name__}. Wrap the network with "
+            '`medtta.adapt(network, "auto")`, or with "source" to leave it as it is.'
+        )
     if isinstance(preprocess, Mapping):
         preprocess = Preprocess.parse(preprocess)
     volume = read_scan(scan)
@@ -48,7 +50,7 @@ def segment(
 
 def predict(
     prepared: Prepared,
-    adapter: "Adapter",
+    adapter: Adapter,
     *,
     names: Mapping[int, str] | None = None,
     probabilities: bool = False,

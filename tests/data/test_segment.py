@@ -63,3 +63,8 @@ def test_maps_lie_on_the_scans_grid(tmp_path):
 def test_a_wrong_channel_count_names_the_file_and_both_numbers(tmp_path):
     with pytest.raises(medtta.InputError, match=r"scan\.nii: (?=.*\b20\b)(?=.*\b1\b)"):
         medtta.segment(nifti(tmp_path / "scan.nii", noise(6, 5, 4, 20)), thresholds(0.0), RECIPE)
+
+
+def test_a_bare_network_is_refused_with_the_remedy(tmp_path):
+    with pytest.raises(medtta.InputError, match=r"not a Identity.*medtta\.adapt"):
+        medtta.segment(nifti(tmp_path / "scan.nii", noise(6, 5, 4)), torch.nn.Identity(), RECIPE)
