@@ -21,6 +21,8 @@ from medtta.data.sources import files_of
 from medtta.data.volume import Volume
 from medtta.errors import InputError
 from medtta.methods.base import Adapter
+from medtta.runs.components import largest_components
+from medtta.runs.config import Config
 from medtta.runs.setup import Setup
 from medtta.segmentation import predict
 from medtta.source.cases import SourceCase
@@ -37,8 +39,9 @@ Pair = tuple[Case, Mask]
 
 def check_reproduction(setup: Setup, cases: Sequence[Case], masks: Path, topic: Topic) -> None:
     pairs = _paired(setup, cases, masks, topic)
-    source = setup.adapter(setup.config.methods[0])
-    scores = [_agreement(source, setup.preprocess, pair) for pair in pairs]
+    config = setup.config
+    source = setup.adapter(config.methods[0])
+    scores = [_agreement(source, config, setup.preprocess, pair) for pair in pairs]
     listed = ", ".join(
         f"{case.name} {dice:.3f}" for (case, _), dice in zip(pairs, scores, strict=True)
     )
@@ -46,7 +49,7 @@ def check_reproduction(setup: Setup, cases: Sequence[Case], masks: Path, topic: 
         topic.add("ok", f"source reproduces them. Dice: {listed}.")
         return
     worst_first = [pairs[i] for i in sorted(range(len(pairs)), key=scores.__getitem__)]
-    advice = _advice(source, setup.config.preprocess, worst_first[:CONFIRMING_SCANS], min(scores))
+    advice = _advice(source, config, worst_first[:CONFIRMING_SCANS], min(scores))
     topic.add("problem", f"source does not reproduce them. Dice: {listed}. {advice}")
 
 
@@ -71,16 +74,17 @@ def _paired(setup: Setup, cases: Sequence[Case], masks: Path, topic: Topic) -> l
     return pairs
 
 
-def _agreement(source: Adapter[Any], preprocess: Preprocessor, pair: Pair) -> float:
+def _agreement(source: Adapter[Any], config: Config, preprocess: Preprocessor, pair: Pair) -> float:
     case, theirs = pair
     ours = predict(preprocess.prepare(case.read_scan()), source).mask
+    if config.largest_component:
+        ours = largest_components(ours)
     structures = ((ours.select(v), theirs.select(v)) for v in {*ours.values(), *theirs.values()})
     return fmean(2 * (a & b).sum() / (a.sum() + b.sum()) for a, b in structures)
 
 
-def _advice(
-    source: Adapter[Any], declared: Preprocess | None, pairs: Sequence[Pair], current: float
-) -> str:
+def _advice(source: Adapter[Any], config: Config, pairs: Sequence[Pair], current: float) -> str:
+    declared = config.preprocess
     if declared is None:
         return (
             "nnU-Net's predictor mirrors by default, takes scans as they are stored and averages "
@@ -97,7 +101,8 @@ def _advice(
     confirmed = []
     for _, candidate in sorted(rough, key=lambda scored: -scored[0])[:SHORTLIST]:
         with suppress(InputError):
-            confirmed.append((min(_agreement(source, candidate, p) for p in pairs), candidate))
+            least = min(_agreement(source, config, candidate, pair) for pair in pairs)
+            confirmed.append((least, candidate))
     dice, best = max(confirmed, key=lambda scored: scored[0], default=(current, declared))
     if dice < min(REPRODUCED, current + 0.05):
         return f"No other orientation or layout does clearly better. {otherwise}"

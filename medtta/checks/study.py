@@ -8,12 +8,12 @@ from medtta.checks.reproduction import check_reproduction
 from medtta.checks.sites import SiteCheck
 from medtta.data.sites import SiteSpec
 from medtta.methods.calibration import Calibration
+from medtta.runs.calibrating import calibration_for
 from medtta.runs.config import Config
 from medtta.runs.methods import wanted_parts
 from medtta.runs.preflight import try_methods
 from medtta.runs.schedule import Cohort
 from medtta.runs.setup import Setup
-from medtta.runs.tuning import calibration_for
 
 # Whether a method can run does not depend on how many scans calibrated it.
 TRIAL_CALIBRATION_SCANS = 3

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from medtta.errors import InputError
 from medtta.methods.calibration import Calibration
-from medtta.runs.config import Config
+from medtta.runs.config import Config, MethodSpec
 from medtta.runs.failures import memory_explained
 from medtta.runs.fingerprints import Fingerprints
 from medtta.runs.methods import wanted_parts
@@ -36,7 +36,7 @@ def write_calibration(config: Config, path: Path | None = None) -> Path:
 def calibration_files(setup: Setup, fingerprints: Fingerprints, caches: Path) -> tuple[Path, ...]:
     """The files that together serve the config's methods, measuring only what is not cached."""
     config = setup.config
-    wanted = frozenset().union(*(wanted_parts(config, method) for method in config.methods))
+    wanted = _wanted(config, config.methods)
     if not wanted or not (config.calibration or config.source):
         return ()
     if config.calibration:
@@ -50,6 +50,17 @@ def calibration_files(setup: Setup, fingerprints: Fingerprints, caches: Path) ->
     return tuple(sorted(cache.glob(f"*{SUFFIX}")))
 
 
+def calibration_for(
+    setup: Setup, methods: Sequence[MethodSpec], most_scans: int | None = None
+) -> Calibration | None:
+    """The config's calibration or else, in memory only, what these methods need of its source."""
+    config = setup.config
+    if config.calibration:
+        return Calibration.load(config.calibration)
+    wanted = _wanted(config, methods)
+    return _measure(setup, wanted, most_scans) if wanted and config.source else None
+
+
 def load_calibration(files: Sequence[Path]) -> Path | Calibration | None:
     """A lone file stays a path, so that a message about it can name it."""
     if len(files) > 1:
@@ -57,7 +68,13 @@ def load_calibration(files: Sequence[Path]) -> Path | Calibration | None:
     return files[0] if files else None
 
 
-def _measure(setup: Setup, parts: frozenset[str] | None) -> Calibration:
+def _wanted(config: Config, methods: Sequence[MethodSpec]) -> frozenset[str]:
+    return frozenset().union(*(wanted_parts(config, method) for method in methods))
+
+
+def _measure(
+    setup: Setup, parts: frozenset[str] | None, most_scans: int | None = None
+) -> Calibration:
     hardware = setup.config.model_dump(include={"device", "precision"})
-    model = setup.model
-    return calibrate(model.network, setup.source_cases(), parts, **hardware, **model.options)
+    model, cases = setup.model, setup.source_cases()[:most_scans]
+    return calibrate(model.network, cases, parts, **hardware, **model.options)

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from medtta.data.case import Case
+from medtta.data.names import class_name
 from medtta.data.prepared import Prepared
 from medtta.errors import InputError
 from medtta.methods.base import Adapter
@@ -67,7 +68,7 @@ def classes_of(setup: Setup, prepared: Prepared, output: Output) -> Classes:
             f"`classes` names the label {impossible[0]}, but the network draws only {values}. "
             "Use its numbers here, and a site's `label_map` for labels that are numbered otherwise."
         )
-    names = {value: given.get(value, f"class{value}") for value in values}
+    names = {value: given.get(value, class_name(value)) for value in values}
     overlapping = output.kind == "sigmoid" and output.channels > 1 and not prepared.painted
     setup.config.evaluation.check(names)
     return Classes(names, given or names, overlapping)

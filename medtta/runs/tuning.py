@@ -15,12 +15,12 @@ from medtta.atomic import written_whole
 from medtta.errors import InputError
 from medtta.methods.calibration import Calibration
 from medtta.methods.registry import method_class
+from medtta.runs.calibrating import calibration_for
 from medtta.runs.config import Config, MethodSpec
 from medtta.runs.failures import memory_explained
-from medtta.runs.methods import parsed_settings, wanted_parts
+from medtta.runs.methods import parsed_settings
 from medtta.runs.setup import Setup
 from medtta.runs.training import labelled_cases
-from medtta.source.calibration import calibrate
 from medtta.source.cases import SourceCase
 from medtta.source.tuning import CONDITIONS, candidates, dice_under_shifts
 
@@ -68,20 +68,6 @@ def tune(config: Config, out: Path, *, overwrite: bool = False) -> pd.DataFrame:
         ],
         columns=["method", "settings", *CONDITIONS, "mean", "chosen"],
     )
-
-
-def calibration_for(
-    setup: Setup, methods: Sequence[MethodSpec], most_scans: int | None = None
-) -> Calibration | None:
-    """The config's calibration or else, in memory only, what these methods need of its source."""
-    config = setup.config
-    if config.calibration:
-        return Calibration.load(config.calibration)
-    wanted = frozenset().union(*(wanted_parts(config, method) for method in methods))
-    if not (wanted and config.source):
-        return None
-    options = setup.model.options | config.model_dump(include={"device", "precision"})
-    return calibrate(setup.model.network, setup.source_cases()[:most_scans], wanted, **options)
 
 
 def _variant(method: MethodSpec, settings: dict[str, Any]) -> MethodSpec:

@@ -13,6 +13,7 @@ from medtta.models.checkpoints import write_checkpoint
 from medtta.models.loading import load_model
 from medtta.runs.calibrating import write_calibration
 from medtta.runs.loading import load_config
+from medtta.runs.study import run
 
 
 @pytest.fixture
@@ -100,6 +101,14 @@ def test_the_orientation_that_reproduces_a_users_masks_is_suggested(study, tmp_p
     assert "`orientation: RAS` with `layout: zxy` gives 1.000" in problem
     mended = study({"preprocess.orientation": "RAS", "preprocess.layout": "zxy"})
     assert matching(check(mended, tmp_path / "own").texts("ok"), "reproduces them", "case3 1.000")
+
+
+def test_reproducing_masks_includes_the_configs_post_processing(study, tmp_path):
+    tidy = {"largest_component": True}
+    results = run(tmp_path / "study.yaml", methods=["source"], overrides=tidy)
+    own = results.folder / "masks/source/away"
+    assert matching(check(study(tidy), own).texts("ok"), "reproduces them", "case3 1.000")
+    assert not matching(check(study(), own).texts("ok"), "case3 1.000")
 
 
 def test_empty_masks_prove_nothing(study, tmp_path):
