@@ -10,3 +10,7 @@ Assignments = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY.PATH=VALUE", help="Change one config value. Repeatable."),
 ]
+
+
+def method_names(option: str | None) -> list[str] | None:
+    return option.replace(",", " ").split() if option else None

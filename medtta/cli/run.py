@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from medtta.cli.options import Assignments, ConfigFile
+from medtta.cli.options import Assignments, ConfigFile, method_names
 from medtta.errors import InputError
 
 SOME_CASES_FAILED = 1
@@ -37,7 +37,7 @@ def command(
 
     results = run(
         config,
-        methods=methods.replace(",", " ").split() if methods else None,
+        methods=method_names(methods),
         sites=_parse_sites(site) if site else None,
         out=out,
         overrides=parse_assignments(assignments or []),

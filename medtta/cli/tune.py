@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from medtta.cli.options import Assignments, ConfigFile
+from medtta.cli.options import Assignments, ConfigFile, method_names
 
 
 def command(
@@ -21,8 +21,7 @@ def command(
     from medtta.runs.loading import load_config
     from medtta.runs.yaml_text import parse_assignments
 
-    names = methods.replace(",", " ").split() if methods else None
-    study = load_config(config, parse_assignments(assignments or []), names)
+    study = load_config(config, parse_assignments(assignments or []), method_names(methods))
 
     from medtta.runs.tuning import tune
 

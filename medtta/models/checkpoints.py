@@ -72,7 +72,8 @@ def _is_safetensors(path: Path) -> bool:
 
 def _read_safetensors(path: Path) -> dict[str, Any]:
     with safetensors.safe_open(path, framework="pt") as file:
-        return {**(file.metadata() or {}), **{k: file.get_tensor(k) for k in file.offset_keys()}}
+        metadata = file.metadata() or {}
+    return metadata | safetensors.torch.load_file(path)
 
 
 def _unpickle(path: Path, trust: bool) -> Any:

@@ -1,11 +1,12 @@
 """Finding a network's weights inside a checkpoint, whatever they are nested or prefixed under."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 
+from medtta.data.names import some_of
 from medtta.errors import InputError
 from medtta.models.checkpoints import Checkpoint
 
@@ -34,7 +35,7 @@ def load_weights(
         if key not in places:
             raise InputError(
                 f"{checkpoint.path}: has no weights under `weights_key: {key}`. "
-                f"Choose from: {_some([place for place in places if place]) or 'none; remove it'}."
+                f"Choose from: {some_of(list(filter(None, places))) or 'none; remove it'}."
             )
         places = {key: (places[key][0], [])}
     weights = _only_fit(checkpoint, places, expected, type(network).__name__, remedy)
@@ -64,7 +65,7 @@ def _only_fit(
     if unused := [name for name in beside if not TRAINING_ONLY.search(name)]:
         raise InputError(
             f"{checkpoint.path}: {network_name} fits `{place}`, but the saved model also has "
-            f"{_some(unused)}. If those affect its predictions, name the enclosing class or "
+            f"{some_of(unused, 3)}. If those affect its predictions, name the enclosing class or "
             f"repeat them in `preprocess`. To leave them out, set `weights_key: {place}` "
             "under `model`."
         )
@@ -122,13 +123,8 @@ def _faults(weights: Weights, expected: Weights) -> list[str]:
             if name in expected and tensor.shape != expected[name].shape
         ],
     }
-    return [f"{problem} {_some(names)}" for problem, names in problems.items() if names]
+    return [f"{problem} {some_of(names, 3)}" for problem, names in problems.items() if names]
 
 
 def _same(first: Weights, second: Weights) -> bool:
     return all(torch.equal(first[name], second[name]) for name in first.keys() & second.keys())
-
-
-def _some(names: Collection[str], shown: int = 3) -> str:
-    rest = f" and {len(names) - shown} more" if len(names) > shown else ""
-    return ", ".join(list(names)[:shown]) + rest
