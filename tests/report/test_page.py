@@ -80,7 +80,7 @@ def test_without_labels_the_page_is_a_review_list(tmp_path):
     results = made_up_run(tmp_path, DICE, labelled=False)
     page = page_of(results)
     assert [text for text in page.texts if re.fullmatch(r"p\d+", text)] == ["p01", "p02", "p00"]
-    assert {"2.10 ml", "+50%", "adapted "} <= set(page.texts)
+    assert {"2.10 ml", "+50%", "adapted"} <= set(page.texts)
     assert len(page.images("jpeg")) == 3 and "mean Dice" not in page.text
     assert "3 adapted" in str(results) and "<table>" in results._repr_html_()
 
