@@ -1,7 +1,7 @@
 """What each part of `tsd` or `auto` adds, on the four benchmarks: Dice (cases harmed).
 
 python benchmarks/ablations.py tsd
-python benchmarks/ablations.py auto
+python benchmarks/ablations.py auto [--precision fp32]
 """
 
 import argparse
@@ -44,11 +44,15 @@ def leave_one_out(dice: dict[str, pd.DataFrame]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("method", choices=VARIANTS)
+    parser.add_argument("--precision", default="auto")
     parser.add_argument("--out", type=Path, default=ROOT / "runs" / "ablations")
     arguments = parser.parse_args()
     variants, out = VARIANTS[arguments.method], arguments.out / arguments.method
     methods = [{"name": arguments.method, "label": label, **own} for label, own in variants.items()]
-    dice = {name: case_dice(run(name, methods, out / name)) for name in BENCHMARKS}
+    dice = {
+        name: case_dice(run(name, methods, out / name, precision=arguments.precision))
+        for name in BENCHMARKS
+    }
     rows = [[label, *(cell(table, label) for table in dice.values())] for label in variants]
     print_table([arguments.method, *BENCHMARKS], rows)
     if arguments.method == "auto":
