@@ -1,0 +1,77 @@
+"""What a release stored opens whole, and carries on as it would have there."""
+
+import json
+import shutil
+from pathlib import Path
+
+import nibabel as nib
+import pandas as pd
+import pytest
+from record_release import slices_of, stored_adapter
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+import medtta
+from medtta.methods.calibration import Calibration
+from medtta.report.page import write_report
+
+RELEASES = sorted(Path(__file__).parent.glob("*.zip"))
+
+
+@pytest.fixture(params=RELEASES, ids=lambda path: path.stem)
+def stored(request, tmp_path):
+    shutil.unpack_archive(request.param, tmp_path)
+    return tmp_path
+
+
+def voxels(folder):
+    files = sorted(folder.rglob("*.nii.gz"))
+    assert files
+    return {file.relative_to(folder): nib.load(file).get_fdata().tolist() for file in files}
+
+
+def test_a_run_folder_reads_back_whole_and_gives_a_report(stored):
+    results = medtta.load_results(stored / "run")
+    assert results.record == json.loads((stored / "run/run.json").read_text())
+    for name in ("cases", "scores"):
+        table = pd.read_csv(stored / f"run/{name}.csv").dropna(axis=1)
+        pd.testing.assert_frame_equal(getattr(results, name)[table.columns], table)
+    assert "quick" in write_report(results, path=stored / "again.html").read_text(encoding="utf-8")
+
+
+def test_a_run_folder_keeps_its_masks_and_rows_and_carries_on(stored):
+    before = medtta.load_results(stored / "run")
+    stamps = {file: file.stat().st_mtime_ns for file in stored.glob("run/masks/*/*/*")}
+    shutil.copytree(stored / "later", stored / "shaded", dirs_exist_ok=True)
+    after = medtta.run(stored / "study.yaml")
+    assert set(after.cases["status"]) == {"ok"}
+    assert stamps == {file: file.stat().st_mtime_ns for file in stamps}
+    for name in ("cases", "scores"):
+        then, now = getattr(before, name), getattr(after, name).query("case != 'c'")
+        pd.testing.assert_frame_equal(now[then.columns].reset_index(drop=True), then)
+    assert after.record.keys() >= before.record.keys()
+    assert voxels(stored / "run/masks") == voxels(stored / "carried_on_masks")
+
+
+def test_a_calibration_opens_whole(stored):
+    file = stored / "model.calibration.safetensors"
+    Calibration.load(file).save(stored / "again")
+    assert_close(load_file(stored / "again"), load_file(file), rtol=0, atol=0)
+
+
+def test_a_checkpoint_that_was_trained_with_iabn_loads_as_such(stored):
+    overrides = {"model.path": "iabn.pt"}
+    medtta.run(stored / "study.yaml", methods=["source"], out=stored / "new", overrides=overrides)
+    assert voxels(stored / "new/masks/source") == voxels(stored / "iabn_masks")
+
+
+def test_each_methods_state_opens_whole_and_carries_on(stored):
+    scan = slices_of(stored / "later/images/c.nii.gz")
+    for name, expected in load_file(stored / "carried_on_logits.safetensors").items():
+        adapter = stored_adapter(stored, name)
+        adapter.load(stored / "states" / name)
+        adapter.save(stored / "again")
+        then, now = load_file(stored / "states" / name), load_file(stored / "again")
+        assert_close({key: now[key] for key in then}, then, rtol=0, atol=0, msg=name)
+        # Other processors round otherwise, and Adam magnifies that.
+        assert_close(adapter.predict_volume(scan)[:, 1], expected, rtol=0, atol=0.02, msg=name)
