@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from medtta.runs.study import run
     from medtta.segmentation import segment
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 __all__ = ["InputError", "Preprocess", "adapt", "load_results", "run", "segment"]
 
 # Imported on first use, so that the command line and scoring never wait for torch.
