@@ -8,10 +8,10 @@ from pathlib import Path
 
 from studies import BENCHMARKS, ROOT, case_dice, cell, print_table, run
 
-from medtta.methods.registry import METHODS
+from medtta.adapter.registry import METHODS
+from medtta.config.loading import load_config
 from medtta.models.loading import load_model
 from medtta.norms.convert import batch_norm_layers
-from medtta.runs.loading import load_config
 
 NEED_BATCH_NORM = ("bn", "vptta", "intent")
 

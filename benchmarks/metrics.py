@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from monai import metrics
 
-from medtta.data.grid import Grid
-from medtta.data.mask import Mask
-from medtta.evaluation.scoring import score_masks
-from medtta.evaluation.settings import Evaluation
+from medtta.config.evaluation import Evaluation
+from medtta.data.io.mask import Mask
+from medtta.data.io.volume import Grid
+from medtta.evaluation.metrics import score_masks
 
 SHAPE = (512, 512, 200)
 SPACING = (0.8, 0.8, 1.5)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from studies import ROOT, case_dice, cell, print_table
 
 import medtta
-from medtta.runs.loading import load_config
+from medtta.config.loading import load_config
 from medtta.runs.training import train_model
 from medtta.source.training import Recipe
 

@@ -14,8 +14,8 @@ from scipy import ndimage
 from studies import BENCHMARKS, ROOT, case_dice, cell, print_table, run
 
 import medtta
+from medtta.config.loading import load_config
 from medtta.report.results import Results
-from medtta.runs.loading import load_config
 
 METHODS = ["harmonize", "auto"]
 NO_SOURCE = {"source": None}

@@ -20,11 +20,11 @@ from torch.nn.functional import interpolate
 from torch_ttt.engine.tent_engine import TentEngine
 
 import medtta
-from medtta.data.sites import find_cases
-from medtta.methods.registry import METHODS
+from medtta.adapter.registry import METHODS
+from medtta.config.loading import load_config
+from medtta.data.cohorts.sites import find_cases
 from medtta.models.hardware import choose_device
-from medtta.runs.loading import load_config
-from medtta.runs.setup import Setup
+from medtta.runs.plan.setup import Setup
 from medtta.source.calibration import calibrate
 from medtta.source.cases import SourceCase
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from medtta.data.mask import Mask
-from medtta.data.prepared import Prepared
-from medtta.data.preprocess import Preprocess, Preprocessor
-from medtta.data.reading import ScanFiles, read_scan
+from medtta.adapter.base import Adapter
+from medtta.data.io.mask import Mask
+from medtta.data.io.reading import ScanFiles, read_scan
+from medtta.data.preprocessing.prepared import Prepared
+from medtta.data.preprocessing.preprocess import Preprocess, Preprocessor
 from medtta.errors import InputError
-from medtta.methods.base import Adapter
 
 
 @dataclass(frozen=True, eq=False)

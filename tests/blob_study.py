@@ -5,7 +5,7 @@ import numpy as np
 import yaml
 from scipy import ndimage
 
-from medtta.runs.loading import load_config
+from medtta.config.loading import load_config
 
 SHAPE = (24, 20, 8)
 NETWORK = {

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from demo_cohort import copy_small_demo
 
-from medtta.runs.loading import load_config
+from medtta.config.loading import load_config
 
 README = Path(__file__).parents[1] / "README.md"
 BLOCK = re.compile(

@@ -6,10 +6,10 @@ from typing import Self
 
 import numpy as np
 
+from medtta.adapter.calibration import Calibration
 from medtta.checks.findings import Topic
-from medtta.data.names import some_of
-from medtta.data.prepared import Prepared
-from medtta.methods.calibration import Calibration
+from medtta.data.preprocessing.prepared import Prepared
+from medtta.names import some_of
 
 QUANTILES = (0.01, 0.5, 0.99)
 SAMPLED_VOXELS = 100_000

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from medtta.data.preprocess import Preprocess
+from medtta.data.preprocessing.preprocess import Preprocess
 from medtta.models.bundles import Bundle
 
 PLUMBING = {"LoadImage", "EnsureChannelFirst", "AddChannel", "EnsureType", "ToTensor", "ToDevice"}

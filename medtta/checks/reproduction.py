@@ -9,24 +9,23 @@ from typing import Any
 
 from tqdm import tqdm
 
+from medtta.adapter.base import Adapter
 from medtta.checks.findings import Topic
-from medtta.data.case import Case
-from medtta.data.folders import labelled
-from medtta.data.labels import read_mask
-from medtta.data.listing import Entry, list_images
-from medtta.data.mask import Mask
-from medtta.data.names import some_of
-from medtta.data.preprocess import Preprocess, Preprocessor
-from medtta.data.sources import files_of
-from medtta.data.volume import Volume
+from medtta.config.study import Config
+from medtta.data.cohorts.case import Case
+from medtta.data.cohorts.folders import labelled
+from medtta.data.io.labels import read_mask
+from medtta.data.io.listing import Entry, list_images
+from medtta.data.io.mask import Mask
+from medtta.data.io.sources import files_of
+from medtta.data.io.volume import Volume
+from medtta.data.preprocessing.preprocess import Preprocess, Preprocessor
 from medtta.errors import InputError
-from medtta.methods.base import Adapter
-from medtta.runs.components import largest_components
-from medtta.runs.config import Config
-from medtta.runs.setup import Setup
+from medtta.names import some_of
+from medtta.runs.execution.segmenting import largest_components
+from medtta.runs.plan.setup import Setup
 from medtta.segmentation import predict
-from medtta.source.cases import SourceCase
-from medtta.source.validation import case_dice
+from medtta.source.cases import SourceCase, case_dice
 
 # Two libraries' resampling moves a few voxels at a mask's edge, and no more.
 REPRODUCED = 0.98
@@ -84,7 +83,7 @@ def _agreement(source: Adapter[Any], config: Config, preprocess: Preprocessor, p
 
 
 def _advice(source: Adapter[Any], config: Config, pairs: Sequence[Pair], current: float) -> str:
-    declared = config.preprocess
+    declared = Preprocess(**dict(config.preprocess)) if config.preprocess else None
     if declared is None:
         return (
             "nnU-Net's predictor mirrors by default, takes scans as they are stored and averages "

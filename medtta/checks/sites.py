@@ -8,13 +8,14 @@ from tqdm import tqdm
 
 from medtta.checks.appearance import Appearance
 from medtta.checks.findings import Topic
-from medtta.data.case import Case
-from medtta.data.names import some_of
-from medtta.data.preprocess import Preprocessor
-from medtta.data.sites import SiteSpec, survey
+from medtta.config.sites import SiteSpec
+from medtta.data.cohorts.case import Case
+from medtta.data.cohorts.sites import survey
+from medtta.data.preprocessing.preprocess import Preprocessor
+from medtta.names import some_of
 from medtta.runs.failures import blamed_on, reading
-from medtta.runs.preflight import classes_of
-from medtta.runs.setup import Setup
+from medtta.runs.plan.preflight import classes_of
+from medtta.runs.plan.setup import Setup
 
 
 @dataclass

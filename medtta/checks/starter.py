@@ -7,12 +7,13 @@ from typing import Any
 
 from medtta.atomic import written_whole
 from medtta.checks.bundle_preprocess import translate_preprocessing
-from medtta.data.sites import SiteSpec, sites_in, survey
+from medtta.config.model import ModelSpec
+from medtta.config.sites import SiteSpec
+from medtta.data.cohorts.sites import sites_in, survey
 from medtta.errors import InputError
 from medtta.models.bundles import METADATA, Bundle
 from medtta.models.loading import model_files
 from medtta.models.nnunet.folder import results_folder
-from medtta.models.spec import ModelSpec
 
 PLACEHOLDER = "FILL_IN"
 

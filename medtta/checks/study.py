@@ -2,18 +2,19 @@
 
 from pathlib import Path
 
+from medtta.adapter.calibration import Calibration
 from medtta.checks.appearance import Appearance, compare
 from medtta.checks.findings import Findings, Topic
 from medtta.checks.reproduction import check_reproduction
 from medtta.checks.sites import SiteCheck
-from medtta.data.sites import SiteSpec
-from medtta.methods.calibration import Calibration
+from medtta.config.sites import SiteSpec
+from medtta.config.study import Config
+from medtta.data.preprocessing.preprocess import Preprocess
 from medtta.runs.calibrating import calibration_for
-from medtta.runs.config import Config
-from medtta.runs.methods import wanted_parts
-from medtta.runs.preflight import try_methods
-from medtta.runs.schedule import Cohort
-from medtta.runs.setup import Setup
+from medtta.runs.plan.methods import wanted_parts
+from medtta.runs.plan.preflight import try_methods
+from medtta.runs.plan.schedule import Cohort
+from medtta.runs.plan.setup import Setup
 
 # Whether a method can run does not depend on how many scans calibrated it.
 TRIAL_CALIBRATION_SCANS = 3
@@ -25,8 +26,9 @@ def check(config: Config, masks: Path | None = None) -> Findings:
     setup = _check_model(config, findings.about("Model"))
 
     def check_site(name: str, spec: SiteSpec, title: str) -> SiteCheck:
-        known = setup or config
-        site = SiteCheck(findings.about(title), setup, known.preprocess, known.classes)
+        declared = Preprocess(**dict(config.preprocess)) if config.preprocess else None
+        preprocess = setup.preprocess if setup else declared
+        site = SiteCheck(findings.about(title), setup, preprocess, (setup or config).classes)
         site.run(name, spec)
         return site
 

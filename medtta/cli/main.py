@@ -6,23 +6,13 @@ from typing import Annotated
 
 import typer
 
-from medtta import __version__
-from medtta.cli import (
-    calibrate,
-    check,
-    cord,
-    demo,
-    evaluate,
-    init,
-    methods,
-    report,
-    run,
-    train,
-    tune,
-)
+from medtta.cli.checking import check, init
+from medtta.cli.options import UNUSABLE_INPUT
+from medtta.cli.scoring import evaluate, report
+from medtta.cli.source import calibrate, train, tune
+from medtta.cli.studies import cord, demo, methods, run
 from medtta.errors import InputError
-
-UNUSABLE_INPUT = 2
+from medtta.version import __version__
 
 # Rich's formatting would double the time that --help takes, and its tracebacks print local values.
 app = typer.Typer(
@@ -31,17 +21,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command("demo")(demo.command)
-app.command("init")(init.command)
-app.command("check")(check.command)
-app.command("run")(run.command)
-app.command("evaluate")(evaluate.command)
-app.command("report")(report.command)
-app.command("methods")(methods.command)
-app.command("calibrate")(calibrate.command)
-app.command("tune")(tune.command)
-app.command("train")(train.command)
-app.command("cord")(cord.command)
+for command in (demo, init, check, run, evaluate, report, methods, calibrate, tune, train, cord):
+    app.command()(command)
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,9 +1,12 @@
-"""Arguments that several commands share."""
+"""Arguments and exit statuses that several commands share."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+SOME_CASES_FAILED = 1
+UNUSABLE_INPUT = 2
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="The study's YAML config.")]
 Assignments = Annotated[

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from medtta.dense.case import Case
+from medtta.dense.tensor_case import TensorCase
 
 KNOTS = 5
 _SCALARS = 4  # the shading's share, the tone curve's exponent, a gain and an offset
@@ -30,7 +30,7 @@ class Correction:
     A flat channel stays as it is, and so do zeros that preprocessing put above black.
     """
 
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: TensorCase) -> None:
         self.case = case
         self._stride = case.lattice_stride(_LATTICE_VOXELS)
         self._lattice = case.to_device(case.volume[..., :: self._stride, :: self._stride])
@@ -114,7 +114,7 @@ class _Curve:
 
 
 @dataclass(frozen=True)
-class CorrectedCase(Case):
+class CorrectedCase(TensorCase):
     """Corrects each window as it is read, so the scan is never in memory twice."""
 
     curve: _Curve

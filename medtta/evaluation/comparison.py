@@ -7,7 +7,8 @@ import pandas as pd
 from medtta.evaluation.display import Table
 from medtta.evaluation.metrics import EMPTY_RULE, FRACTIONS, HD95_DEFINITION, METRICS
 from medtta.evaluation.statistics import MIN_PATIENTS
-from medtta.evaluation.summary import ALL, BASELINE, MARGIN, method_order
+from medtta.evaluation.summary import MARGIN, method_order
+from medtta.names import ALL, BASELINE
 
 GAP = "-"
 HARM_RULE = (

@@ -9,21 +9,20 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
-from medtta.data.alignment import rearranged
-from medtta.data.dicom.index import label_modality
-from medtta.data.grid import Grid
-from medtta.data.labels import read_mask
-from medtta.data.mask import Mask
-from medtta.data.names import class_name
-from medtta.data.pairing import Pairing, pair_masks
-from medtta.data.sources import Source, files_of
+from medtta.config.evaluation import Evaluation
+from medtta.data.cohorts.pairing import Pairing, pair_masks
+from medtta.data.io.alignment import rearranged
+from medtta.data.io.dicom.index import label_modality
+from medtta.data.io.labels import read_mask
+from medtta.data.io.mask import Mask
+from medtta.data.io.sources import ImageSource, files_of
+from medtta.data.io.volume import Grid
 from medtta.errors import InputError
 from medtta.evaluation.comparison import metrics_table, tolerance_note
 from medtta.evaluation.display import Table
-from medtta.evaluation.metrics import Measures, measure
-from medtta.evaluation.scoring import score_masks
-from medtta.evaluation.settings import Evaluation
+from medtta.evaluation.metrics import Measures, measure, score_masks
 from medtta.evaluation.summary import summarise
+from medtta.names import class_name
 
 log = logging.getLogger(__name__)
 
@@ -100,7 +99,7 @@ class _Scorer:
         ]
         return Scored(pd.DataFrame(rows), [case for case in pairs if case not in scored])
 
-    def _read(self, predicted: Source, label: Source) -> tuple[Mask, Mask]:
+    def _read(self, predicted: ImageSource, label: ImageSource) -> tuple[Mask, Mask]:
         if _covers_its_scan(label):
             reference = read_mask(label, classes=self.classes)
             prediction = self._onto(reference, predicted, label)
@@ -111,7 +110,7 @@ class _Scorer:
             reference = replace(reference, grid=replace(reference.grid, measured=False))
         return prediction, reference
 
-    def _onto(self, host: Mask, source: Source, host_source: Source) -> Mask:
+    def _onto(self, host: Mask, source: ImageSource, host_source: ImageSource) -> Mask:
         """Read a mask onto the grid of its partner, and with its partner's numbering."""
         classes = self.classes or host.names
         if self.resample or not _covers_its_scan(source):
@@ -148,13 +147,15 @@ def _reported(pairing: Pairing, predictions: str | Path, labels: str | Path) -> 
     return pairing
 
 
-def _covers_its_scan(source: Source) -> bool:
+def _covers_its_scan(source: ImageSource) -> bool:
     """DICOM and Slicer segmentations may hold only the part of the grid that they mark."""
     file = files_of(source)[0]
     return not (file.name.lower().endswith(".seg.nrrd") or label_modality(file))
 
 
-def _occurring(prediction: Mask, reference: Mask, sources: tuple[Source, Source]) -> dict[int, str]:
+def _occurring(
+    prediction: Mask, reference: Mask, sources: tuple[ImageSource, ImageSource]
+) -> dict[int, str]:
     values: set[int] = set()
     for mask, source in zip((prediction, reference), sources, strict=True):
         held = mask.values()

@@ -1,10 +1,12 @@
-"""Every metric of one structure in one case."""
+"""Every metric of a predicted mask against its reference."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from medtta.config.evaluation import Evaluation
+from medtta.data.io.mask import Mask
 from medtta.evaluation.surfaces import SurfaceDistances, bounding_box
 
 # Column names and headings. Units are in the names, so that no mean mixes them.
@@ -84,3 +86,21 @@ def _detection(predicted: int, true: int) -> str:
     if true:
         return "present" if predicted else "missed"
     return "spurious" if predicted else "absent"
+
+
+def score_masks(
+    prediction: Mask, reference: Mask, classes: Mapping[int, str], settings: Evaluation
+) -> list[Measures]:
+    """A row per class, then per region. Both masks must be on the reference's grid."""
+    structures = {name: (value,) for value, name in classes.items() if value} | settings.regions
+    spacing = reference.grid.spacing
+    return [
+        {
+            "class": name,
+            **measure(
+                prediction.select(values), reference.select(values), spacing, settings.tolerance
+            ),
+            "region": name in settings.regions,
+        }
+        for name, values in structures.items()
+    ]

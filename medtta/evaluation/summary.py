@@ -9,9 +9,8 @@ import pandas as pd
 from medtta.errors import InputError
 from medtta.evaluation.metrics import METRICS
 from medtta.evaluation.statistics import PairedTest, holm, paired_test
+from medtta.names import ALL, BASELINE
 
-BASELINE = "source"
-ALL = "(all)"  # as a site: every site's cases; as a class: each case's mean over its classes
 MARGIN = 0.02  # a case is helped or harmed when its Dice moves by more than this
 
 CASE = ["site", "case"]

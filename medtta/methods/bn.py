@@ -1,6 +1,6 @@
-from medtta.methods.base import Adapter
-from medtta.methods.normalisation import require_batch_norm, use_batch_statistics
-from medtta.methods.settings import Settings
+from medtta.adapter.base import Adapter
+from medtta.adapter.normalisation import require_batch_norm, use_batch_statistics
+from medtta.adapter.settings import Settings
 
 
 class BN(Adapter[Settings]):

@@ -3,11 +3,11 @@ from copy import deepcopy
 import torch
 from torch import Tensor
 
+from medtta.adapter.base import Adapter
+from medtta.adapter.gradient import GradientAdapter
+from medtta.adapter.settings import Fraction, GradientSettings, NormChoice, Order
 from medtta.dense.pixels import uniform
 from medtta.dense.views import average_over_views, standard_views
-from medtta.methods.base import Adapter
-from medtta.methods.gradient import GradientAdapter
-from medtta.methods.settings import Fraction, GradientSettings, NormChoice, Order
 from medtta.models.folding import FoldedNetwork
 from medtta.norms.convert import batch_norm_layers
 

@@ -4,9 +4,9 @@ import torch
 from pydantic import PositiveFloat
 from torch import Tensor
 
+from medtta.adapter.normalisation import GET_CALIBRATION
 from medtta.errors import InputError
 from medtta.methods.eta import ETA, ETASettings
-from medtta.methods.normalisation import GET_CALIBRATION
 
 
 class EATASettings(ETASettings):

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from medtta.adapter.gradient import GradientAdapter
+from medtta.adapter.settings import Fraction, GradientSettings
 from medtta.dense.pixels import entropy, masked_mean
-from medtta.methods.gradient import GradientAdapter
-from medtta.methods.settings import Fraction, GradientSettings
 
 
 class ETASettings(GradientSettings):

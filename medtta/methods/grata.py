@@ -3,10 +3,10 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
+from medtta.adapter.gradient import GradientAdapter
+from medtta.adapter.settings import GradientSettings, Timing
 from medtta.dense.shifts import random_shift
 from medtta.dense.views import average_over_views, standard_views
-from medtta.methods.gradient import GradientAdapter
-from medtta.methods.settings import GradientSettings, Timing
 
 
 class GraTaSettings(GradientSettings):

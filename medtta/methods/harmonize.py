@@ -2,14 +2,14 @@ import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from medtta.dense.case import Case
+from medtta.adapter.base import FrozenAdapter
+from medtta.adapter.calibration import Calibration
+from medtta.adapter.reference import Gap, Reference
+from medtta.adapter.settings import Fraction, Settings
+from medtta.adapter.state import Stateful
 from medtta.dense.correction import Correction
-from medtta.methods.calibration import Calibration
-from medtta.methods.frozen import FrozenAdapter
-from medtta.methods.reference import Gap, Reference
-from medtta.methods.settings import Fraction, Settings
-from medtta.methods.site import RecentFits
-from medtta.methods.state import Stateful
+from medtta.dense.tensor_case import TensorCase
+from medtta.methods.auto.site import RecentFits
 from medtta.models.network import Network
 
 _WINDOWS_PER_STEP = {2: 4, 3: 1}  # by the network's spatial dimensions
@@ -34,7 +34,7 @@ class InputFit(Stateful):
         self._settings = settings
         self._windows = _WINDOWS_PER_STEP[network.spatial_dims]
 
-    def corrected(self, case: Case, gap: Gap) -> Case:
+    def corrected(self, case: TensorCase, gap: Gap) -> TensorCase:
         correction, steps = Correction(case), self._settings.steps
         similar = self.recent.like(gap)
         if self._settings.pooling and len(similar):
@@ -78,5 +78,5 @@ class Harmonize(FrozenAdapter[HarmonizeSettings]):
         self.fit = InputFit(self.network, self.calibration, self.settings, self.name)
         self.learns = self.settings.pooling > 0
 
-    def look(self, case: Case) -> Case:
+    def look(self, case: TensorCase) -> TensorCase:
         return self.fit.corrected(case, self.fit.reference.gap_of(case))

@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from medtta.dense.case import Case
+from medtta.adapter.base import FrozenAdapter
+from medtta.adapter.normalisation import GET_CALIBRATION
+from medtta.adapter.settings import Settings
+from medtta.dense.tensor_case import TensorCase
 from medtta.errors import InputError
-from medtta.methods.frozen import FrozenAdapter
-from medtta.methods.normalisation import GET_CALIBRATION
-from medtta.methods.settings import Settings
 
 
 class Histogram(FrozenAdapter[Settings]):
@@ -25,7 +25,7 @@ class Histogram(FrozenAdapter[Settings]):
         if "intensity" not in self.calibration:
             raise InputError(f"histogram needs the source's intensities. {GET_CALIBRATION}")
 
-    def look(self, case: Case) -> Case:
+    def look(self, case: TensorCase) -> TensorCase:
         source = self.calibration["intensity"]["quantiles"].cpu()
         own = intensity_quantiles(case, source.shape[1])
         matched = torch.empty_like(case.volume)
@@ -38,6 +38,6 @@ class Histogram(FrozenAdapter[Settings]):
         return replace(case, volume=matched)
 
 
-def intensity_quantiles(case: Case, count: int) -> Tensor:
+def intensity_quantiles(case: TensorCase, count: int) -> Tensor:
     """(channels, count) evenly spaced quantiles, from the lowest value to the highest."""
     return case.voxel_sample().cpu().quantile(torch.linspace(0, 1, count), dim=1).T

@@ -2,10 +2,10 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
+from medtta.adapter.base import Adapter
+from medtta.adapter.normalisation import use_blends
+from medtta.adapter.settings import Settings
 from medtta.dense.pixels import entropy
-from medtta.methods.base import Adapter
-from medtta.methods.normalisation import use_blends
-from medtta.methods.settings import Settings
 
 _SHARES = (1.0, 0.8, 0.6, 0.4, 0.2, 0.0)  # the first pass measures the image's statistics
 

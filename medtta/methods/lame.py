@@ -3,9 +3,9 @@ from pydantic import PositiveInt
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from medtta.adapter.base import Adapter
+from medtta.adapter.settings import Settings
 from medtta.dense.pixels import resized
-from medtta.methods.base import Adapter
-from medtta.methods.settings import Settings
 
 
 class LAMESettings(Settings):

@@ -4,11 +4,11 @@ import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
+from medtta.adapter.base import Adapter
+from medtta.adapter.gradient import GradientAdapter
+from medtta.adapter.normalisation import trained_with_iabn, use_iabn
+from medtta.adapter.settings import Fraction, GradientSettings, NormChoice
 from medtta.dense.reservoir import BalancedReservoir, slice_classes
-from medtta.methods.base import Adapter
-from medtta.methods.gradient import GradientAdapter
-from medtta.methods.normalisation import trained_with_iabn, use_iabn
-from medtta.methods.settings import Fraction, GradientSettings, NormChoice
 from medtta.norms.iabn import IABN
 
 

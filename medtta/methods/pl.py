@@ -1,8 +1,8 @@
 from torch import Tensor
 
+from medtta.adapter.gradient import GradientAdapter
+from medtta.adapter.settings import Fraction, GradientSettings
 from medtta.dense.pixels import masked_mean
-from medtta.methods.gradient import GradientAdapter
-from medtta.methods.settings import Fraction, GradientSettings
 
 
 class PLSettings(GradientSettings):

@@ -4,10 +4,10 @@ import torch
 from pydantic import PositiveFloat
 from torch import Tensor
 
+from medtta.adapter.gradient import GradientAdapter
+from medtta.adapter.settings import GradientSettings
 from medtta.dense.pixels import entropy
 from medtta.errors import InputError
-from medtta.methods.gradient import GradientAdapter
-from medtta.methods.settings import GradientSettings
 
 
 class SHOTSettings(GradientSettings):

@@ -1,9 +1,9 @@
 from torch import Tensor
 
-from medtta.dense.case import Case
-from medtta.methods.frozen import FrozenAdapter
-from medtta.methods.outcome import Outcome
-from medtta.methods.settings import Settings
+from medtta.adapter.base import FrozenAdapter
+from medtta.adapter.settings import Settings
+from medtta.dense.tensor_case import TensorCase
+from medtta.safety.guard import Outcome
 
 
 class Source(FrozenAdapter[Settings]):
@@ -11,7 +11,7 @@ class Source(FrozenAdapter[Settings]):
 
     summary = "The unadapted network"
 
-    def look(self, case: Case) -> Case:
+    def look(self, case: TensorCase) -> TensorCase:
         self.outcome = Outcome("source")
         return case
 

@@ -2,10 +2,10 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
+from medtta.adapter.base import Adapter
+from medtta.adapter.settings import Settings
 from medtta.dense.bank import PixelBank
 from medtta.dense.pixels import resized, sample_by_class
-from medtta.methods.base import Adapter
-from medtta.methods.settings import Settings
 
 _NEVER = -1e4  # the score of a class that has no prototype yet
 

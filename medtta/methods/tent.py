@@ -1,7 +1,7 @@
 from torch import Tensor
 
-from medtta.methods.gradient import GradientAdapter
-from medtta.methods.settings import GradientSettings
+from medtta.adapter.gradient import GradientAdapter
+from medtta.adapter.settings import GradientSettings
 
 
 class Tent(GradientAdapter[GradientSettings]):

@@ -5,10 +5,10 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validat
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from medtta.adapter.gradient import GradientAdapter
+from medtta.adapter.settings import GradientSettings, NormChoice
 from medtta.dense.bank import PixelBank
 from medtta.dense.pixels import Pixels, masked_mean, sample_by_class
-from medtta.methods.gradient import GradientAdapter
-from medtta.methods.settings import GradientSettings, NormChoice
 
 
 class TSDSettings(GradientSettings):

@@ -1,6 +1,6 @@
-from medtta.methods.base import Adapter
-from medtta.methods.normalisation import PARTS_FOR_NORM, use_ttn
-from medtta.methods.settings import Fraction, Order, Settings
+from medtta.adapter.base import Adapter
+from medtta.adapter.normalisation import PARTS_FOR_NORM, use_ttn
+from medtta.adapter.settings import Fraction, Order, Settings
 
 
 class TTNSettings(Settings):
@@ -8,7 +8,7 @@ class TTNSettings(Settings):
     alpha: Fraction | None = None  # one α for every channel, instead of the calibrated ones
 
 
-class TTN(Adapter[TTNSettings]):
+class TTNAdapter(Adapter[TTNSettings]):
     """TTN (Lim et al. 2023): norm layers mix source and test statistics by α learnt beforehand."""
 
     summary = "Mixes source and test statistics by a per-channel α learnt on source data"

@@ -3,9 +3,9 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity
 
-from medtta.methods.base import Adapter
-from medtta.methods.normalisation import use_blends
-from medtta.methods.settings import Settings
+from medtta.adapter.base import Adapter
+from medtta.adapter.normalisation import use_blends
+from medtta.adapter.settings import Settings
 from medtta.models.probe import first_convolution
 
 _MEMORY = 40

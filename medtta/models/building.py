@@ -1,20 +1,14 @@
 """Building a network from the name of its class and its arguments."""
 
-import hashlib
-import importlib
 import inspect
-import pkgutil
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from types import ModuleType
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
+from medtta.config.model import ModelSpec
 from medtta.errors import InputError
-from medtta.models.spec import ModelSpec
+from medtta.user_code import importing_beside, resolve
 
 NO_DOWNLOAD = {"encoder_weights": None, "pretrained": False}
 
@@ -41,27 +35,12 @@ def build_network(spec: ModelSpec, *, pretrained: bool = False) -> nn.Module:
     return network
 
 
-@contextmanager
-def importing_beside(file: Path | None) -> Iterator[None]:
-    """Let a user's code import this file's neighbours, as it could when it ran as a script."""
-    folders = [str(file.absolute().parent)] if file else []
-    sys.path[:0] = folders
-    try:
-        yield
-    finally:
-        for folder in folders:
-            sys.path.remove(folder)
-
-
 def _constructor(spec: ModelSpec) -> Callable[..., Any]:
     name = str(spec.class_name)
     if spec.class_file and not spec.class_file.is_file():
         raise InputError(f"{spec.class_file}: no such file. Check `class` under `model`.")
     try:
-        if spec.class_file:
-            found = getattr(_import_file(spec.class_file), name.rpartition(":")[2])
-        else:
-            found = pkgutil.resolve_name(name)
+        found = resolve(name)
     except Exception as error:
         raise InputError(
             f"`class: {name}` cannot be imported ({type(error).__name__}: {error}). Write it in "
@@ -75,13 +54,3 @@ def _constructor(spec: ModelSpec) -> Callable[..., Any]:
         f"`class: {name}` is not a torch.nn.Module class. If it is a function that builds the "
         "network, set `trust: true` under `model`."
     )
-
-
-def _import_file(file: Path) -> ModuleType:
-    """Import it from a private package, so that relative imports work and names never clash."""
-    folder = file.resolve().parent
-    name = f"_medtta_user_{hashlib.sha256(bytes(folder)).hexdigest()[:12]}"
-    package = sys.modules.setdefault(name, ModuleType(name))
-    package.__path__ = [str(folder)]
-    importlib.invalidate_caches()
-    return importlib.import_module(f"{name}.{file.stem}")

@@ -6,10 +6,11 @@ from typing import Any
 
 from torch import nn
 
+from medtta.config.model import ModelSpec
 from medtta.errors import InputError
-from medtta.models.building import build_network, importing_beside
-from medtta.models.descriptions import read_description
-from medtta.models.spec import ModelSpec
+from medtta.models.building import build_network
+from medtta.models.loaded import read_description
+from medtta.user_code import importing_beside
 
 METADATA = Path("configs", "metadata.json")
 MOST_VALUES = 10_000

@@ -7,16 +7,16 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from medtta.config.model import ModelSpec
 from medtta.errors import InputError
-from medtta.models.building import build_network, importing_beside
+from medtta.models.building import build_network
 from medtta.models.bundles import METADATA, Bundle
 from medtta.models.checkpoints import SUFFIXES, Checkpoint, read_checkpoint
-from medtta.models.descriptions import read_description
-from medtta.models.loaded import LoadedModel
+from medtta.models.loaded import LoadedModel, read_description
 from medtta.models.nnunet.folder import ResultsFolder, results_folder
-from medtta.models.spec import ModelSpec
 from medtta.models.weights import load_weights
 from medtta.norms.convert import with_iabn
+from medtta.user_code import importing_beside
 
 SMP_CONFIG = "config.json"
 

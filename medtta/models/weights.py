@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from medtta.data.names import some_of
 from medtta.errors import InputError
 from medtta.models.checkpoints import Checkpoint
+from medtta.names import some_of
 
 Weights = dict[str, Tensor]
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import pandas as pd
 
 from medtta.evaluation.comparison import figure
-from medtta.evaluation.summary import ALL, BASELINE, MARGIN
+from medtta.evaluation.summary import MARGIN
+from medtta.names import ALL, BASELINE
 from medtta.report.results import Results
 
 _SIGNIFICANT = 0.05

@@ -13,11 +13,11 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patheffects import withStroke
 
-from medtta.data.mask import Mask
+from medtta.data.io.mask import Mask
 from medtta.errors import InputError
-from medtta.evaluation.summary import BASELINE
+from medtta.names import BASELINE
 from medtta.report.results import Results
-from medtta.report.slices import View
+from medtta.report.slices import Projection
 from medtta.report.stored import read_case
 from medtta.report.style import ON_SCANS, NotebookFigure, encoded, literal
 
@@ -37,7 +37,7 @@ class Overlay:
 
     image: np.ndarray
     """The first channel, as (slices, rows, columns)."""
-    view: View
+    view: Projection
     masks: Mapping[str, Mask]
     """By the title of their panel."""
     reference: Mask | None
@@ -51,7 +51,7 @@ class Overlay:
         titles = {method: f"Adapted ({method})", BASELINE: "Unadapted"}
         methods = dict.fromkeys([BASELINE, method])
         scan, masks, reference = read_case(results, site, case, methods)
-        view = View.of(scan.grid)
+        view = Projection.of(scan.grid)
         panels = {titles[name]: mask for name, mask in masks.items()}
         image = view.axes.apply(scan.array[0])
         return cls(image, view, panels, reference, results.classes, (change < 0).any())

@@ -9,7 +9,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from medtta.errors import InputError
-from medtta.evaluation.summary import ALL, BASELINE, MARGIN
+from medtta.evaluation.summary import MARGIN
+from medtta.names import ALL, BASELINE
 from medtta.report.results import Results
 from medtta.report.style import BLUE, GREY, VERMILION, NotebookFigure, literal
 

@@ -12,8 +12,9 @@ import pandas as pd
 from medtta.errors import InputError
 from medtta.evaluation.comparison import dice_table, statistics_table
 from medtta.evaluation.display import Table, export
-from medtta.evaluation.summary import ALL, case_scores, method_order, summarise
+from medtta.evaluation.summary import case_scores, method_order, summarise
 from medtta.evaluation.tables import read_table
+from medtta.names import ALL
 from medtta.report.review import review_list, review_table
 
 READABLE_FORMAT = 1

@@ -4,7 +4,8 @@ import pandas as pd
 
 from medtta.evaluation.comparison import GAP
 from medtta.evaluation.display import Table
-from medtta.evaluation.summary import BASELINE, CASE, last_round, method_order
+from medtta.evaluation.summary import CASE, last_round, method_order
+from medtta.names import BASELINE
 
 QUALITY_RULE = (
     "Quality needs no labels. It ranks cases for review, higher being better; it is no estimate "

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from medtta.data.grid import Axes, Grid
+from medtta.data.io.volume import Axes, Grid
 from medtta.evaluation.surfaces import bounding_box
 
 # For each plane, the directions in which slices, rows and columns run. The patient's right is on
@@ -16,7 +16,7 @@ _THICK_SLICES = 1.5
 
 
 @dataclass(frozen=True)
-class View:
+class Projection:
     """How a grid's voxels become (slices, rows, columns) on a screen."""
 
     axes: Axes

@@ -5,11 +5,10 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from medtta.data.case import Case
-from medtta.data.grid import Grid
-from medtta.data.labels import read_mask
-from medtta.data.mask import Mask, structure_path
-from medtta.data.volume import Volume
+from medtta.data.cohorts.case import Case
+from medtta.data.io.labels import read_mask
+from medtta.data.io.mask import Mask, structure_path
+from medtta.data.io.volume import Grid, Volume
 from medtta.errors import InputError
 from medtta.report.results import Results, check_choice
 

@@ -6,13 +6,13 @@ from functools import reduce
 from operator import or_
 from pathlib import Path
 
+from medtta.adapter.calibration import Calibration
+from medtta.config.study import Config, MethodSpec
 from medtta.errors import InputError
-from medtta.methods.calibration import Calibration
-from medtta.runs.config import Config, MethodSpec
 from medtta.runs.failures import memory_explained
-from medtta.runs.fingerprints import Fingerprints
-from medtta.runs.methods import wanted_parts
-from medtta.runs.setup import Setup
+from medtta.runs.plan.fingerprints import Fingerprints
+from medtta.runs.plan.methods import wanted_parts
+from medtta.runs.plan.setup import Setup
 from medtta.source.calibration import calibrate
 
 logger = logging.getLogger(__name__)

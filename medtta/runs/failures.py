@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 import torch
 
-from medtta.data.case import Case
-from medtta.data.sources import Source
+from medtta.data.cohorts.case import Case
+from medtta.data.io.sources import ImageSource
 from medtta.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ def blamed_on(case: Case) -> Iterator[None]:
 
 
 @contextmanager
-def reading(source: Source) -> Iterator[None]:
+def reading(source: ImageSource) -> Iterator[None]:
     """Leaves out the text of an unforeseen error, which could quote a patient's header."""
     try:
         yield

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 
 import pandas as pd
 
-from medtta import __version__
-from medtta.runs.config import Config, Extra
-from medtta.runs.records import Record, Slot
-from medtta.runs.schedule import Plan
+from medtta.config.study import Config, Extra
+from medtta.runs.plan.schedule import Plan
+from medtta.runs.store.folder import Record, Slot
+from medtta.version import __version__
 
 logger = logging.getLogger(__name__)
 

@@ -6,28 +6,28 @@ from typing import Any
 
 from tqdm import tqdm
 
-from medtta.data.prepared import Prepared
-from medtta.data.sites import find_cases
+from medtta.config.loading import ConfigSource, load_config
+from medtta.config.study import Config
+from medtta.data.cohorts.sites import find_cases
+from medtta.data.preprocessing.prepared import Prepared
 from medtta.errors import InputError
 from medtta.evaluation.tables import write_table
 from medtta.models.network import weights_hash
 from medtta.report.page import write_report
 from medtta.report.results import Results, load_results
-from medtta.runs import changes, preflight, schedule
 from medtta.runs.calibrating import calibration_files, load_calibration
-from medtta.runs.config import Config
-from medtta.runs.executors import Executor, Task, executor
+from medtta.runs.execution.executors import Executor, Task, executor
+from medtta.runs.execution.scoring import scoring_tasks
+from medtta.runs.execution.streaming import adapting_tasks
+from medtta.runs.execution.workbench import Job, Workbench
 from medtta.runs.failures import memory_explained
-from medtta.runs.fingerprints import Fingerprints
-from medtta.runs.folder import RunFolder
-from medtta.runs.loading import ConfigSource, load_config
-from medtta.runs.methods import parsed_settings
 from medtta.runs.notices import log_failures, log_surprises
-from medtta.runs.scoring import scoring_tasks
-from medtta.runs.setup import Setup
-from medtta.runs.streaming import adapting_tasks
-from medtta.runs.tables import write_provenance, write_tables
-from medtta.runs.workbench import Job, Workbench
+from medtta.runs.plan import changes, preflight, schedule
+from medtta.runs.plan.fingerprints import Fingerprints
+from medtta.runs.plan.methods import parsed_settings
+from medtta.runs.plan.setup import Setup
+from medtta.runs.store.folder import RunFolder
+from medtta.runs.store.tables import write_provenance, write_tables
 
 
 def run(
@@ -94,7 +94,7 @@ class _Study:
 
     def _plan(
         self, probe: Prepared, overwrite: bool
-    ) -> tuple[schedule.Plan, dict[str, preflight.Trial], tuple[Path, ...]]:
+    ) -> tuple[schedule.Plan, dict[str, preflight.Tryout], tuple[Path, ...]]:
         """Refuses outdated results as early as it can, and removes them as late as it can."""
         config, cohort, folder = self._config, self._cohort, self._folder
         fingerprints, records = Fingerprints(config), folder.records()

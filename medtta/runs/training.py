@@ -8,17 +8,17 @@ from typing import Literal
 import torch
 from torch import nn
 
+from medtta.config.model import ModelSpec
+from medtta.config.study import Config
 from medtta.errors import InputError
 from medtta.models.building import build_network
 from medtta.models.checkpoints import SUFFIXES, write_checkpoint
 from medtta.models.loaded import LoadedModel
-from medtta.models.spec import ModelSpec
 from medtta.norms.convert import batch_norm_layers, with_iabn
-from medtta.runs.config import Config
 from medtta.runs.failures import memory_explained
-from medtta.runs.setup import Setup, SourceCases
+from medtta.runs.plan.setup import Setup, SourceCases
+from medtta.source.cases import case_dice
 from medtta.source.training import Recipe, train
-from medtta.source.validation import case_dice
 
 logger = logging.getLogger(__name__)
 

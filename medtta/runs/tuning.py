@@ -11,15 +11,15 @@ import pandas as pd
 import yaml
 from tqdm import tqdm
 
+from medtta.adapter.calibration import Calibration
+from medtta.adapter.registry import method_class
 from medtta.atomic import written_whole
+from medtta.config.study import Config, MethodSpec
 from medtta.errors import InputError
-from medtta.methods.calibration import Calibration
-from medtta.methods.registry import method_class
 from medtta.runs.calibrating import calibration_for
-from medtta.runs.config import Config, MethodSpec
 from medtta.runs.failures import memory_explained
-from medtta.runs.methods import parsed_settings
-from medtta.runs.setup import Setup
+from medtta.runs.plan.methods import parsed_settings
+from medtta.runs.plan.setup import Setup
 from medtta.runs.training import labelled_cases
 from medtta.source.cases import SourceCase
 from medtta.source.tuning import CONDITIONS, candidates, dice_under_shifts

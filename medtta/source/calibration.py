@@ -1,5 +1,6 @@
 """Measuring, once, all that methods need to know of the source."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from itertools import islice
@@ -8,13 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from medtta.adapter.calibration import Calibration, LayerStatistics
+from medtta.adapter.gradient import trainable_parameters
+from medtta.adapter.reference import Reference
 from medtta.errors import InputError
-from medtta.methods.calibration import Calibration
-from medtta.methods.gradient import trainable_parameters
 from medtta.methods.histogram import intensity_quantiles
 from medtta.models.network import Network, weights_hash
+from medtta.norms.base import groups_of
+from medtta.norms.convert import norm_layers, recording
+from medtta.norms.moments import Moments
 from medtta.source.cases import SourceCase, SourceData
-from medtta.source.statistics import layer_statistics, shift_limit
 from medtta.source.ttn_training import learn_alpha
 
 _QUANTILES = 257
@@ -102,6 +106,42 @@ def _fisher(data: SourceData) -> dict[str, Tensor]:
             total += slope.square()
     scale = torch.cat([total.flatten() for total in totals.values()]).mean().clamp_min(1e-30)
     return {name: total / scale for name, total in totals.items()}
+
+
+def layer_statistics(data: SourceData) -> dict[str, Tensor]:
+    """Each layer's `LayerStatistics`, as rows."""
+    layers = norm_layers(data.network.module)
+    by_case: dict[str, list[Moments]] = defaultdict(list)
+    for case, _ in data:
+        by_batch = defaultdict(list)
+        for indices in case.batches:
+            with recording(layers) as seen:
+                data.network(case.inputs(indices))
+            for name, moments in seen.items():
+                by_batch[name].append(moments)
+        for name, batches in by_batch.items():
+            by_case[name].append(Moments.joined(batches))
+    return {name: _summary(cases, groups_of(layers[name])) for name, cases in by_case.items()}
+
+
+def shift_limit(data: SourceData, statistics: Calibration) -> dict[str, Tensor]:
+    """The widest gap among the source's own cases, in units of their spread."""
+    count = len(data)
+    if count < 3 or not statistics["statistics"]:
+        return {}
+    reference = Reference(data.network, statistics, "calibrate")
+    gaps = (reference.gap_of(case) for case, _ in data)
+    widest = max(gap.in_spreads(gap.values) for gap in gaps)
+    # These cases made the mean, so they lie closer to it than a new one from their scanner would.
+    return {"limit": torch.tensor(max(widest * ((count + 1) / (count - 1)) ** 0.5, 1e-3))}
+
+
+def _summary(cases: list[Moments], groups: int | None) -> Tensor:
+    slices = Moments.joined(cases)
+    whole = Moments.joined([case.pooled() for case in cases])
+    by_slice = torch.stack([*slices.grouped(groups)]).std(1, correction=0)
+    by_case = torch.stack([whole.mean, whole.var.sqrt()]).std(1, correction=0)
+    return LayerStatistics(slices.pooled(), by_slice, by_case).rows()
 
 
 _MEASURES: dict[str, Callable[[SourceData], dict[str, Tensor]]] = {

@@ -1,4 +1,4 @@
-"""Source scans, as calibration reads them."""
+"""Source scans as calibration and tuning read them, and an adapter's Dice on one."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from medtta.dense.case import Case
+from medtta.adapter.base import Adapter
+from medtta.dense.tensor_case import TensorCase
 from medtta.dense.windows import windows_for
 from medtta.errors import InputError
 from medtta.models.network import Network
@@ -33,17 +34,17 @@ class SourceData:
     def __len__(self) -> int:
         return min(len(self.cases), _MOST_CASES)
 
-    def __getitem__(self, index: int) -> tuple[Case, Tensor | None]:
+    def __getitem__(self, index: int) -> tuple[TensorCase, Tensor | None]:
         """A case whose batches are a sample spread through it, and its targets."""
         source = self.cases[index * len(self.cases) // len(self)]
         if not source.slices.mean().isfinite():
             raise InputError("A source scan holds NaN or infinite values. Replace them first.")
         dims = self.network.spatial_dims
         windows = windows_for(source.slices.shape, dims, self.patch, self.context)
-        case = Case(source.slices, windows, [], self.network.device)
+        case = TensorCase(source.slices, windows, [], self.network.device)
         return replace(case, batches=case.sample(dims)), source.targets
 
-    def __iter__(self) -> Iterator[tuple[Case, Tensor | None]]:
+    def __iter__(self) -> Iterator[tuple[TensorCase, Tensor | None]]:
         return (self[index] for index in range(len(self)))
 
     def batches(self) -> Iterator[Tensor]:
@@ -66,3 +67,18 @@ class SourceData:
             if len(found) >= count:
                 break
         return found[:count]
+
+
+def case_dice(adapter: Adapter, case: SourceCase) -> float:
+    """The mean over the structures in the label or the prediction; 1 if neither has any."""
+    assert case.targets is not None
+    predicted = torch.empty_like(case.targets)
+    for indices, logits in adapter.stream(case.slices):
+        predicted[indices] = adapter.output.decide(logits)
+    scores = []
+    for drawn, true in zip(predicted.unbind(1), case.targets.unbind(1), strict=True):
+        for value in range(1, adapter.output.classes):
+            ours, theirs = drawn == value, true == value
+            if total := int(ours.sum() + theirs.sum()):
+                scores.append(2 * int((ours & theirs).sum()) / total)
+    return sum(scores) / len(scores) if scores else 1.0

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity, one_hot
 
+from medtta.adapter.calibration import Calibration
+from medtta.adapter.normalisation import layers_with_source
 from medtta.dense.shifts import random_shift
-from medtta.methods.calibration import Calibration
-from medtta.methods.normalisation import layers_with_source
 from medtta.models.network import Network
 from medtta.norms.convert import replace_layers
 from medtta.norms.ttn import TTN

@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 
+from medtta.adapter.base import Adapter
 from medtta.dense.shifts import SHIFTS
-from medtta.methods.base import Adapter
-from medtta.source.cases import SourceCase
-from medtta.source.validation import case_dice
+from medtta.source.cases import SourceCase, case_dice
 
 UNSHIFTED = "none"
 CONDITIONS = (UNSHIFTED, *SHIFTS)

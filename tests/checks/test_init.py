@@ -8,9 +8,9 @@ from typer.testing import CliRunner
 
 from medtta.checks.starter import write_starter
 from medtta.cli.main import app
-from medtta.data.preprocess import Preprocess
+from medtta.config.loading import load_config
+from medtta.data.preprocessing.preprocess import Preprocess
 from medtta.errors import InputError
-from medtta.runs.loading import load_config
 
 SPLEEN = [
     {"_target_": "LoadImaged", "keys": "image"},

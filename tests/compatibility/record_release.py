@@ -76,7 +76,7 @@ STUDY = {
 def interface():
     """The commands, config keys, settings and import paths, as they are in the installed medtta."""
     from medtta.cli.main import app
-    from medtta.runs.config import Config
+    from medtta.config.study import Config
 
     commands = typer.main.get_command(app).commands
     return {

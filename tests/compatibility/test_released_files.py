@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import medtta
-from medtta.methods.calibration import Calibration
+from medtta.adapter.calibration import Calibration
 from medtta.report.page import write_report
 
 RELEASES = sorted(Path(__file__).parent.glob("*.zip"))

@@ -1,8 +1,6 @@
 """A program written against a release keeps working."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest

@@ -6,14 +6,15 @@ import numpy as np
 import pytest
 from dicom_files import IDENTIFIERS, dataset, pydicom, save, square, write_rtstruct, write_series
 from numpy.testing import assert_allclose, assert_array_equal
-from scan_files import nifti, noise, picture
+from scan_files import noise, picture
 
 from medtta import InputError
-from medtta.data.dicom.seg_writing import write_seg
-from medtta.data.labels import read_mask
-from medtta.data.mask import Mask
-from medtta.data.reading import read_scan
-from medtta.data.sites import SiteSpec, survey
+from medtta.config.sites import SiteSpec
+from medtta.data.cohorts.sites import survey
+from medtta.data.io.dicom.seg_writing import write_seg
+from medtta.data.io.labels import read_mask
+from medtta.data.io.mask import Mask
+from medtta.data.io.reading import dicom_series, read_scan
 
 highdicom = pytest.importorskip("highdicom")
 
@@ -148,7 +149,7 @@ def test_a_seg_reads_back_through_highdicom(tmp_path, overlap):
     structures = {2: labels >= 2 if overlap else labels == 2, 4: labels == 4}
     mask = Mask.of_structures(structures.items(), grid) if overlap else Mask(labels, grid)
     classes = {2: "liver", 4: "tumour"}
-    write_seg(mask, tmp_path / "scan", tmp_path / "seg.dcm", classes, "medtta auto")
+    write_seg(mask, dicom_series(tmp_path / "scan"), tmp_path / "seg.dcm", classes, "medtta auto")
     sources = [pydicom.dcmread(tmp_path / "scan" / f"IM{5 - n}") for n in range(5)]
     seg = highdicom.seg.segread(tmp_path / "seg.dcm")
     pixels = seg.get_pixels_by_source_instance(
@@ -166,14 +167,14 @@ def test_an_empty_mask_and_a_radiograph_make_segs_too(tmp_path):
     write_series(tmp_path / "stack")
     for name, labels in {"flat": noise(8, 6, 1) % 2, "stack": np.zeros((8, 6, 3), int)}.items():
         grid = read_scan(tmp_path / name).grid
-        write_seg(Mask(labels, grid), tmp_path / name, tmp_path / "seg.dcm", {1: "lung"}, "medtta")
+        write_seg(
+            Mask(labels, grid),
+            dicom_series(tmp_path / name),
+            tmp_path / "seg.dcm",
+            {1: "lung"},
+            "medtta",
+        )
         assert_array_equal(read_mask(tmp_path / "seg.dcm", grid).array, labels)
-
-
-def test_a_seg_needs_a_dicom_scan(tmp_path):
-    scan = nifti(tmp_path / "scan.nii")
-    with pytest.raises(InputError, match="is not DICOM"):
-        write_seg(read_mask(scan), scan, tmp_path / "seg.dcm", {}, "medtta")
 
 
 def test_enhanced_frames_have_their_own_positions_and_rescale(tmp_path):
@@ -202,7 +203,13 @@ def test_no_identifier_reaches_a_name_a_mask_a_log_or_an_error(tmp_path, caplog,
         scan = cases["good"].read_scan()
         mask = Mask(noise(8, 6, 3) % 2, scan.grid)
         mask.save(tmp_path / "mask.nii")
-        write_seg(mask, cases["good"].images[0], tmp_path / "seg.dcm", {1: "gland"}, "medtta")
+        write_seg(
+            mask,
+            dicom_series(cases["good"].images[0]),
+            tmp_path / "seg.dcm",
+            {1: "gland"},
+            "medtta",
+        )
         with pytest.raises(InputError) as uneven:
             cases["gaps"].read_scan()
         with pytest.raises(InputError) as unmatched:
@@ -217,7 +224,7 @@ def test_a_seg_repeats_an_anonymised_series_identifiers_in_any_alphabet(tmp_path
     header = {"SpecificCharacterSet": "ISO_IR 100", "PatientName": "Müller^X", "PatientSex": "?"}
     write_series(tmp_path / "scan", FrameOfReferenceUID=None, SliceThickness=None, **header)
     mask = Mask(noise(8, 6, 3) % 2, read_scan(tmp_path / "scan").grid)
-    write_seg(mask, tmp_path / "scan", tmp_path / "seg.dcm", {1: "肝臓"}, "medtta")
+    write_seg(mask, dicom_series(tmp_path / "scan"), tmp_path / "seg.dcm", {1: "肝臓"}, "medtta")
     assert pydicom.dcmread(tmp_path / "seg.dcm").PatientName == "Müller^X"
     back = read_mask(tmp_path / "seg.dcm", mask.grid)
     assert back.names == {1: "肝臓"}

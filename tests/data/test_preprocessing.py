@@ -12,11 +12,10 @@ from scipy.spatial.transform import Rotation
 from torch.nn.functional import interpolate
 
 from medtta import InputError, Preprocess
-from medtta.data import resizing
-from medtta.data.grid import Grid
-from medtta.data.mask import Mask
-from medtta.data.reading import read_scan
-from medtta.data.volume import Volume
+from medtta.data.io.mask import Mask
+from medtta.data.io.reading import read_scan
+from medtta.data.io.volume import Grid, Volume
+from medtta.data.preprocessing import resizing
 
 LAYOUTS = ["".join(axes) for axes in permutations("xyz")]
 PLAIN = {"orientation": "LPS", "layout": "zyx", "intensity": "none"}
@@ -171,7 +170,7 @@ def test_orientation_is_never_guessed(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"orientaton": "LPS"}, "orientaton.*keys are orientation"),
+        ({"orientaton": "LPS"}, "orientaton.*Did you mean `orientation`"),
         ({"orientation": "LRS"}, "one letter from each"),
         ({"intensity": "z-score"}, "not one of zscore"),
         ({"intensity": {"mean": 1}}, "mean with std"),

@@ -9,12 +9,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scan_files import in_ras
 
 from medtta import InputError
-from medtta.data.cord import prepare_cord
-from medtta.data.dicom.seg_writing import write_seg
-from medtta.data.labels import read_mask
-from medtta.data.mask import Mask
-from medtta.data.reading import read_scan
-from medtta.data.sites import SiteSpec, find_cases, sites_in
+from medtta.config.sites import SiteSpec
+from medtta.data.cohorts.cord import prepare_cord
+from medtta.data.cohorts.sites import find_cases, sites_in
+from medtta.data.io.dicom.seg_writing import write_seg
+from medtta.data.io.labels import read_mask
+from medtta.data.io.mask import Mask
+from medtta.data.io.reading import dicom_series, read_scan
 
 VENDORS = ["ge_mr", "philips_mr", "siemens_mr", "philips_enhanced", "jpeg", "jpeg2000"]
 
@@ -42,7 +43,7 @@ def test_dicom_equals_its_conversion_and_takes_a_seg(formats, vendor, tmp_path):
     scan = read_scan(folder / "dicom")
     assert_equals_file(scan.array[0], scan.grid, folder / "ref/001_ground_truth.nii.gz")
     mask = Mask(np.uint8(scan.array[0] > scan.array.mean()), scan.grid)
-    write_seg(mask, folder / "dicom", tmp_path / "seg.dcm", {1: "head"}, "medtta")
+    write_seg(mask, dicom_series(folder / "dicom"), tmp_path / "seg.dcm", {1: "head"}, "medtta")
     assert_array_equal(read_mask(tmp_path / "seg.dcm", scan.grid).array, mask.array)
 
 

@@ -9,12 +9,12 @@ from PIL import Image
 from scan_files import AFFINE, nifti, noise, oblique_itk, picture, reoriented
 
 from medtta import InputError
-from medtta.data.grid import Grid
-from medtta.data.labels import read_mask
-from medtta.data.mask import Mask
-from medtta.data.reading import read_scan
-from medtta.data.sources import files_of
-from medtta.data.writing import write_image
+from medtta.data.io.labels import read_mask
+from medtta.data.io.mask import Mask
+from medtta.data.io.reading import read_scan
+from medtta.data.io.sources import files_of
+from medtta.data.io.volume import Grid
+from medtta.data.io.writing import write_image
 
 
 def save_mask_of(scan_path, folder):

@@ -7,7 +7,7 @@ from scan_files import AFFINE, ORIENTATIONS, in_ras, nifti, noise, reoriented
 from torch import nn
 
 import medtta
-from medtta.data.reading import read_scan
+from medtta.data.io.reading import read_scan
 from medtta.segmentation import predict
 
 RECIPE = {"orientation": "LPS", "layout": "zyx", "intensity": "zscore"}

@@ -5,9 +5,10 @@ from pydantic import TypeAdapter, ValidationError
 from scan_files import nifti, noise, picture
 
 from medtta import InputError
-from medtta.data.names import checked_name
-from medtta.data.pairing import pair_masks
-from medtta.data.sites import Case, SiteSpec, find_cases, sites_in, survey
+from medtta.config.sites import SiteSpec
+from medtta.data.cohorts.pairing import pair_masks
+from medtta.data.cohorts.sites import Case, find_cases, sites_in, survey
+from medtta.names import checked_name
 
 
 def touch(folder, names):

@@ -2,14 +2,14 @@ import pytest
 import torch
 from tiny_networks import scan
 
-from medtta.dense.case import Case
 from medtta.dense.correction import Correction
+from medtta.dense.tensor_case import TensorCase
 from medtta.dense.windows import windows_for
 
 
 def case_of(volume, dims=2, patch=None, context=0):
     windows = windows_for(volume.shape, dims, patch, context)
-    return Case(volume, windows, windows.batches(3), torch.device("cpu"))
+    return TensorCase(volume, windows, windows.batches(3), torch.device("cpu"))
 
 
 def random_parameters(correction, seed=0):

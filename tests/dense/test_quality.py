@@ -3,8 +3,7 @@ import torch
 from tiny_networks import adapt
 from torch import nn
 
-from medtta.dense.quality import continuity
-from medtta.dense.structures import agreement, new_structures
+from medtta.safety.signs import agreement, continuity, new_structures
 
 
 def row(*values):

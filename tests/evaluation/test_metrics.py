@@ -6,7 +6,7 @@ import torch
 from monai import metrics as monai_metrics
 from scipy import ndimage
 
-from medtta.data.labels import read_mask
+from medtta.data.io.labels import read_mask
 from medtta.evaluation.metrics import FRACTIONS, measure
 
 MM = (1.0, 1.0, 1.0)

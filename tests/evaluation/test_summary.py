@@ -6,7 +6,8 @@ from scipy import stats
 from medtta.errors import InputError
 from medtta.evaluation.comparison import dice_table, metrics_table, statistics_table
 from medtta.evaluation.statistics import holm, paired_test
-from medtta.evaluation.summary import ALL, summarise
+from medtta.evaluation.summary import summarise
+from medtta.names import ALL
 
 
 def scores(method, dice, site="a", patients=None, structure="gland", **columns):

@@ -7,8 +7,8 @@ from tiny_networks import adapt, calibration_of, scan, tiny
 from torch.testing import assert_close
 
 from medtta import InputError
-from medtta.methods.base import Adapter
-from medtta.methods.calibration import Calibration
+from medtta.adapter.base import Adapter
+from medtta.adapter.calibration import Calibration
 
 X = scan(0)
 
@@ -17,12 +17,12 @@ X = scan(0)
     ("method", "settings", "message"),
     [
         ("tnet", {}, "no method 'tnet'. The methods are: source, bn, tent"),
-        ("tsd", {"bank_sise": 3}, "no setting 'bank_sise'. Did you mean bank_size?"),
-        ("bn", {"lr": 0.1}, "Method bn: there is no setting 'lr'"),
-        ("tent", {"lr": -1}, "lr is -1"),
-        ("tent", {"lr": float("nan")}, "lr is nan"),
-        ("tent", {"steps": 0, "predict": "later"}, "steps is 0.*predict is 'later'"),
-        ("cotta", {"restore": 1.5}, "restore is 1.5"),
+        ("tsd", {"bank_sise": 3}, "unknown key `bank_sise`. Did you mean `bank_size`"),
+        ("bn", {"lr": 0.1}, "Method bn: unknown key `lr`"),
+        ("tent", {"lr": -1}, "`lr`.* it is -1"),
+        ("tent", {"lr": float("nan")}, "`lr`.* it is nan"),
+        ("tent", {"steps": 0, "predict": "later"}, "(?s)`steps`.* is 0.*`predict`.* is 'later'"),
+        ("cotta", {"restore": 1.5}, "`restore`.* is 1.5"),
     ],
 )
 def test_a_wrong_name_or_setting_is_refused(method, settings, message):

@@ -4,9 +4,9 @@ from phantoms import COLUMNS, by_brightness, calibration, dice, phantom
 from plain_maths import assert_near
 from tiny_networks import adapt, scan, shifted_scan, tiny
 
-from medtta.methods.calibration import Calibration
-from medtta.methods.reference import Gap, Reference
-from medtta.methods.site import RecentFits, RecentGaps
+from medtta.adapter.calibration import Calibration
+from medtta.adapter.reference import Gap, Reference
+from medtta.methods.auto.site import RecentFits, RecentGaps
 from medtta.models.network import Network
 
 CPU = torch.device("cpu")

@@ -11,8 +11,8 @@ import torch
 from tiny_networks import OUTPUTS, adapt, calibration_of, shifted_scan, tiny
 
 from medtta import InputError
-from medtta.methods.calibration import Calibration
-from medtta.methods.registry import METHODS
+from medtta.adapter.calibration import Calibration
+from medtta.adapter.registry import METHODS
 from medtta.models.network import weights_hash
 
 NEED_BATCH_NORM = {"bn", "intent", "vptta"}

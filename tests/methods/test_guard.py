@@ -3,9 +3,9 @@ import torch
 from tiny_networks import adapt, calibration_of, shifted_scan, tiny
 from torch import nn
 
-from medtta.methods import guard
-from medtta.methods.base import Adapter
-from medtta.methods.registry import METHODS
+from medtta.adapter.base import Adapter
+from medtta.adapter.registry import METHODS
+from medtta.safety import guard
 
 
 class Scripted(Adapter):

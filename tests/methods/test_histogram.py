@@ -2,7 +2,7 @@ import torch
 from plain_maths import assert_near
 from tiny_networks import adapt, tiny
 
-from medtta.methods.calibration import Calibration
+from medtta.adapter.calibration import Calibration
 from medtta.models.network import weights_hash
 
 

@@ -5,9 +5,9 @@ import torch
 import yaml
 from monai.networks.nets import UNet
 
+from medtta.config.model import ModelSpec
 from medtta.errors import InputError
 from medtta.models.loading import load_model
-from medtta.models.spec import ModelSpec
 
 ARGS = {"spatial_dims": 3, "in_channels": 1, "out_channels": 2, "channels": [2, 4], "strides": [2]}
 CONFIG = {

@@ -11,10 +11,10 @@ import segmentation_models_pytorch as smp
 import torch
 from monai.networks.nets import UNet
 
+from medtta.config.model import ModelSpec
 from medtta.errors import InputError
 from medtta.models.checkpoints import write_checkpoint
 from medtta.models.loading import load_model, model_files
-from medtta.models.spec import ModelSpec
 
 CLASS = "monai.networks.nets.UNet"
 ARGS = {

@@ -8,7 +8,7 @@ from nnunet_folders import architecture
 from nnunetv2.utilities.get_network_from_plans import get_network_from_plans
 
 import medtta
-from medtta.methods.registry import METHODS
+from medtta.adapter.registry import METHODS
 from medtta.models.nnunet.averaging import Ensemble, Mirrored
 from medtta.source.calibration import calibrate
 from medtta.source.cases import SourceCase

@@ -12,11 +12,11 @@ from PIL import Image
 from scipy import ndimage
 
 import medtta
-from medtta.data.mask import Mask
-from medtta.data.reading import read_scan
+from medtta.config.model import ModelSpec
+from medtta.data.io.mask import Mask
+from medtta.data.io.reading import read_scan
 from medtta.errors import InputError
 from medtta.models.loading import load_model, model_files
-from medtta.models.spec import ModelSpec
 
 THICK_SLICES = (-1.0, -1.1, 4.0)
 THIN_SLICES = (-1.0, -1.1, 1.5)

@@ -5,11 +5,11 @@ import pytest
 from made_up_run import box, made_up_run, save
 from matplotlib.contour import ContourSet
 
-from medtta.data.grid import Grid
+from medtta.data.io.volume import Grid
 from medtta.errors import InputError
 from medtta.report.overlays import Overlay, plot_overlay, view_slices
 from medtta.report.plots import plot_paired, plot_stream
-from medtta.report.slices import View
+from medtta.report.slices import Projection
 
 DICE = {"source": [0.7, 0.5, 0.8, 0.9], "tsd": [0.9, 0.51, 0.6, 0.95]}
 
@@ -78,7 +78,7 @@ def test_every_axis_order_is_shown_radiologically(spacing, plane, sides, pixel):
     for order, signs in product(permutations(range(3)), product((1, -1), repeat=3)):
         affine = np.eye(4)
         affine[:3, :3] = np.diag(spacing)[:, order] * signs
-        view = View.of(Grid((3, 4, 5), affine))
+        view = Projection.of(Grid((3, 4, 5), affine))
         world = view.axes.apply(np.tensordot(affine[:3, :3], np.indices((3, 4, 5)), 1))
         assert (view.plane, view.sides, view.pixel) == (plane, sides, pixel)
         assert (np.diff(world[directions[sides[0]][0]], axis=2) < 0).all()
@@ -86,7 +86,7 @@ def test_every_axis_order_is_shown_radiologically(spacing, plane, sides, pixel):
 
 
 def test_a_picture_is_shown_as_it_is_and_claims_no_sides():
-    view = View.of(Grid.of_pictures((3, 2, 1)))
+    view = Projection.of(Grid.of_pictures((3, 2, 1)))
     rows = np.arange(6).reshape(2, 3)
     assert (view.axes.apply(rows.T[..., None])[0] == rows).all() and not view.sides
 

@@ -5,10 +5,10 @@ import pytest
 from tiny_study import images, load, stamps
 
 from medtta import InputError
-from medtta.methods.calibration import Calibration
+from medtta.adapter.calibration import Calibration
+from medtta.config.loading import load_config
 from medtta.runs import calibrating
 from medtta.runs.calibrating import write_calibration
-from medtta.runs.loading import load_config
 from medtta.source.calibration import PARTS
 
 SOURCE = {"source.train": "site_b", "sites": {"site_a": "site_a"}}

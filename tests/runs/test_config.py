@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from medtta import InputError
-from medtta.runs.loading import load_config
-from medtta.runs.yaml_text import MAX_BYTES, parse_assignments
+from medtta.config.loading import load_config
+from medtta.config.yaml_text import MAX_BYTES, parse_assignments
 
 BASE = """\
 model: {path: model.pt}

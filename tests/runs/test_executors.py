@@ -8,9 +8,9 @@ import torch
 from tiny_study import outcome
 
 from medtta import InputError
-from medtta.runs.folder import RunFolder
-from medtta.runs.loading import load_config
-from medtta.runs.workbench import Job, Workbench
+from medtta.config.loading import load_config
+from medtta.runs.execution.workbench import Job, Workbench
+from medtta.runs.store.folder import RunFolder
 
 # Holds up the first worker to reach the second case of a stream that has learnt from the first.
 PAUSING_STEP = """

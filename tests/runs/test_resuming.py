@@ -11,9 +11,9 @@ import torch
 from tiny_study import LEARNER, Threshold, TinyStudy, images, outcome, stamps
 
 from medtta import InputError, __version__
-from medtta.runs import continuity, streaming
 from medtta.runs import study as study_module
-from medtta.runs.folder import RunFolder
+from medtta.runs.execution import continuity, streaming
+from medtta.runs.store.folder import RunFolder
 
 CONTINUAL = {"reset": "never", "rounds": 2, "site_order": "shuffled"}
 

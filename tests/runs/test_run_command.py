@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
+from medtta.adapter.registry import METHODS
 from medtta.cli.main import main
-from medtta.methods.registry import METHODS
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from tiny_study import AFFINE, LEARNER, Threshold, TinyStudy, images, load, save
 
 import medtta
 from medtta import InputError
-from medtta.methods.registry import METHODS
+from medtta.adapter.registry import METHODS
 from medtta.methods.tent import Tent
 
 CASES = [("site_a", f"case_{name}") for name in "abc"] + [("site_b", f"case_{n}") for n in "ab"]
@@ -289,7 +289,7 @@ def test_an_extra_that_cannot_be_made_costs_no_mask(study, monkeypatch):
         raise InputError("Not for this scan.")
 
     with monkeypatch.context() as patch:
-        patch.setattr("medtta.runs.saving.write_image", refuse)
+        patch.setattr("medtta.runs.execution.saving.write_image", refuse)
         results = study.run(methods=["source"])
     assert set(results.cases["status"]) == {"incomplete"}
     assert len(results.scores) == 5

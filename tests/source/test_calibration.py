@@ -13,7 +13,7 @@ from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 
 from medtta import InputError
-from medtta.methods.calibration import Calibration
+from medtta.adapter.calibration import Calibration
 from medtta.models.network import Network, weights_hash
 from medtta.source.calibration import PARTS, calibrate
 from medtta.source.cases import SourceCase

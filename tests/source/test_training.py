@@ -6,10 +6,10 @@ import medtta
 from medtta.errors import InputError
 from medtta.models.loading import load_model
 from medtta.norms import IABN
-from medtta.runs.setup import Setup
+from medtta.runs.plan.setup import Setup
 from medtta.runs.training import train_model
+from medtta.source.cases import case_dice
 from medtta.source.training import Recipe
-from medtta.source.validation import case_dice
 
 RECIPE = Recipe(steps=25, batch_size=2, lr=0.05)
 BRIEF = Recipe(steps=2, batch_size=2, lr=0.01, flips=True)

@@ -6,17 +6,16 @@ from blob_study import write_study
 from torch import nn
 
 import medtta
+from medtta.adapter.base import Adapter
+from medtta.adapter.registry import METHODS
+from medtta.adapter.settings import Settings
+from medtta.config.loading import load_config
 from medtta.errors import InputError
-from medtta.methods.base import Adapter
-from medtta.methods.registry import METHODS
-from medtta.methods.settings import Settings
-from medtta.runs.loading import load_config
 from medtta.runs.training import train_model
 from medtta.runs.tuning import tune
-from medtta.source.cases import SourceCase
+from medtta.source.cases import SourceCase, case_dice
 from medtta.source.training import Recipe
 from medtta.source.tuning import candidates, dice_under_shifts
-from medtta.source.validation import case_dice
 
 
 class ThresholdSettings(Settings):

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from medtta.config.model import ModelSpec
 from medtta.errors import InputError
-from medtta.models.spec import ModelSpec
 
 FINAL = "checkpoint_final.pth"
 

@@ -12,14 +12,13 @@ from nnunetv2.utilities.label_handling.label_handling import LabelManager
 from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
 from torch import nn
 
+from medtta.config.model import ModelSpec
 from medtta.errors import InputError
 from medtta.models.checkpoints import Checkpoint, read_checkpoint
-from medtta.models.descriptions import read_description
-from medtta.models.loaded import LoadedModel
+from medtta.models.loaded import LoadedModel, read_description
 from medtta.models.nnunet.averaging import Ensemble, Mirrored
 from medtta.models.nnunet.folder import ResultsFolder
 from medtta.models.nnunet.preprocessing import PlannedPreprocess
-from medtta.models.spec import ModelSpec
 from medtta.models.weights import load_weights
 
 log = logging.getLogger(__name__)

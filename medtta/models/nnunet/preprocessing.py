@@ -11,12 +11,11 @@ from nnunetv2.preprocessing.resampling.default_resampling import determine_do_se
 from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
 from torch import Tensor
 
-from medtta.data.formats.checks import MOST_VALUES
-from medtta.data.grid import Axes
-from medtta.data.mask import Mask
-from medtta.data.prepared import Prepared
-from medtta.data.resizing import Batch, nearest, resized_batches
-from medtta.data.volume import Volume
+from medtta.data.io.formats.checks import MOST_VALUES
+from medtta.data.io.mask import Mask
+from medtta.data.io.volume import Axes, Volume
+from medtta.data.preprocessing.prepared import Prepared
+from medtta.data.preprocessing.resizing import Batch, nearest, resized_batches
 from medtta.errors import InputError
 
 log = logging.getLogger(__name__)

@@ -1,0 +1,119 @@
+"""Scoring masks: `evaluate` and `report`."""
+
+import math
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from medtta.cli.options import SOME_CASES_FAILED
+from medtta.errors import InputError
+
+
+def evaluate(
+    predictions: Annotated[
+        Path, typer.Argument(metavar="PREDICTIONS", help="A folder of masks, a glob or one file.")
+    ],
+    labels: Annotated[Path, typer.Argument(metavar="LABELS", help="The reference masks.")],
+    out: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE", help="Save every case as .csv, or the means as .md or .tex. Repeatable."
+        ),
+    ] = None,
+    classes: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--class", metavar="VALUE=NAME", help="Score only these, by name. Repeatable."
+        ),
+    ] = None,
+    region: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=1,2", help="Also score this union of labels. Repeatable."),
+    ] = None,
+    tolerance: Annotated[
+        float, typer.Option(metavar="MM", help="Of surface Dice; in voxels without a spacing.")
+    ] = 1.0,
+    voxels: Annotated[
+        bool, typer.Option("--voxels", help="The spacing is not real: measure in voxels.")
+    ] = False,
+    resample: Annotated[
+        bool, typer.Option("--resample", help="Resample predictions that lie on another grid.")
+    ] = False,
+) -> None:
+    """Score any tool's masks against labels. Needs no model."""
+    from medtta.config.evaluation import Evaluation
+    from medtta.evaluation.display import check_export_path, export
+    from medtta.evaluation.folders import evaluate
+
+    for path in out or []:
+        check_export_path(path)
+    if not 0 <= tolerance < math.inf:
+        raise InputError(f"--tolerance {tolerance}: give a distance of 0 or more.")
+    settings = Evaluation(tolerance=tolerance, regions=_parse_regions(region or []))
+    named = _parse_classes(classes or [])
+    scored = evaluate(
+        predictions, labels, classes=named, settings=settings, voxels=voxels, resample=resample
+    )
+    table = scored.table()
+    typer.echo(table)
+    for path in out or []:
+        export(scored.scores, table, path)
+    if scored.failed:
+        raise typer.Exit(SOME_CASES_FAILED)
+
+
+def _parse_classes(arguments: list[str]) -> dict[int, str]:
+    classes: dict[int, str] = {}
+    for argument in arguments:
+        value, _, name = (part.strip() for part in argument.partition("="))
+        if not (value.isdecimal() and name):
+            raise InputError(f"--class {argument}: write VALUE=NAME, such as 1=gland.")
+        if int(value) in classes or name in classes.values():
+            raise InputError(f"--class {argument}: give each value and each name once.")
+        classes[int(value)] = name
+    return {value: name for value, name in classes.items() if value}
+
+
+def _parse_regions(arguments: list[str]) -> dict[str, tuple[int, ...]]:
+    regions = {}
+    for argument in arguments:
+        name, _, listed = (part.strip() for part in argument.partition("="))
+        values = re.split(r"[\s,+]+", listed)
+        if not (name and all(value.isdecimal() and int(value) for value in values)):
+            raise InputError(f"--region {argument}: write NAME=LABELS, such as cord=1,2.")
+        if name in regions:
+            raise InputError(f"--region {argument}: {name!r} is given twice. Rename one.")
+        regions[name] = tuple(map(int, values))
+    return regions
+
+
+def report(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder that `run` wrote.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write here, not to RUN/report.html.")
+    ] = None,
+    pictures: Annotated[
+        bool | None,
+        typer.Option(help="Show scans, or leave them out for sharing. Default: as in the config."),
+    ] = None,
+    export: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="Save the statistics as .csv, .md or .tex. Repeatable."),
+    ] = None,
+    metric: Annotated[
+        str, typer.Option(metavar="NAME", help="The metric to export, such as hd95_mm.")
+    ] = "dice",
+) -> None:
+    """Write a run's HTML report, and export its statistics."""
+    from medtta.report.page import write_report
+    from medtta.report.results import load_results
+
+    results = load_results(run)
+    for path in export or []:
+        results.export(path, metric)
+    if pictures is None:
+        pictures = results.record["config"]["report"]["pictures"]
+    page = write_report(results, pictures, out)
+    typer.echo(f"{results}\n\nReport: {page}")

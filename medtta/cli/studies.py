@@ -1,0 +1,99 @@
+"""Studying methods: `run`, `methods`, and the ready-made studies `demo` and `cord`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from medtta.cli.options import SOME_CASES_FAILED, Assignments, ConfigFile, method_names
+from medtta.errors import InputError
+
+
+def run(
+    config: ConfigFile,
+    methods: Annotated[
+        str | None,
+        typer.Option(metavar="A,B", help="Run these, and source, instead of the config's methods."),
+    ] = None,
+    site: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=DIR", help="Use instead of the config's sites. Repeatable."),
+    ] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="The run's folder.")] = None,
+    assignments: Assignments = None,
+    workers: Annotated[
+        int, typer.Option(metavar="N", min=1, help="Local processes; they share out the GPUs.")
+    ] = 1,
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")
+    ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace results whose inputs have changed.")
+    ] = False,
+) -> None:
+    """Adapt to each site and compare the methods. Run it again to resume."""
+    from medtta.config.yaml_text import parse_assignments
+    from medtta.runs.study import run
+
+    results = run(
+        config,
+        methods=method_names(methods),
+        sites=_parse_sites(site) if site else None,
+        out=out,
+        overrides=parse_assignments(assignments or []),
+        workers=workers,
+        scheduler=scheduler,
+        overwrite=overwrite,
+    )
+    typer.echo(f"{results}\n\nReport: {results.folder.resolve() / 'report.html'}")
+    if (results.cases["status"] != "ok").any():
+        raise typer.Exit(SOME_CASES_FAILED)
+
+
+def _parse_sites(arguments: list[str]) -> dict[str, str]:
+    sites = {}
+    for argument in arguments:
+        name, _, folder = argument.partition("=")
+        if not (name and folder):
+            raise InputError(f"--site {argument}: write NAME=DIR, such as milan=scans/milan.")
+        if name in sites:
+            raise InputError(f"--site {argument}: {name!r} is given twice. Rename one.")
+        sites[name] = folder
+    return sites
+
+
+def methods() -> None:
+    """List the adaptation methods."""
+    from medtta.adapter.registry import METHODS
+
+    width = max(map(len, METHODS))
+    for name, method in METHODS.items():
+        typer.echo(f"{name:<{width}}  {method.summary}")
+
+
+def demo(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The demo's folder.")] = Path(
+        "medtta-demo"
+    ),
+    small: Annotated[
+        bool, typer.Option("--small", help="Fewer scans and a weaker model, for a quick trial.")
+    ] = False,
+) -> None:
+    """Simulate scans from four scanners, train a model, adapt it and compare. No download."""
+    from medtta.demo import prepare_demo
+
+    config = prepare_demo(out, small=small)
+    run(config)
+    typer.echo(f"\nThese scans are simulated. To try more: medtta run {config} --methods note,ttn")
+
+
+def cord(
+    download: Annotated[Path, typer.Argument(help="A download of sct-pipeline/gm-challenge-data.")],
+    out: Annotated[Path, typer.Option(help="The study's folder.")] = Path("cord-study"),
+) -> None:
+    """Turn the public spinal cord data into a cross-site study."""
+    from medtta.data.cohorts.cord import prepare_cord
+
+    config = shlex.quote(str(prepare_cord(download, out)))
+    typer.echo(f"The study is ready. Next:\n  medtta train {config} --flips\n  medtta run {config}")

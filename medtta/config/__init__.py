@@ -1,0 +1,1 @@
+"""Every key of a config, described once, and reading one from YAML. Nothing here loads torch."""

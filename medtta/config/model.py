@@ -1,0 +1,61 @@
+"""The config's `model`."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator
+
+from medtta.config.preprocess import Orientation
+from medtta.config.validation import Code, ConfigPath, Section
+from medtta.user_code import file_of
+
+Fold = NonNegativeInt | Literal["all"]
+Patch = Annotated[tuple[PositiveInt, ...], Field(min_length=2, max_length=3)]
+
+ADAPTER_OPTIONS = {"output", "output_key", "features", "patch", "context"}
+
+
+class ModelSpec(Section):
+    """Where a trained network is, how to build it, and how to read its output."""
+
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
+    path: ConfigPath
+    """A checkpoint, or an smp, nnU-Net or MONAI bundle folder."""
+    class_name: Code | None = Field(default=None, alias="class")
+    """The network's class, as `monai.networks.nets.UNet` or `networks.py:MyNet`."""
+    args: dict[str, Any] = {}
+    """The keyword arguments of that class."""
+    weights_key: str | None = None
+    """Where the weights are in the file, such as `ema`, if several sets fit."""
+    trust: bool = False
+    """Let the model's files run code."""
+    folds: Annotated[tuple[Fold, ...], Field(min_length=1)] | None = None
+    """nnU-Net: the folds to average. By default, every finished one."""
+    orientation: Orientation | None = None
+    """nnU-Net: how the training scans were stored, such as `LPS`."""
+    mirror: bool = False
+    """nnU-Net: average over the flips that the checkpoint allows."""
+    output: Literal["auto", "softmax", "sigmoid"] = "auto"
+    """How to read the logits. `auto` is sigmoid for one channel or a sigmoid head."""
+    output_key: int | str | None = None
+    """The segmentation's entry, where the network returns a tuple, list or dict."""
+    features: str | None = None
+    """The name of the module whose input is the last feature map."""
+    patch: Patch | None = None
+    """The size of a sliding window. By default, the whole slice or volume."""
+    context: NonNegativeInt = 0
+    """How many slices on either side a 2.5D network takes as channels."""
+
+    @field_validator("folds", mode="before")
+    @classmethod
+    def _one_fold_is_a_list(cls, folds: object) -> object:
+        return [folds] if isinstance(folds, int | str) else folds
+
+    @property
+    def class_file(self) -> Path | None:
+        return file_of(self.class_name)
+
+    def adapter_options(self) -> dict[str, Any]:
+        """The keyword arguments of `medtta.adapt` that this spec changes from their defaults."""
+        return self.model_dump(include=ADAPTER_OPTIONS, exclude_defaults=True)

@@ -1,0 +1,64 @@
+"""How a config describes a site."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from medtta.config.validation import ConfigPath, Section, as_list
+
+
+class SiteSpec(Section):
+    """A bare string stands for `path`."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    path: ConfigPath | None = None
+    """A folder in a known layout, a glob, or a manifest."""
+    images: Annotated[tuple[ConfigPath, ...], BeforeValidator(as_list)] = ()
+    """A folder, glob or file; or one of those for each channel."""
+    labels: ConfigPath | None = None
+    """A folder, glob or file of labels."""
+    site: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
+    """Which sites of a manifest or BIDS folder to take."""
+    series: str = ""
+    """Part of a DICOM series' description, a series number, or a BIDS suffix."""
+    numbered: Literal["cases", "channels", "slices"] | None = None
+    """What files that differ only in a final number are."""
+    patient: str = ""
+    """A regular expression that finds the patient in a case's name."""
+    label_map: dict[str, Annotated[int, Field(ge=0, le=2**16 - 1)]] = {}
+    """From label values, or from structure names, to classes. Class 0 discards."""
+    resample_labels: bool = False
+    """Resample a label that lies on another grid, by nearest neighbour."""
+    true_spacing: bool = True
+    """False if the headers' spacing is not real; distances are then in voxels."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, value: object) -> object:
+        return {"path": value} if isinstance(value, str | Path) else value
+
+    @field_validator("patient")
+    @classmethod
+    def _check_pattern(cls, pattern: str) -> str:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f"not a regular expression: {error}") from None
+        return pattern
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if bool(self.path) == bool(self.images):
+            raise ValueError("give either `path` or `images`")
+        if len({key.isdecimal() for key in self.label_map}) > 1:
+            raise ValueError("the keys of `label_map` are all label values or all structure names")
+        if self.label_map.get("0"):
+            raise ValueError("`label_map` cannot turn the background, 0, into a class")
+        return self
+
+    @property
+    def stack(self) -> bool | None:
+        return None if self.numbered is None else self.numbered == "slices"

@@ -1,0 +1,190 @@
+"""What a config may hold."""
+
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from medtta.config.evaluation import Evaluation
+from medtta.config.model import ModelSpec
+from medtta.config.preprocess import PreprocessSpec
+from medtta.config.sites import SiteSpec
+from medtta.config.validation import Code, ConfigPath, Section
+from medtta.data.cohorts.sites import sites_in
+from medtta.names import ALL, BASELINE, checked_name
+
+
+def _usable_name(text: str) -> str:
+    if text == ALL:
+        raise ValueError(f"{ALL} stands for the totals in summary.csv. Choose another name.")
+    return checked_name(text, "name")
+
+
+Reset = Literal["case", "site", "never"]
+Extra = Literal["probabilities", "entropy", "corrected", "dicom_seg"]
+Name = Annotated[str, AfterValidator(_usable_name)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+
+
+class MethodSpec(Section):
+    """One entry of `methods`. Every key besides these three is a setting of the method."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: Code
+    """A name that `medtta methods` lists, or your own class, as `mine.py:Mine`."""
+    label: Name
+    """Names the method in folders and tables. By default its name, or that of its class."""
+    reset: Reset | None = None
+    """When this method forgets what it has learnt, in place of the config's `reset`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _label_defaults_to_name(cls, entry: Any) -> Any:
+        entry = {"name": entry} if isinstance(entry, str) else entry
+        if isinstance(entry, dict):
+            if "name" not in entry:
+                raise ValueError("needs a `name`, as in {name: tsd, lr: 1e-3}")
+            return {"label": str(entry["name"]).rpartition(":")[2], **entry}
+        return entry
+
+
+class SourceSpec(Section):
+    """Scans from the hospital where the model was trained."""
+
+    train: SiteSpec
+    """The scans to calibrate or train on, given like a site."""
+    val: SiteSpec | None = None
+    """Labelled scans to tune and validate on."""
+
+
+class ReportSpec(Section):
+    pictures: bool = True
+    """Whether the report shows scans."""
+
+
+class Config(Section):
+    """A study."""
+
+    model: ModelSpec
+    """The network and its checkpoint."""
+    classes: dict[NonNegativeInt, Name] | None = None
+    """Names for the network's labels. Only the classes named are scored."""
+    preprocess: PreprocessSpec | None = None
+    """How the training scans were prepared. An nnU-Net brings its own."""
+    source: SourceSpec | None = None
+    """Scans from the hospital where the model was trained."""
+    calibration: ConfigPath | None = None
+    """A file from `medtta calibrate`, used in place of `source`."""
+    sites: dict[Name, SiteSpec] = {}
+    """Each site's name and scans; or one manifest or BIDS folder that names its own sites."""
+    methods: list[MethodSpec] = Field(default=[], validate_default=True)
+    """The methods to compare. By default `auto`; `source` always runs too."""
+    batch_size: PositiveInt | None = None
+    """Slices in a batch, for every method that gives none."""
+    order: Literal["sequential", "interleaved"] | None = None
+    """Whether a batch holds neighbouring slices, or is spread through the volume."""
+    reset: Reset | None = None
+    """When a method forgets what it has learnt. By default, after each site."""
+    site_order: Literal["listed", "shuffled"] = "listed"
+    """The order of the sites. A shuffle is drawn anew for each seed and round."""
+    rounds: int = Field(default=1, ge=1, le=1000)
+    """How many times the sites are visited."""
+    seeds: list[Seed] = Field(default=[0], min_length=1)
+    """Every method runs under each."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """`auto` is bfloat16 where the hardware has it natively."""
+    device: str | None = None
+    """`cpu`, `cuda` or `cuda:N`. By default, CUDA where present."""
+    largest_component: bool = False
+    """Keep only each class's largest connected piece."""
+    save: list[Extra] = []
+    """What to write besides the masks."""
+    evaluation: Evaluation = Evaluation()
+    """How masks are scored."""
+    report: ReportSpec = ReportSpec()
+    """What the report shows."""
+    out: ConfigPath
+    """The run's folder. By default, runs/<the config's name>."""
+
+    @field_validator("methods", "seeds", "save", mode="before")
+    @classmethod
+    def _one_value_is_a_list(cls, value: Any) -> Any:
+        if value is None:
+            return []
+        return [value] if isinstance(value, str | int | dict) else value
+
+    @field_validator("classes")
+    @classmethod
+    def _foreground_classes(cls, classes: dict[int, str] | None) -> dict[int, str] | None:
+        foreground = {value: name for value, name in sorted((classes or {}).items()) if value}
+        _refuse_repeats(foreground.values(), "Give each class its own name.")
+        if "unit" in foreground.values():
+            raise ValueError("cases.csv has its own column volume_unit. Choose another name.")
+        return foreground or None
+
+    @field_validator("sites", mode="before")
+    @classmethod
+    def _cohort_names_its_sites(cls, sites: Any, info: ValidationInfo) -> Any:
+        if isinstance(sites, str | Path):
+            return sites_in(_folder(info) / Path(sites).expanduser())
+        return {} if sites is None else sites
+
+    @field_validator("sites")
+    @classmethod
+    def _distinct_sites(cls, sites: dict[str, SiteSpec]) -> dict[str, SiteSpec]:
+        _refuse_repeats(sites, "Some disks ignore letter case, so rename one site.")
+        return sites
+
+    @field_validator("methods")
+    @classmethod
+    def _baseline_first(cls, methods: list[MethodSpec]) -> list[MethodSpec]:
+        methods = methods or [MethodSpec(name="auto", label="auto")]
+        _refuse_repeats((method.label for method in methods), "Give each method its own `label`.")
+        others = [method for method in methods if method.label.casefold() != BASELINE]
+        baseline = next((method for method in methods if method not in others), None)
+        if baseline and (baseline.name, baseline.label) != (BASELINE, BASELINE):
+            raise ValueError(f"the label {BASELINE!r} is kept for the unadapted model")
+        return [baseline or MethodSpec(name=BASELINE, label=BASELINE), *others]
+
+    @field_validator("seeds")
+    @classmethod
+    def _distinct_seeds(cls, seeds: list[int]) -> list[int]:
+        _refuse_repeats(map(str, seeds), "List each seed once.")
+        return seeds
+
+    @model_validator(mode="after")
+    def _site_order_can_matter(self) -> Self:
+        continual = "never" in (self.reset, *(method.reset for method in self.methods))
+        if not continual and (self.rounds > 1 or self.site_order != "listed"):
+            raise ValueError(
+                "`rounds` and `site_order` change nothing while every method is reset between "
+                "sites. Add `reset: never`, or remove them."
+            )
+        return self
+
+    def settings_of(self, method: MethodSpec) -> dict[str, Any]:
+        """A method's own settings, over those that the config gives to every method."""
+        shared = self.model_dump(include={"batch_size", "order"}, exclude_none=True)
+        return shared | (method.model_extra or {})
+
+
+def _folder(info: ValidationInfo) -> Path:
+    return Path((info.context or {}).get("folder", Path.cwd()))
+
+
+def _refuse_repeats(names: Iterable[str], remedy: str) -> None:
+    for name, count in Counter(name.casefold() for name in names).items():
+        if count > 1:
+            raise ValueError(f"{name!r} appears {count} times. {remedy}")

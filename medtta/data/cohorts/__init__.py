@@ -1,0 +1,1 @@
+"""Finding a site's cases, and pairing scans with labels."""

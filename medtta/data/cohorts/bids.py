@@ -1,0 +1,81 @@
+"""A cohort in the Brain Imaging Data Structure."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from medtta.config.sites import SiteSpec
+from medtta.data.cohorts.case import Case
+from medtta.data.cohorts.folders import labelled
+from medtta.data.cohorts.table import read_table
+from medtta.data.io.formats.suffixes import NIFTI, stem_of, suffix_of
+from medtta.data.io.listing import Entry, list_images
+from medtta.errors import InputError
+
+
+def is_bids(path: Path) -> bool:
+    described = (path / "dataset_description.json").exists() or (path / "participants.tsv").exists()
+    return described and any(path.glob("sub-*"))
+
+
+def bids_cases(root: Path, spec: SiteSpec, problems: list[str]) -> list[Case]:
+    """The scans of one suffix, with the sites of participants.tsv and labels from derivatives/."""
+    files = sorted(
+        file
+        for pattern in ("sub-*/*/sub-*", "sub-*/ses-*/*/sub-*")
+        for file in root.glob(pattern)
+        if suffix_of(file) in NIFTI
+    )
+    suffixes = {_suffix(file) for file in files}
+    wanted = {suffix for suffix in suffixes if spec.series.casefold() in ("", suffix.casefold())}
+    if suffixes and len(wanted) != 1:
+        raise InputError(
+            f"{root}: holds scans with the suffixes {', '.join(sorted(suffixes))}. "
+            "Choose one of them with the site's key `series`."
+        )
+    scans = [_entry(file) for file in files if _suffix(file) in wanted]
+    labels = [
+        replace(label, core=label.name)
+        for label in _labels(spec.labels or root / "derivatives", optional=not spec.labels)
+        if not (suffixes - wanted) & set(label.name.split("_"))
+    ]
+    found = labelled(scans, labels, problems)
+    sites = participant_sites(root)
+    subjects = {scan: scan.name.partition("_")[0] for scan in scans}
+    return [
+        Case(sites.get(subject, ""), scan.name, subject, (scan.source,), found.get(scan))
+        for scan, subject in subjects.items()
+    ]
+
+
+def participant_sites(root: Path) -> dict[str, str]:
+    """Each subject's site, where participants.tsv has a column for it."""
+    table = root / "participants.tsv"
+    if not table.exists():
+        return {}
+    rows = read_table(table, "participant_id".__eq__, "participant_id").values()
+    sites = {
+        row["participant_id"]: row.get("site") or row.get("institution_id", "") for row in rows
+    }
+    return {subject: site for subject, site in sites.items() if site != "n/a"}
+
+
+def _suffix(file: Path) -> str:
+    return stem_of(file).rpartition("_")[2]
+
+
+def _entry(file: Path) -> Entry:
+    """Labels repeat a scan's name, with or without its suffix."""
+    name = stem_of(file)
+    return Entry(name, file, core=name.rpartition("_")[0])
+
+
+def _labels(location: Path, *, optional: bool) -> list[Entry]:
+    """Unless the user chose them, only derivatives named as masks: others are processed scans."""
+    if optional and not location.exists():
+        return []
+    files = [entry.source for entry in list_images(location) if isinstance(entry.source, Path)]
+    return [
+        _entry(file)
+        for file in files
+        if not optional or any(word in file.name.lower() for word in ("seg", "mask", "manual"))
+    ]

@@ -1,0 +1,183 @@
+"""Cases from folders and globs, including nnU-Net's and the Decathlon's layouts."""
+
+import logging
+import re
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+from medtta.config.sites import SiteSpec
+from medtta.data.cohorts.case import Case
+from medtta.data.cohorts.pairing import gather_structures, pair
+from medtta.data.io.formats.suffixes import PICTURES, suffix_of
+from medtta.data.io.listing import Entry, chosen_series, list_images
+from medtta.data.io.sources import ImageSource, Series, files_of
+from medtta.errors import InputError
+from medtta.names import names_label_folder, some_of, without_role
+
+log = logging.getLogger(__name__)
+
+Scans = dict[Entry, tuple[ImageSource, ...]]
+"""Each scan with its channels."""
+
+_IMAGE_FOLDER = re.compile(r"images(tr|ts|val?)?", re.IGNORECASE)
+_CHANNEL = re.compile(r"(.+)_(\d{4})")
+# More files than this, numbered from _0000, are more likely cases than channels.
+_MOST_CHANNELS = 8
+
+
+def folder_cases(spec: SiteSpec, problems: list[str]) -> list[Case]:
+    """Cases without a site yet. What could not be paired is added to `problems`."""
+    layout = _layout(spec.path, spec.labels) if spec.path else [(spec.images[0], spec.labels)]
+    return [case for images, labels in layout for case in _cases(images, labels, spec, problems)]
+
+
+def labelled(
+    scans: list[Entry], labels: list[Entry], problems: list[str]
+) -> dict[Entry, ImageSource]:
+    """Each scan's label: one file, or one for each structure."""
+    partners = pair(scans, labels)
+    found = {scan: label.source for scan, label in partners.items()}
+    used = set(partners.values())
+    spare = [label for label in labels if label not in used]
+    for scan, (structures, parts) in gather_structures(scans, spare).items():
+        if scan in partners:
+            # Beside `case_gmseg`, `case_seg` is one structure among others.
+            structures, parts = gather_structures([scan], [partners[scan], *parts])[scan]
+        if scan not in partners or partners[scan] in parts:
+            found[scan] = structures
+            used.update(parts)
+    if labels and (names := [scan.name for scan in scans if scan not in found]):
+        problems.append(f"no label was found for {some_of(names)}; these go unscored.")
+    if names := [str(label.source) for label in labels if label not in used]:
+        problems.append(f"no single scan was found for the labels {some_of(names)}.")
+    return found
+
+
+def _layout(path: Path, labels: Path | None) -> list[tuple[Path, Path | None]]:
+    """Image folders, each with the given labels or else the label folder that lies beside it."""
+    if not path.is_dir():
+        return [(path, labels)]
+    folders = [path] if _IMAGE_FOLDER.fullmatch(path.name) else sorted(path.iterdir())
+    layout = [
+        (folder, labels or _labels_beside(folder, match[1] or ""))
+        for folder in folders
+        if (match := _IMAGE_FOLDER.fullmatch(folder.name))
+    ]
+    return layout or [(path, labels)]
+
+
+def _labels_beside(images: Path, split: str) -> Path | None:
+    beside = [
+        other
+        for other in sorted(images.parent.iterdir())
+        if other.is_dir() and names_label_folder(other.name, split)
+    ]
+    # Beside `labels`, a folder of `masks` usually holds the body's outline.
+    beside = [other for other in beside if other.name.lower().startswith("label")] or beside
+    if len(beside) > 1:
+        raise InputError(
+            f"{images.parent}: any of {', '.join(other.name for other in beside)} could hold the "
+            "labels. Choose one with the site's key `labels`."
+        )
+    return beside[0] if beside else None
+
+
+def _cases(
+    location: Path, labels_at: Path | None, spec: SiteSpec, problems: list[str]
+) -> list[Case]:
+    images = list_images(location, stack=spec.stack)
+    if labels_at and labels_at != location:
+        labels = list_images(labels_at, stack=spec.stack)
+        sources = {label.source for label in labels}
+        images = [
+            e for e in images if e.source not in sources and not (e.dicom and e.dicom.is_label)
+        ]
+        if not labels:
+            problems.append(f"{labels_at} holds no labels, so nothing is scored.")
+    else:
+        labels = [entry for entry in images if entry.is_label and not location.is_file()]
+        images = [entry for entry in images if not entry.is_label or location.is_file()]
+    images = chosen_series(_without_stray_pictures(images, problems), spec.series, problems)
+    if len(spec.images) > 1:
+        scans = _listed_channels(images, spec, problems)
+    else:
+        scans = _numbered_channels(images, labels, spec.numbered)
+    _announce_joined_pictures(scans, spec)
+    if labels_at and labels_at.is_file() and len(scans) == len(labels) == 1:
+        found = dict.fromkeys(scans, labels[0].source)
+    else:
+        found = labelled(list(scans), labels, problems)
+    # The header tells which scans share a patient; the first of them lends its name.
+    patients: dict[str, str] = {}
+    return [
+        Case("", scan.name, _patient(scan, patients), channels, found.get(scan))
+        for scan, channels in scans.items()
+    ]
+
+
+def _patient(scan: Entry, patients: dict[str, str]) -> str:
+    if scan.dicom and scan.dicom.identity:
+        return patients.setdefault(scan.dicom.identity, scan.name)
+    return scan.name
+
+
+def _is_picture(entry: Entry) -> bool:
+    return suffix_of(files_of(entry.source)[0]) in PICTURES
+
+
+def _without_stray_pictures(images: list[Entry], problems: list[str]) -> list[Entry]:
+    """Exports come with thumbnails and a viewer's icons."""
+    if not any(entry.dicom for entry in images):
+        return images
+    if names := [str(entry.source) for entry in images if _is_picture(entry)]:
+        problems.append(f"the pictures among its DICOM files were left out: {some_of(names)}.")
+    return [entry for entry in images if not _is_picture(entry)]
+
+
+def _announce_joined_pictures(scans: Scans, spec: SiteSpec) -> None:
+    pictures = [scan for scan in scans if _is_picture(scan) and spec.numbered is None]
+    joined = {
+        "slices": [scan.name for scan in pictures if isinstance(scan.source, Series)],
+        "channels": [scan.name for scan in pictures if len(scans[scan]) > max(len(spec.images), 1)],
+    }
+    for role, names in joined.items():
+        if names:
+            log.info(
+                "Numbered pictures are read as the %s of %s. "
+                "If each is a case, set `numbered: cases` for the site.",
+                role,
+                some_of(names),
+            )
+
+
+def _listed_channels(first: list[Entry], spec: SiteSpec, problems: list[str]) -> Scans:
+    channels = {entry: [entry.source] for entry in first}
+    for location in spec.images[1:]:
+        others = chosen_series(list_images(location, stack=spec.stack), spec.series, problems)
+        partners = {first[0]: others[0]} if len(first) == len(others) == 1 else pair(first, others)
+        for entry, partner in partners.items():
+            channels[entry].append(partner.source)
+        paired = {*partners, *partners.values()}
+        if names := [str(entry.source) for entry in (*first, *others) if entry not in paired]:
+            problems.append(f"{some_of(names)} lack a channel: compare with {location}.")
+    return {replace(e, name=e.core): tuple(sources) for e, sources in channels.items()}
+
+
+def _numbered_channels(images: list[Entry], labels: list[Entry], numbered: str | None) -> Scans:
+    """Join `case_0000`, `case_0001` and so on, unless they look like separate cases."""
+    groups: dict[str, dict[int, Entry]] = defaultdict(dict)
+    for entry in images:
+        if numbered in (None, "channels") and (match := _CHANNEL.fullmatch(entry.name)):
+            groups[match[1]][int(match[2])] = entry
+    label_names = {without_role(label.name) for label in labels}
+    scans: Scans = {entry: (entry.source,) for entry in images}
+    for name, group in groups.items():
+        if sorted(group) != list(range(len(group))):
+            continue
+        members = [group[number] for number in range(len(group))]
+        have_own_labels = any(without_role(entry.name) in label_names for entry in members[1:])
+        if numbered or not (have_own_labels or len(members) > _MOST_CHANNELS):
+            joined = replace(members[0], name=name, core=members[0].name)
+            scans[joined] = tuple(scans.pop(entry)[0] for entry in members)
+    return scans

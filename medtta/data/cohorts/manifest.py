@@ -1,0 +1,122 @@
+"""A cohort listed in a CSV file: `site, patient, image, label`."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from medtta.data.cohorts.case import Case
+from medtta.data.cohorts.table import read_table
+from medtta.data.io.formats.suffixes import stem_of
+from medtta.data.io.listing import chosen_series, list_images
+from medtta.data.io.sources import ImageSource
+from medtta.errors import InputError
+from medtta.names import checked_name, shortened, without_role
+
+_ENDING = r"s?(_?(id|name|path|file))?"
+_IMAGE = re.compile(rf"image{_ENDING}(_?\d+)?")
+_COLUMNS = {
+    "site": re.compile(f"site{_ENDING}"),
+    "patient": re.compile(f"(patient|subject){_ENDING}"),
+    "case": re.compile(f"case{_ENDING}"),
+    "label": re.compile(f"(label|mask){_ENDING}"),
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    site: str
+    patient: str
+    case: str
+    images: tuple[Path, ...]
+    label: Path | None
+
+
+def is_manifest(path: Path) -> bool:
+    return path.suffix.lower() in (".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods")
+
+
+def read_manifest(path: Path, problems: list[str]) -> list[Row]:
+    """Further image columns (`image2`, ...) are channels, from left to right."""
+    records = read_table(path, _is_image_column, "image")
+    if not records:
+        raise InputError(f"{path}: lists no scans. Add a row for each under the header.")
+    headings = list(next(iter(records.values())))
+    columns = {}
+    for column, spellings in _COLUMNS.items():
+        found = list(filter(spellings.fullmatch, headings))
+        if len(found) > 1:
+            raise InputError(
+                f"{path}: both `{found[0]}` and `{found[1]}` give the {column}. Keep one."
+            )
+        columns.update(dict.fromkeys(found, column))
+    unused = [name for name in headings if name not in columns and not _is_image_column(name)]
+    if unused and not {"site", "patient", "label"} <= set(columns.values()):
+        problems.append(
+            f"{path}: the columns {', '.join(unused)} are ignored. "
+            "medtta reads site, patient, case, image and label."
+        )
+    return [
+        _row(path, line, {columns.get(name, name): cell for name, cell in record.items()})
+        for line, record in records.items()
+    ]
+
+
+def manifest_cases(rows: list[Row], series: str, problems: list[str]) -> list[Case]:
+    """Cases are named after their images, or after their folders too where those are alike."""
+    stems = Counter(_stem(row).casefold() for row in rows)
+    alike = any(count > 1 for count in stems.values())
+    cases = []
+    for row in rows:
+        name = _stem(row)
+        if alike or without_role(f"_{name}") in ("image", "img"):
+            name = shortened(f"{row.patient or row.images[0].parent.name}_{name}")
+        images = tuple(one for image in row.images for one in _chosen(image, series, problems))
+        if len(images) == len(row.images):
+            cases.append(Case(row.site, row.case or name, row.patient, images, row.label))
+    return cases
+
+
+def _is_image_column(heading: str) -> bool:
+    return _IMAGE.fullmatch(heading) is not None and not heading.endswith("id")
+
+
+def _row(path: Path, line: int, cells: dict[str, str]) -> Row:
+    images = list(filter(_is_image_column, cells))
+    try:
+        for column in (*images, "site", "patient"):
+            if cells.get(column) == "":
+                raise InputError(
+                    f"the {column} is empty. Fill it in on every row, or remove the row."
+                )
+        for column in ("site", "case"):
+            if cells.get(column):
+                checked_name(cells[column], f"{column} name")
+    except InputError as error:
+        raise InputError(f"{path}, line {line}: {error}") from None
+    return Row(
+        cells.get("site", ""),
+        cells.get("patient", ""),
+        cells.get("case", ""),
+        tuple(_path(path, cells[column]) for column in images),
+        _path(path, cells["label"]) if cells.get("label") else None,
+    )
+
+
+def _path(manifest: Path, cell: str) -> Path:
+    return manifest.parent / Path(cell.replace("\\", "/")).expanduser()
+
+
+def _stem(row: Row) -> str:
+    return shortened(stem_of(row.images[0]))
+
+
+def _chosen(image: Path, series: str, problems: list[str]) -> list[ImageSource]:
+    if not (series and image.is_dir()):
+        return [image]
+    scans = [entry for entry in list_images(image) if entry.dicom and not entry.is_label]
+    found = chosen_series(scans, series, [])
+    if len(found) != 1:
+        problems.append(f"{image} was left out: `series: {series}` matches {len(found)} series.")
+        return []
+    return [found[0].source]

@@ -1,0 +1,133 @@
+"""The cases of a site."""
+
+import logging
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from medtta.config.sites import SiteSpec
+from medtta.data.cohorts.bids import bids_cases, is_bids
+from medtta.data.cohorts.case import Case
+from medtta.data.cohorts.folders import folder_cases
+from medtta.data.cohorts.manifest import is_manifest, manifest_cases, read_manifest
+from medtta.errors import InputError
+from medtta.names import check_distinct, checked_name, some_of
+
+__all__ = ["Case", "SiteSpec", "Survey", "find_cases", "sites_in", "survey"]
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Survey:
+    cases: list[Case]
+    problems: list[str]
+    """Files that were left unpaired or unused."""
+
+
+def find_cases(name: str, spec: SiteSpec) -> list[Case]:
+    """A site's cases in name order. No voxels are read, so a bad scan fails later, alone."""
+    found = survey(name, spec)
+    for problem in found.problems:
+        log.warning("%s", problem)
+    return found.cases
+
+
+def survey(name: str, spec: SiteSpec) -> Survey:
+    """The cases, with the problems that `find_cases` would log."""
+    checked_name(name, "site name")
+    problems: list[str] = []
+    if spec.path and is_manifest(spec.path):
+        _refuse_unused(spec, "a manifest", "labels", "numbered")
+        rows = read_manifest(spec.path, problems)
+        chosen = _chosen_sites(name, spec, {row.site for row in rows})
+        cases = manifest_cases([row for row in rows if row.site in chosen], spec.series, problems)
+    elif spec.path and is_bids(spec.path):
+        _refuse_unused(spec, "a BIDS folder", "numbered")
+        cases = bids_cases(spec.path, spec, problems)
+        chosen = _chosen_sites(name, spec, {case.site for case in cases}, default_all=True)
+        cases = [case for case in cases if case.site in chosen]
+        if len(chosen) > 1 and not spec.site:
+            problems.append(
+                f"participants.tsv has no such site, so all of its {len(chosen)} sites are taken "
+                f"as one. Choose among {some_of(sorted(filter(None, chosen)))} with the key `site`."
+            )
+    else:
+        _refuse_unused(spec, "a plain folder", "site")
+        cases = folder_cases(spec, problems)
+    if not cases:
+        cause = " ".join(problems) or "medtta reads DICOM, NIfTI, NRRD, MetaImage and pictures."
+        raise InputError(
+            f"{spec.path or spec.images[0]}: no scans found for the site {name}: {cause} "
+            "Check the site's path and keys."
+        )
+    cases = sorted((_settled(case, name, spec) for case in cases), key=lambda case: case.name)
+    check_distinct((case.name, case.images[0]) for case in cases)
+    return Survey(cases, [f"Site {name}: {problem}" for problem in problems])
+
+
+def sites_in(path: Path) -> dict[str, SiteSpec]:
+    """The sites that a manifest or a BIDS folder lists, or else the folder as one site."""
+    if is_manifest(path):
+        names = [row.site for row in read_manifest(path, [])]
+    elif is_bids(path):
+        names = [case.site for case in bids_cases(path, SiteSpec(path=path), [])]
+    else:
+        names = []
+    return {
+        checked_name(name or path.stem, "site name"): SiteSpec(path=path, site=(name,))
+        for name in names
+    } or {path.name: SiteSpec(path=path)}
+
+
+def _chosen_sites(
+    name: str, spec: SiteSpec, listed: Collection[str], *, default_all: bool = False
+) -> Collection[str]:
+    """The listed sites that the key `site` names, or else the site's own name."""
+    spellings: dict[str, str] = {}
+    for site in sorted(listed):
+        if spellings.setdefault(site.casefold(), site) != site:
+            raise InputError(
+                f"{spec.path}: the sites {spellings[site.casefold()]!r} and {site!r} differ only "
+                "in letter case. Spell them alike, or rename one."
+            )
+    if not spec.site and name.casefold() not in spellings and (default_all or len(listed) <= 1):
+        return listed
+    wanted = spec.site or (name,)
+    if unknown := [site for site in wanted if site.casefold() not in spellings]:
+        raise InputError(
+            f"{spec.path}: has no site {unknown[0]!r}. "
+            f"Choose among {', '.join(spellings.values())} with the key `site`."
+        )
+    return {spellings[site.casefold()] for site in wanted}
+
+
+def _refuse_unused(spec: SiteSpec, kind: str, *keys: str) -> None:
+    for key in keys:
+        if getattr(spec, key):
+            where = spec.path or spec.images[0]
+            raise InputError(f"{where}: the key `{key}` does nothing for {kind}. Remove it.")
+
+
+def _settled(case: Case, site: str, spec: SiteSpec) -> Case:
+    return replace(
+        case,
+        site=site,
+        name=checked_name(case.name, "case name"),
+        patient=_patient_in(case, spec.patient) if spec.patient else case.patient or case.name,
+        label_map=spec.label_map,
+        resample_labels=spec.resample_labels,
+        true_spacing=spec.true_spacing,
+    )
+
+
+def _patient_in(case: Case, pattern: str) -> str:
+    match = re.search(pattern, case.name)
+    patient = match and match[1 if match.re.groups else 0]
+    if not patient:
+        raise InputError(
+            f"{case.images[0]}: `patient: {pattern}` finds nothing in the case name "
+            f"{case.name!r}. Give a regular expression that matches every case."
+        )
+    return patient

@@ -1,0 +1,1 @@
+"""Reading and writing scans and masks, in every format."""

@@ -1,0 +1,82 @@
+"""Bringing voxels from one grid onto another."""
+
+from itertools import product
+from types import EllipsisType
+
+import numpy as np
+
+from medtta.data.io.volume import Axes, Grid
+
+TOLERANCE_VOXELS = 0.25
+"""How far apart two grids' corners may lie: rounding in real headers moves them by over 0.1."""
+
+
+def rearranged(array: np.ndarray, grid: Grid, target: Grid) -> np.ndarray | None:
+    """The same voxels in the target's axis order, or None if the grids differ."""
+    if _positions_unknown(grid, target):
+        return array if grid.shape == target.shape else None
+    placement = _placement(grid, target)
+    if placement is None:
+        return None
+    axes, start = placement
+    view = axes.apply(array)
+    return view if view.shape[-3:] == target.shape and not start.any() else None
+
+
+def embedded(array: np.ndarray, grid: Grid, target: Grid) -> np.ndarray | None:
+    """A mask that was cropped to its structures, on the whole grid; None if it does not fit."""
+    placement = _placement(grid, target)
+    if placement is None:
+        return None
+    axes, start = placement
+    view = axes.apply(array)
+    low = np.clip(start, 0, target.shape)
+    high = np.clip(start + view.shape[-3:], low, target.shape)
+    inside = view[_box(low - start, high - start)]
+    if np.count_nonzero(inside) != np.count_nonzero(view):
+        return None
+    whole = np.zeros((*view.shape[:-3], *target.shape), array.dtype)
+    whole[_box(low, high)] = inside
+    return whole
+
+
+def resampled(array: np.ndarray, grid: Grid, target: Grid) -> np.ndarray:
+    """Nearest-neighbour labels at the target's voxels. Pictures are taken to share their edges."""
+    from scipy.ndimage import affine_transform
+
+    if array.ndim > 3:
+        return np.stack([resampled(plane, grid, target) for plane in array])
+    matrix = np.linalg.solve(grid.affine, target.affine)
+    if _positions_unknown(grid, target):
+        scale = np.divide(grid.shape, target.shape)
+        matrix = np.diag([*scale, 1])
+        matrix[:3, 3] = (scale - 1) / 2
+    return affine_transform(array, matrix, output_shape=target.shape, order=0, mode="grid-constant")
+
+
+def _box(low: np.ndarray, high: np.ndarray) -> tuple[EllipsisType | slice, ...]:
+    return (..., *map(slice, low, high))
+
+
+def _positions_unknown(grid: Grid, target: Grid) -> bool:
+    """A picture may label one slice, but slices without positions could be in either order."""
+    if grid.shape[2] == 1:
+        return not (grid.oriented and target.oriented)
+    return not (grid.oriented or target.oriented)
+
+
+def _placement(grid: Grid, target: Grid) -> tuple[Axes, np.ndarray] | None:
+    """How to turn the grid's voxels to fall on the target's, and where the first one lands."""
+    matrix = np.linalg.solve(target.affine, grid.affine)
+    order = np.abs(matrix[:3, :3]).argmax(axis=1)
+    if len(set(order)) < 3:
+        return None
+    signs = np.sign(matrix[range(3), order])
+    exact = np.zeros((3, 4))
+    exact[range(3), order] = signs
+    exact[:, 3] = matrix[:3, 3].round()
+    corners = np.array([(*corner, 1) for corner in product(*((0, n - 1) for n in grid.shape))]).T
+    if np.abs((matrix[:3] - exact) @ corners).max() > TOLERANCE_VOXELS:
+        return None
+    axes = Axes(tuple(order.tolist()), tuple(order[signs < 0].tolist()))
+    return axes, (exact @ corners).min(axis=1).astype(int)

@@ -1,0 +1,113 @@
+"""A segmentation on a grid."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from medtta.data.io.formats.suffixes import stem_of
+from medtta.data.io.volume import Grid
+from medtta.data.io.writing import write_image
+from medtta.names import class_name, file_safe
+
+
+@dataclass(frozen=True, eq=False)
+class Mask:
+    """Integer labels, or structures that may overlap. `select` reads either kind."""
+
+    stored: np.ndarray
+    """Labels as (X, Y, Z); for overlapping structures, one bit each as (bytes, X, Y, Z)."""
+    grid: Grid
+    names: Mapping[int, str] = field(default_factory=dict)
+    bits: tuple[int, ...] = ()
+    """The label that each bit stands for, lowest bit first."""
+
+    @classmethod
+    def of_structures(
+        cls,
+        structures: Iterable[tuple[int, np.ndarray]],
+        grid: Grid,
+        names: Mapping[int, str] | None = None,
+    ) -> Self:
+        """Join (label, boolean array) pairs, holding only one unpacked at a time."""
+        bits: list[int] = []
+        planes: list[np.ndarray] = []
+        for value, inside in structures:
+            if value not in bits:
+                bits.append(value)
+            plane, bit = divmod(bits.index(value), 8)
+            if plane == len(planes):
+                planes.append(np.zeros_like(inside, dtype=np.uint8))
+            planes[plane] |= inside.astype(np.uint8) << bit
+        stored = np.stack(planes) if planes else np.zeros(grid.shape, np.uint8)
+        return cls(stored, grid, names or {}, tuple(bits))
+
+    @property
+    def overlapping(self) -> bool:
+        """Whether a voxel can belong to several structures."""
+        return len(self.bits) > 1
+
+    @property
+    def array(self) -> np.ndarray:
+        """Labels as (X, Y, Z), or overlapping structures as 0 and 1 in (structures, X, Y, Z)."""
+        if not self.overlapping:
+            return self.flattened().stored
+        return np.stack([self.select(value) for value in sorted(self.bits)]).view(np.uint8)
+
+    def values(self) -> list[int]:
+        """The labels that mark at least one voxel, in ascending order."""
+        if self.bits:
+            return sorted(value for value in self.bits if self.select(value).any())
+        voxels = self.stored.ravel(order="K")
+        return np.unique(voxels[voxels != 0]).tolist()
+
+    def select(self, values: int | Iterable[int]) -> np.ndarray:
+        """The voxels that carry any of these labels, as a boolean (X, Y, Z) array."""
+        inside = np.zeros_like(self.stored[0] if self.bits else self.stored, dtype=bool)
+        for value in values if isinstance(values, Iterable) else [values]:
+            if not self.bits:
+                inside |= self.stored == value
+            elif value in self.bits:
+                plane, bit = divmod(self.bits.index(value), 8)
+                inside |= (self.stored[plane] & (1 << bit)) != 0
+        return inside
+
+    def flattened(self) -> Self:
+        """One label for each voxel: where structures overlap, the highest."""
+        if not self.bits:
+            return self
+        labels = np.zeros_like(self.stored[0], dtype=np.min_scalar_type(max(self.bits)))
+        for value in sorted(self.bits):
+            labels[self.select(value)] = value
+        return replace(self, stored=labels, bits=())
+
+    def save(self, path: str | Path) -> list[Path]:
+        """Write in the format that the suffix names, and return the files written.
+
+        Overlapping structures go to `<stem>_<structure><suffix>` each.
+        """
+        files = self.files(path)
+        if self.overlapping:
+            for value, file in zip(sorted(self.bits), files, strict=True):
+                write_image(self.select(value).view(np.uint8), self.grid, file)
+        else:
+            labels = self.array
+            write_image(
+                labels.astype(np.min_scalar_type(int(labels.max())), copy=False), self.grid, path
+            )
+        return files
+
+    def files(self, path: str | Path) -> list[Path]:
+        """The files that `save` writes."""
+        if not self.overlapping:
+            return [Path(path)]
+        names = (self.names.get(value, class_name(value)) for value in sorted(self.bits))
+        return [structure_path(Path(path), name) for name in names]
+
+
+def structure_path(path: Path, structure: str) -> Path:
+    """Where `Mask.save(path)` puts one of several overlapping structures."""
+    stem = stem_of(path)
+    return path.with_name(f"{stem}_{file_safe(structure)}{path.name.removeprefix(stem)}")

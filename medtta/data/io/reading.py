@@ -1,0 +1,104 @@
+"""Reading a scan of any format."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from medtta.data.io.alignment import rearranged
+from medtta.data.io.formats.checks import parsing
+from medtta.data.io.formats.suffixes import ITK, NIFTI, PICTURES, is_dicom, suffix_of
+from medtta.data.io.listing import only_image_in
+from medtta.data.io.sources import ImageSource, Series
+from medtta.data.io.volume import Volume
+from medtta.errors import InputError
+
+ScanFiles = str | ImageSource | Sequence[str | ImageSource]
+
+
+def read_scan(scan: ScanFiles) -> Volume:
+    """Read a file, a folder that holds one series, or a list of those as channels."""
+    sources = [scan] if isinstance(scan, str) or not isinstance(scan, Sequence) else scan
+    if not sources:
+        raise InputError("The scan is an empty list. Give one file for each channel.")
+    first, *others = (_finite(read_image(source)) for source in sources)
+    volume = _joined(first, others) if others else first
+    if all(channel.min() == channel.max() for channel in volume.array):
+        raise InputError(
+            f"{volume.path}: the image is constant (every voxel is {volume.array.flat[0]:g}), "
+            "so there is nothing to segment. Export the scan again, or leave it out."
+        )
+    return volume
+
+
+def read_image(source: str | ImageSource, *, indices: bool = False) -> Volume:
+    """Read voxels without judging them. `indices` keeps a palette image's label numbers."""
+    source = located(source)
+    path = source.files[0] if isinstance(source, Series) else source
+    suffix = suffix_of(path)
+    if suffix in NIFTI:
+        from medtta.data.io.formats.nifti import read_nifti
+
+        return read_nifti(path)
+    if suffix in ITK:
+        from medtta.data.io.formats.itk import read_itk
+
+        return read_itk(path)
+    if suffix in PICTURES:
+        from medtta.data.io.formats.pictures import read_picture, read_slices
+
+        if isinstance(source, Series):
+            return read_slices(source.files, indices=indices)
+        return read_picture(path, indices=indices)
+    with parsing(path, "DICOM"):
+        if not is_dicom(path):
+            raise InputError(
+                f"{path}: not a format that medtta reads. "
+                f"Convert it to DICOM or one of {', '.join((*NIFTI, *ITK, *PICTURES))}."
+            )
+    from medtta.data.io.dicom.series import read_series
+
+    return read_series(source if isinstance(source, Series) else Series((path,)))
+
+
+def located(source: str | ImageSource) -> Path | Series:
+    """The file itself, or the one image that a folder holds."""
+    if isinstance(source, Series):
+        return source
+    path = Path(str(source))
+    if not path.exists():
+        raise InputError(f"{path}: no such file or folder. Check the path.")
+    return only_image_in(path) if path.is_dir() else path
+
+
+def dicom_series(scan: str | ImageSource) -> Series | None:
+    """The scan's DICOM files, or None if it has another format."""
+    source = located(scan)
+    series = source if isinstance(source, Series) else Series((source,))
+    return series if is_dicom(series.files[0]) else None
+
+
+def _finite(volume: Volume) -> Volume:
+    array = volume.array
+    if array.dtype.kind == "c":
+        raise InputError(f"{volume.path}: the voxels are complex numbers. Export their magnitude.")
+    if array.dtype.kind == "f" and (count := array.size - np.count_nonzero(np.isfinite(array))):
+        raise InputError(
+            f"{volume.path}: {count} of its voxels are NaN or infinite. "
+            "Replace them, for instance with the background's value."
+        )
+    return volume
+
+
+def _joined(first: Volume, others: list[Volume]) -> Volume:
+    channels = [first.array]
+    for other in others:
+        array = rearranged(other.array, other.grid, first.grid)
+        if array is None:
+            raise InputError(
+                f"{other.path} ({other.grid}) is on another grid than {first.path} "
+                f"({first.grid}). Register the channels of a scan to one grid first."
+            )
+        channels.append(array)
+    return replace(first, array=np.concatenate(channels))

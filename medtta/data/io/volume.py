@@ -1,0 +1,103 @@
+"""A scan in memory: its voxels, where they lie, and the order in which an array holds them."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from nibabel import Nifti1Header
+
+Shape = tuple[int, ...]
+
+# DICOM and ITK measure towards left and posterior. The conversion is its own inverse.
+LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """Three voxel axes and their map to RAS millimetres. A 2D image is (width, height, 1)."""
+
+    shape: Shape
+    affine: np.ndarray
+    measured: bool = True
+    """Whether the spacing is real."""
+    oriented: bool = True
+    """Whether the directions and the origin are real."""
+    nifti_geometry: "Nifti1Header | None" = field(default=None, repr=False)
+    """Viewers disagree on which of NIfTI's two transforms counts, so masks get both."""
+    frame_of_reference: str = field(default="", repr=False)
+
+    @classmethod
+    def of_pictures(cls, shape: Shape, spacing: tuple[float, ...] | None = None) -> Self:
+        """A grid with no place in the patient."""
+        affine = LPS_TO_RAS @ np.diag([*(spacing or (1, 1, 1)), 1])
+        return cls(tuple(shape), affine, measured=spacing is not None, oriented=False)
+
+    @property
+    def steps(self) -> np.ndarray:
+        """The length of a voxel along each axis, real or not."""
+        return np.linalg.norm(self.affine[:3, :3], axis=0)
+
+    @property
+    def spacing(self) -> tuple[float, ...] | None:
+        """Millimetres per voxel, or None where the file does not say."""
+        return tuple(self.steps.tolist()) if self.measured else None
+
+    @property
+    def orientation(self) -> str:
+        """The direction in which each axis runs, such as `LPS`."""
+        from nibabel.orientations import aff2axcodes
+
+        return "".join(aff2axcodes(self.affine))
+
+    def __str__(self) -> str:
+        text = f"{'×'.join(map(str, self.shape))} voxels"
+        if self.spacing:
+            text += f" of {'×'.join(f'{step:.4g}' for step in self.spacing)} mm"
+        if not self.oriented:
+            return f"{text}, no orientation"
+        origin = ", ".join(f"{position:.2f}" for position in self.affine[:3, 3])
+        cosine = np.abs(self.affine[:3, :3] / self.steps).max(axis=0).min()
+        tilt = np.degrees(np.arccos(min(cosine, 1)))
+        oblique = f" turned by {tilt:.2f}°" if tilt > 0.005 else ""
+        return f"{text}, {self.orientation}{oblique}, origin ({origin})"
+
+
+@dataclass(frozen=True)
+class Axes:
+    """A view of an array's last three axes: reverse `flipped`, then put them in `order`."""
+
+    order: tuple[int, ...]
+    flipped: tuple[int, ...] = ()
+
+    @classmethod
+    def towards(cls, grid: Grid, orientation: str) -> Self:
+        """The view in which the grid's axes run most nearly as `orientation` says."""
+        from nibabel.orientations import axcodes2ornt, io_orientation, ornt_transform
+
+        moves = ornt_transform(io_orientation(grid.affine), axcodes2ornt(tuple(orientation)))
+        order = tuple(np.argsort(moves[:, 0]).tolist())
+        return cls(order, tuple(np.flatnonzero(moves[:, 1] < 0).tolist()))
+
+    def apply(self, array: np.ndarray) -> np.ndarray:
+        array = np.flip(array, tuple(axis - 3 for axis in self.flipped))
+        return np.moveaxis(array, [axis - 3 for axis in self.order], [-3, -2, -1])
+
+    def undo(self, array: np.ndarray) -> np.ndarray:
+        array = np.moveaxis(array, [-3, -2, -1], [axis - 3 for axis in self.order])
+        return np.flip(array, tuple(axis - 3 for axis in self.flipped))
+
+
+@dataclass(frozen=True, eq=False)
+class Volume:
+    """Voxels as (channels, X, Y, Z), in the file's own axis order and number type."""
+
+    array: np.ndarray
+    grid: Grid
+    path: Path
+    mask_suffix: str = ".nii.gz"
+    """The format in which this scan's masks are written."""
+    pictures: bool = False
+    """Whether it is made of 2D images, which a network gets as they are displayed."""

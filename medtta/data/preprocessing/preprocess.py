@@ -1,0 +1,132 @@
+"""Turning, normalising, resizing and padding a scan, as a config's `preprocess` says."""
+
+from collections.abc import Mapping
+from typing import Protocol, Self
+
+import numpy as np
+import torch
+from torch.nn.functional import pad
+
+from medtta.config.preprocess import Padding, PreprocessSpec
+from medtta.config.validation import validated
+from medtta.data.io.formats.checks import MOST_VALUES
+from medtta.data.io.volume import Axes, Shape, Volume
+from medtta.data.preprocessing import intensity
+from medtta.data.preprocessing.prepared import Prepared
+from medtta.data.preprocessing.resizing import resized
+from medtta.errors import InputError
+
+_AS_DISPLAYED = Axes((2, 1, 0))
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # ITU-R BT.601, as Pillow and OpenCV use
+
+
+class Preprocessor(Protocol):
+    """A `Preprocess`, or the preprocessing that a model brings with it."""
+
+    def prepare(self, volume: Volume) -> Prepared: ...
+
+
+class Preprocess(PreprocessSpec):
+    """The keys of a config's `preprocess`, with the means to carry them out."""
+
+    @classmethod
+    def parse(cls, settings: Mapping[str, object]) -> Self:
+        return validated(cls, settings, "preprocess")
+
+    def prepare(self, volume: Volume) -> Prepared:
+        """The network's input for this scan, with the way back to the scan's grid."""
+        try:
+            axes = _axes(volume, self)
+            channels = _coloured(axes.apply(volume.array), self.colour)
+            shape = _network_shape(volume, axes, self)
+            channels = _normalised(channels, self)
+        except InputError as error:
+            raise InputError(f"{volume.path}: {error}") from error.__cause__
+        slices = resized(torch.from_numpy(channels).transpose(0, 1), shape)
+        if self.pad is None:
+            return Prepared(slices.contiguous(), volume.grid, axes)
+        margins = _margins(shape, self.pad)
+        return Prepared(pad(slices, margins, value=self.pad.value), volume.grid, axes, margins)
+
+
+def _axes(volume: Volume, settings: Preprocess) -> Axes:
+    if volume.pictures:
+        return _AS_DISPLAYED
+    if settings.orientation is None or settings.layout is None:
+        raise InputError(
+            "a volume needs `orientation` and `layout` under `preprocess`, since a wrong guess "
+            "gives wrong masks without a sign. State them as in training, such as LPS and zyx."
+        )
+    if settings.orientation == "native":
+        turned = Axes((0, 1, 2))
+    elif volume.grid.oriented:
+        turned = Axes.towards(volume.grid, settings.orientation)
+    else:
+        raise InputError(
+            f"the header has no orientation, so the scan cannot be turned to "
+            f"{settings.orientation}. Repair the header or, if the voxels are stored as in "
+            "training, set `orientation: native`."
+        )
+    axes = Axes(tuple(turned.order["xyz".index(axis)] for axis in settings.layout), turned.flipped)
+    if 1 in (volume.grid.shape[axis] for axis in axes.order[1:]):
+        raise InputError(
+            f"`layout: {settings.layout}` would cut this single slice ({volume.grid}) into lines. "
+            "It lies in another plane than the model's slices; change the layout or leave it out."
+        )
+    return axes
+
+
+def _coloured(channels: np.ndarray, colour: str | None) -> np.ndarray:
+    if colour is None or len(channels) == {"grey": 1, "rgb": 3}[colour]:
+        return channels
+    if len(channels) == 1:
+        return np.broadcast_to(channels, (3, *channels.shape[1:]))
+    if len(channels) != 3:
+        raise InputError(
+            f"`colour: {colour}` converts 1 or 3 channels, and the scan has {len(channels)}. "
+            "Remove that setting, or give the channels that the model takes."
+        )
+    return (
+        channels[:1] if (channels == channels[0]).all() else np.tensordot(_LUMA, channels, 1)[None]
+    )
+
+
+def _normalised(channels: np.ndarray, settings: Preprocess) -> np.ndarray:
+    values = np.array(channels, np.float32, order="C")
+    for step in settings.intensity:
+        intensity.apply(step, values)
+    low, high = values.min(), values.max()
+    if low == high or not np.isfinite([low, high]).all():
+        raise InputError(
+            f"preprocess.intensity turns the values from {channels.min():g} to {channels.max():g} "
+            f"into {'a constant' if low == high else 'NaN or infinity'}. "
+            "Check that it suits this scan's units."
+        )
+    return values
+
+
+def _network_shape(volume: Volume, axes: Axes, settings: Preprocess) -> Shape:
+    shape = [volume.grid.shape[axis] for axis in axes.order]
+    if settings.size:
+        shape[-len(settings.size) :] = settings.size
+    elif settings.spacing:
+        if not volume.grid.measured:
+            raise InputError("the scan has no real spacing to resample. Use `size`, not `spacing`.")
+        extent = (volume.grid.steps[list(axes.order)] * shape)[-len(settings.spacing) :]
+        # Rounded twice, so that float32 noise in a header cannot tip an exact half either way.
+        counts = np.round(extent / settings.spacing, 3)
+        shape[-len(counts) :] = [max(1, round(count)) for count in counts.tolist()]
+    if np.prod(shape, dtype=float) * len(volume.array) > MOST_VALUES:
+        raise InputError(
+            f"resampling {volume.grid} gives {'×'.join(map(str, shape))} voxels, over the limit of "
+            f"{MOST_VALUES:,}. Check the header's units and the size or spacing in `preprocess`."
+        )
+    return tuple(shape)
+
+
+def _margins(shape: Shape, padding: Padding) -> tuple[int, int, int, int]:
+    rows, columns = (
+        max(length, least) + -max(length, least) % padding.multiple - length
+        for length, least in zip(shape[1:], padding.size, strict=True)
+    )
+    return columns // 2, columns - columns // 2, rows // 2, rows - rows // 2

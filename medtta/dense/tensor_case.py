@@ -1,0 +1,79 @@
+"""One scan as a network reads it, and what is kept of its logits as they stream past."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from medtta.dense.windows import Batches, Slices
+from medtta.models.outputs import Output
+
+_SAMPLED_WINDOWS = 16
+
+
+@dataclass(frozen=True)
+class TensorCase:
+    """The volume stays where the caller keeps it; only batches go to the network's device."""
+
+    volume: Tensor  # (S, C, H, W)
+    windows: Slices
+    batches: list[Tensor]  # of window indices, in stream order
+    device: torch.device
+
+    def inputs(self, indices: Tensor) -> Tensor:
+        return self.to_device(self.windows.inputs(self.volume, indices))
+
+    def image(self) -> Tensor:
+        """The whole volume, with the intensities that the network is given."""
+        return self.volume
+
+    def predictions(self, predict: Callable[[Tensor], Tensor]) -> Batches:
+        """Stream the batches through `predict`, and yield the logits of whole slices."""
+        return self.windows.assemble((batch, predict(self.inputs(batch))) for batch in self.batches)
+
+    def sample(self, spatial_dims: int) -> list[Tensor]:
+        """Batches of a few windows spread through the case, enough to measure its statistics."""
+        return list(self.windows.spread(_SAMPLED_WINDOWS).split(8 if spatial_dims == 2 else 1))
+
+    def to_device(self, batch: Tensor) -> Tensor:
+        if self.device.type == "cuda" and batch.is_cpu and not batch.requires_grad:
+            return batch.contiguous().pin_memory().to(self.device, non_blocking=True)
+        return batch.to(self.device)
+
+    def voxel_sample(self, most: int = 2**18) -> Tensor:
+        """(C, N) values from a regular lattice of about `most` voxels, or from all of them."""
+        stride = self.lattice_stride(most)
+        return self.volume[..., ::stride, ::stride].transpose(0, 1).flatten(1)
+
+    def lattice_stride(self, most: int) -> int:
+        return max(1, round((self.volume[:, 0].numel() / most) ** 0.5))
+
+
+class Tally:
+    def __init__(self, slices: int, output: Output) -> None:
+        self._slices = slices
+        self._output = output
+        self._total = torch.zeros(())
+        self.decisions = torch.empty(0)
+
+    def counting(self, batches: Batches) -> Batches:
+        for indices, logits in batches:
+            decided = self._output.decide(logits)
+            if not len(self.decisions):
+                self.decisions = decided.new_empty(self._slices, *decided.shape[1:])
+            self.decisions[indices] = decided
+            self._total = self._total + logits.mean()
+            yield indices, logits
+
+    @property
+    def finite(self) -> bool:
+        """Asked once, at the end, since each check makes the host wait for the device."""
+        return bool(self._total.isfinite())
+
+
+def decisions_of(case: TensorCase, predict: Callable[[Tensor], Tensor], output: Output) -> Tensor:
+    tally = Tally(len(case.volume), output)
+    deque(tally.counting(case.predictions(predict)), maxlen=0)
+    return tally.decisions

@@ -1,0 +1,64 @@
+"""Telling a scanner from anatomy: a site's scans share the one, and not the other."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from medtta.adapter.calibration import Calibration
+from medtta.adapter.reference import USUAL_GAP, Gap
+from medtta.adapter.state import Stateful
+
+# Evidence stops growing here, since even the source's own new scans differ a little on average.
+_REMEMBERED = 16
+_ALONE = 2  # times the limit: a gap that needs no other scan to confirm it
+
+
+class Shift(NamedTuple):
+    found: bool
+    evidence: str
+
+
+class RecentGaps(Stateful):
+    """Judges whether scans come from another scanner than the source's."""
+
+    def __init__(self, calibration: Calibration, device: torch.device) -> None:
+        self.limit = float(calibration["shift"]["limit"]) if "shift" in calibration else None
+        self.gaps = torch.empty(0, device=device)
+
+    def judge(self, gap: Gap) -> Shift:
+        if self.limit is None:
+            size = float(gap.size())
+            evidence = f"Its statistics are {size:.2f} from the source's"
+            return Shift(size > USUAL_GAP, f"{evidence} (limit {USUAL_GAP})")
+        earlier, self.gaps = self.gaps, _appended(self.gaps, gap.values)
+        own = gap.in_spreads(gap.values) / self.limit
+        # Anatomy averages out as 1/√n, and a scanner does not.
+        site = gap.in_spreads(self.gaps.mean(0)) * len(self.gaps) ** 0.5 / self.limit
+        # An ordinary scan that is unlike the site's others must not inherit their shift.
+        stranger = len(earlier) and gap.in_spreads(gap.values - earlier.mean(0)) > self.limit
+        if not len(earlier) or own > _ALONE or (stranger and own <= 1):
+            return Shift(own > 1, f"Its shift is {own:.2f} times the source's own range")
+        scans = f"The last {len(self.gaps)} scans'"
+        return Shift(site > 1, f"{scans} shift is {site:.2f} times the source's own range")
+
+
+class RecentFits(Stateful):
+    """The corrections that earlier scans needed."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.gaps = torch.empty(0, device=device)
+        self.fits = torch.empty(0, device=device)
+
+    def like(self, gap: Gap) -> Tensor:
+        """The fits of scans whose gaps point the same way, since a folder may mix scanners."""
+        if not len(self.fits):
+            return self.fits
+        return self.fits[(self.gaps * gap.values).sum((1, 2)) > 0]
+
+    def add(self, gap: Gap, fit: Tensor) -> None:
+        self.gaps, self.fits = _appended(self.gaps, gap.values), _appended(self.fits, fit)
+
+
+def _appended(recent: Tensor, latest: Tensor) -> Tensor:
+    return torch.cat([recent, latest[None]])[-_REMEMBERED:]

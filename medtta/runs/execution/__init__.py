@@ -1,0 +1,1 @@
+"""Doing what a plan says, here or in other processes."""

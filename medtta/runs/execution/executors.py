@@ -1,0 +1,147 @@
+"""Where a study's tasks run: in this process, in several local ones, or on a Dask cluster."""
+
+import logging
+import multiprocessing
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from concurrent import futures
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
+from logging.handlers import BufferingHandler
+from multiprocessing.sharedctypes import Synchronized
+from typing import Protocol
+
+import torch
+
+from medtta.errors import InputError
+from medtta.runs.execution.workbench import Job, Workbench
+from medtta.runs.failures import memory_explained
+
+Tick = Callable[[int], object]
+Task = Callable[[Workbench, Tick], None]
+"""Does its work on disk, and may be repeated. It reports each step by calling `tick(1)`."""
+
+_RESUME = "What was finished is kept: run the same command again to resume."
+
+
+class Executor(Protocol):
+    parallel: bool
+
+    def run(self, bench: Workbench, tasks: Mapping[Task, int], tick: Tick) -> None:
+        """Run each task, which has the given number of steps, and return when all are done."""
+
+
+class InProcess:
+    parallel = False
+
+    def run(self, bench: Workbench, tasks: Mapping[Task, int], tick: Tick) -> None:
+        for task in tasks:
+            task(bench, tick)
+
+
+class Elsewhere:
+    """Tasks in other processes. Each loads the model itself, so only paths and settings travel."""
+
+    parallel = True
+
+    def __init__(self, pool: futures.Executor) -> None:
+        self._pool = pool
+
+    def run(self, bench: Workbench, tasks: Mapping[Task, int], tick: Tick) -> None:
+        longest_first = sorted(tasks, key=tasks.__getitem__, reverse=True)
+        steps = {self._pool.submit(_work, bench.job, task): tasks[task] for task in longest_first}
+        for future in futures.as_completed(steps):
+            for name, level, message in future.result():
+                logging.getLogger(name).log(level, "%s", message)
+            tick(steps[future])
+
+
+@contextmanager
+def executor(workers: int, scheduler: str | None) -> Iterator[Executor]:
+    if workers < 1:
+        raise InputError(f"--workers is {workers}. Give 1 or more.")
+    if scheduler and workers > 1:
+        raise InputError("A Dask cluster has its own workers. Give --workers or --scheduler.")
+    if scheduler or workers > 1:
+        with _cluster(scheduler) if scheduler else _processes(workers) as pool:
+            yield Elsewhere(pool)
+    else:
+        yield InProcess()
+
+
+@contextmanager
+def _processes(workers: int) -> Iterator[futures.Executor]:
+    # A forked process cannot use CUDA, and can hang in OpenMP.
+    context = multiprocessing.get_context("spawn")
+    threads = max(1, torch.get_num_threads() // workers)
+    pool = futures.ProcessPoolExecutor(
+        workers, context, initializer=_start_worker, initargs=(context.Value("i"), threads)
+    )
+    try:
+        yield pool
+    except BrokenProcessPool as error:
+        raise InputError(
+            "A worker process died, most often for want of memory, or because a script calls "
+            f'medtta.run outside `if __name__ == "__main__":`. {_RESUME}'
+        ) from error
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_worker(started: "Synchronized[int]", threads: int) -> None:
+    with started.get_lock():
+        number = started.value
+        started.value += 1
+    torch.set_num_threads(threads)
+    if torch.cuda.is_available():
+        torch.cuda.set_device(number % torch.cuda.device_count())
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+
+
+def _die_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+@contextmanager
+def _cluster(address: str) -> Iterator[futures.Executor]:
+    try:
+        from distributed import Client, KilledWorker
+    except ImportError as error:
+        raise InputError("--scheduler needs Dask: pip install 'medtta[cluster]'.") from error
+    try:
+        client = Client(address, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"--scheduler {address}: cannot connect ({error}). Give the address that "
+            "`dask scheduler` prints, such as tcp://127.0.0.1:8786."
+        ) from error
+    with client:
+        try:
+            yield client.get_executor(pure=False)
+        except KilledWorker as error:
+            raise InputError(
+                "The same task was running on several workers when they died, most often for "
+                f"want of memory. Give them more. {_RESUME}"
+            ) from error
+
+
+# A Dask worker may run tasks in several threads, which must not share an adapter.
+_thread = threading.local()
+
+
+def _work(job: Job, task: Task) -> list[tuple[str, int, str]]:
+    """Run a task in a worker, and hand its notices back to where the user is looking."""
+    job.folder.check_ownership()
+    if not hasattr(_thread, "bench") or _thread.bench.job.folder != job.folder:
+        _thread.bench = Workbench(job)
+    notices = BufferingHandler(capacity=10_000)
+    logging.getLogger("medtta").addHandler(notices)
+    try:
+        with memory_explained():
+            task(_thread.bench, lambda steps: None)
+    finally:
+        logging.getLogger("medtta").removeHandler(notices)
+    return [(notice.name, notice.levelno, notice.getMessage()) for notice in notices.buffer]

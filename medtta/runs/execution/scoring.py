@@ -1,0 +1,66 @@
+"""Scoring the masks on disk. Apart from adapting, so that labels can be added or mended later."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from medtta.data.cohorts.case import Case
+from medtta.data.io.formats.suffixes import is_dicom
+from medtta.data.io.mask import Mask
+from medtta.data.io.volume import Grid
+from medtta.errors import InputError
+from medtta.evaluation.metrics import score_masks
+from medtta.report.stored import read_saved_mask
+from medtta.runs.execution.executors import Task, Tick
+from medtta.runs.execution.workbench import Job, Workbench
+from medtta.runs.failures import reading
+from medtta.runs.plan.fingerprints import digest, digest_label
+from medtta.runs.plan.preflight import Classes
+from medtta.runs.plan.schedule import Plan
+from medtta.runs.store.folder import Record
+
+
+def scoring_tasks(job: Job, plan: Plan) -> dict[Task, int]:
+    records = job.folder.records()
+    tasks: dict[Task, int] = {}
+    for case, slots in plan.slots_by_case():
+        if case.label:
+            basis = digest(digest_label(case), job.classes.scored, job.config.evaluation)
+            made = (records[slot] for slot in slots if not records[slot].error)
+            if unscored := [record for record in made if record.scored_against != basis]:
+                tasks[partial(_score_case, case, basis, unscored)] = 1
+    return tasks
+
+
+def _score_case(
+    case: Case, basis: str, records: Sequence[Record], bench: Workbench, tick: Tick
+) -> None:
+    """Score each method's mask of one case, reading its label once."""
+    job = bench.job
+    classes = job.classes.scored
+    reference = None
+    for record in records:
+        try:
+            path = job.folder.root / record.mask
+            prediction = read_saved_mask(path, classes, job.classes.overlapping)
+            reference = reference or _reference(case, prediction.grid, job.classes)
+            scores = score_masks(prediction, reference, classes, job.config.evaluation)
+            outcome = {"scores": scores, "scored_against": basis, "label_error": ""}
+        except InputError as error:
+            outcome = {"scores": [], "scored_against": "", "label_error": str(error)}
+        job.folder.write(record.model_copy(update=outcome))
+    tick(1)
+
+
+def _reference(case: Case, grid: Grid, classes: Classes) -> Mask:
+    with reading(case.label_files[0]):
+        if any(map(is_dicom, case.label_files)):
+            # A saved mask does not say in which DICOM frame of reference its scan lies.
+            grid = replace(grid, frame_of_reference=case.read_scan().grid.frame_of_reference)
+        label = case.read_label(grid, classes.scored)
+    if strays := [value for value in label.values() if value not in classes.names]:
+        raise InputError(
+            f"{case.label}: holds the values {strays[:20]}, but the network draws only "
+            f"{list(classes.names)}. Renumber or discard them with the site's `label_map`."
+        )
+    return label

@@ -1,0 +1,85 @@
+"""One case through one adapter."""
+
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from scipy import ndimage
+
+from medtta.adapter.base import Adapter
+from medtta.config.study import Extra
+from medtta.data.cohorts.case import Case
+from medtta.data.io.mask import Mask
+from medtta.data.preprocessing.prepared import Prepared
+from medtta.runs.failures import blamed_on
+from medtta.segmentation import predict
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    """A case as the network takes it. The voxels that were read are not kept."""
+
+    case: Case
+    prepared: Prepared
+    mask_suffix: str
+
+
+@dataclass(frozen=True, eq=False)
+class Segmented:
+    mask: Mask
+    mask_suffix: str
+    maps: dict[Extra, np.ndarray]
+    columns: dict[str, Any]
+    """What cases.csv says about how the mask was made."""
+
+
+def segment_scan(
+    scan: Scan, adapter: Adapter[Any], names: dict[int, str], extras: Collection[Extra] = ()
+) -> Segmented:
+    started = time.perf_counter()
+    with blamed_on(scan.case):
+        prediction = predict(
+            scan.prepared,
+            adapter,
+            names=names,
+            probabilities="probabilities" in extras,
+            entropy="entropy" in extras,
+        )
+        columns = {
+            "quality": adapter.quality(),
+            "decision": adapter.outcome.decision,
+            "reason": adapter.outcome.reason,
+            "seconds": round(time.perf_counter() - started, 3),
+        }
+        maps: dict[Extra, np.ndarray | None] = {
+            "probabilities": prediction.probabilities,
+            "entropy": prediction.entropy,
+        }
+        if "corrected" in extras and (corrected := adapter.corrected) is not None:
+            maps["corrected"] = scan.prepared.image(corrected)
+    adapter.forget_case()
+    made = {kind: array for kind, array in maps.items() if array is not None}
+    return Segmented(prediction.mask, scan.mask_suffix, made, columns)
+
+
+_FACES_EDGES_AND_CORNERS = np.ones((3, 3, 3), bool)
+
+
+def largest_components(mask: Mask) -> Mask:
+    if mask.overlapping:
+        structures = ((value, _largest(mask.select(value))) for value in mask.bits)
+        return Mask.of_structures(structures, mask.grid, mask.names)
+    labels = np.zeros_like(mask.array)
+    for value in mask.values():
+        labels[_largest(mask.select(value))] = value
+    return replace(mask, stored=labels, bits=())
+
+
+def _largest(inside: np.ndarray) -> np.ndarray:
+    """Changes `inside` in place. Of equal pieces, the first in the array stays."""
+    for box in ndimage.find_objects(inside.view(np.uint8)):
+        pieces, _ = ndimage.label(inside[box], _FACES_EDGES_AND_CORNERS)
+        inside[box] = pieces == np.bincount(pieces[inside[box]]).argmax()
+    return inside

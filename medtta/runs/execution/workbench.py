@@ -1,0 +1,62 @@
+"""What one process keeps in memory while it works on a study's streams."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from medtta.adapter.base import Adapter
+from medtta.adapter.calibration import Calibration
+from medtta.config.study import Config
+from medtta.errors import InputError
+from medtta.models.network import weights_hash
+from medtta.runs.calibrating import load_calibration
+from medtta.runs.plan.preflight import Classes
+from medtta.runs.plan.schedule import Lane
+from medtta.runs.plan.setup import Setup
+from medtta.runs.store.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that a worker needs besides its task. It travels with each task, so it is small."""
+
+    config: Config
+    folder: RunFolder
+    classes: Classes
+    calibration_files: tuple[Path, ...]
+    weights_hash: str
+
+
+class Workbench:
+    """Loads the model when a task first needs it, and keeps the latest adapter for the next."""
+
+    def __init__(self, job: Job, setup: Setup | None = None) -> None:
+        self.job = job
+        self._setup = setup
+        self._adapters: dict[str, Adapter[Any]] = {}
+
+    @property
+    def setup(self) -> Setup:
+        if self._setup is None:
+            setup = Setup(self.job.config)
+            if weights_hash(setup.model.network) != self.job.weights_hash:
+                raise InputError(
+                    f"{setup.config.model.path}: changed after the run began. "
+                    "Restore it, or run a copy that nothing writes to."
+                )
+            self._setup = setup
+        return self._setup
+
+    def adapter(self, lane: Lane) -> Adapter[Any]:
+        """In whatever state the last task left it."""
+        if lane.name not in self._adapters:
+            self._adapters.clear()
+            self._adapters[lane.name] = self.setup.adapter(
+                lane.method, lane.seed, self._calibration
+            )
+        return self._adapters[lane.name]
+
+    @cached_property
+    def _calibration(self) -> Path | Calibration | None:
+        return load_calibration(self.job.calibration_files)

@@ -1,0 +1,183 @@
+"""A run's folder: the record of each result, where each file lies, and who may write there."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, get_args
+from uuid import uuid4
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, ConfigDict
+
+from medtta.atomic import PARTIAL_PREFIX, written_whole
+from medtta.config.study import Extra
+from medtta.errors import InputError
+from medtta.version import __version__
+
+
+class Slot(NamedTuple):
+    """The place of one result in a run's folder."""
+
+    lane: str
+    """The method's label, with `.seed<N>` where there are several seeds."""
+    site: str
+    case: str
+    earlier_round: int | None = None
+    """None for the last round, whose masks are the ones that users see."""
+
+
+class Record(BaseModel):
+    """Written before the files that it lists, so that no mask exists without its provenance.
+
+    A result is finished once all of those files exist.
+    """
+
+    model_config = ConfigDict(frozen=True)
+
+    format: Literal[1] = 1
+    version: str = __version__
+    """Of the medtta that made the result."""
+    slot: Slot
+    inputs: dict[str, str]
+    """A digest of each thing that decided the mask."""
+    history: str
+    """A digest of the scans that the method had learnt from by then."""
+
+    error: str = ""
+    """Why there is no mask."""
+    mask: str = ""
+    files: tuple[str, ...] = ()
+    extras: tuple[Extra, ...] = ()
+    extras_error: str = ""
+    """Why the mask lacks a file that `save` asked for."""
+    columns: dict[str, Any] = {}
+    """Its share of a row of cases.csv."""
+
+    scored_against: str = ""
+    """A digest of the label and the evaluation settings behind `scores`."""
+    scores: list[dict[str, Any]] = []
+    label_error: str = ""
+
+    def status(self, *, labelled: bool) -> tuple[str, str]:
+        """The `status` and `error` of cases.csv."""
+        problems = {
+            "failed": self.error,
+            "incomplete": self.extras_error,
+            "unscored": self.label_error if labelled else "",
+        }
+        return next(((status, error) for status, error in problems.items() if error), ("ok", ""))
+
+
+TABLES = ("cases.csv", "scores.csv", "summary.csv", "report.html")
+IMAGE_FOLDERS = ("masks", *get_args(Extra))
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    root: Path
+    token: str = field(default_factory=lambda: uuid4().hex)
+    """Tells this run's workers from those that outlived a killed run."""
+
+    @property
+    def state(self) -> Path:
+        """Everything that resuming needs and users do not."""
+        return self.root / "state"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Become the folder's only writer. The lock ends with the process, however that ends."""
+        self._refuse_foreign_files()
+        lock = FileLock(self.state / "lock", blocking=False)
+        try:
+            lock.acquire()
+        except Timeout as error:
+            raise InputError(
+                f"{self.root}: another run is writing to this folder. "
+                "Wait for it to finish, or choose another --out."
+            ) from error
+        except OSError as error:
+            raise InputError(
+                f"{self.root}: cannot be written ({error.strerror}). Choose another --out."
+            ) from error
+        try:
+            write_text(self.state / "owner", self.token)
+            self._remove_partial_files()
+            yield
+        finally:
+            # Any worker that is still busy stops at its next write.
+            (self.state / "owner").unlink(missing_ok=True)
+            lock.release()
+
+    def path(self, kind: str, slot: Slot, suffix: str) -> Path:
+        base = self.state / "rounds" / str(slot.earlier_round) if slot.earlier_round else self.root
+        return base / kind / slot.lane / slot.site / f"{slot.case}{suffix}"
+
+    def relative(self, path: Path) -> str:
+        return path.relative_to(self.root).as_posix()
+
+    def records(self) -> dict[Slot, Record]:
+        found = map(_read_record, sorted(self.state.glob("records/*/*/*/*.json")))
+        return {record.slot: record for record in found}
+
+    def record(self, slot: Slot) -> Record | None:
+        path = self._record_path(slot)
+        return _read_record(path) if path.exists() else None
+
+    def write(self, record: Record) -> None:
+        self.check_ownership()
+        write_text(self._record_path(record.slot), json.dumps(record.model_dump()))
+
+    def files(self, record: Record) -> list[Path]:
+        return [self.root / name for name in record.files]
+
+    def forget(self, record: Record) -> None:
+        """Remove a result, and the tables that count it."""
+        self.check_ownership()
+        tables = [self.root / name for name in TABLES]
+        for path in (*tables, *self.files(record), self._record_path(record.slot)):
+            path.unlink(missing_ok=True)
+
+    def check_ownership(self) -> None:
+        owner = self.state / "owner"
+        if not owner.exists() or owner.read_text() != self.token:
+            raise InputError(
+                f"{self.root}: this run no longer holds the folder, or a worker cannot see it. "
+                "Every worker must reach it under the same path."
+            )
+
+    def _record_path(self, slot: Slot) -> Path:
+        round_name = str(slot.earlier_round or "last")
+        return self.state / "records" / round_name / slot.lane / slot.site / f"{slot.case}.json"
+
+    def _refuse_foreign_files(self) -> None:
+        ours = ("run.json", *TABLES, *IMAGE_FOLDERS)
+        taken = [name for name in ours if (self.root / name).exists()]
+        if taken and not self.state.is_dir():
+            raise InputError(
+                f"{self.root}: already holds {', '.join(taken)}, but not the state/ folder of a "
+                "run that made them. Choose another --out, or move those files away."
+            )
+
+    def _remove_partial_files(self) -> None:
+        pattern = f"{PARTIAL_PREFIX}{'?' * 8}"
+        below = (self.root / name for name in ("state", *IMAGE_FOLDERS))
+        for scratch in [*self.root.glob(pattern), *(p for f in below for p in f.rglob(pattern))]:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with written_whole(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def _read_record(path: Path) -> Record:
+    try:
+        return Record.model_validate(json.loads(path.read_bytes()))
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"{path}: damaged, or written by a newer medtta. Upgrade medtta, or delete this file "
+            "to have its case computed again."
+        ) from error

@@ -1,0 +1,1 @@
+"""Judging a mask without labels. It knows tensors only."""
