@@ -31,3 +31,8 @@ def written_whole(path: str | Path) -> Iterator[Path]:
             f"{path}: cannot be written ({error.strerror or error}). "
             "Check the folder's permissions and free space, then try again."
         ) from error
+
+
+def write_text(path: Path, text: str) -> None:
+    with written_whole(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")

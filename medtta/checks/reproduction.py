@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from medtta.adapter.base import Adapter
 from medtta.checks.findings import Topic
-from medtta.config.study import Config
+from medtta.config.study import SetupSpec
 from medtta.data.cohorts.case import Case
 from medtta.data.cohorts.folders import labelled
 from medtta.data.io.labels import read_mask
@@ -38,8 +38,8 @@ Pair = tuple[Case, Mask]
 
 def check_reproduction(setup: Setup, cases: Sequence[Case], masks: Path, topic: Topic) -> None:
     pairs = _paired(setup, cases, masks, topic)
-    config = setup.config
-    source = setup.adapter(config.methods[0])
+    config = setup.spec
+    source = setup.baseline
     scores = [_agreement(source, config, setup.preprocess, pair) for pair in pairs]
     listed = ", ".join(
         f"{case.name} {dice:.3f}" for (case, _), dice in zip(pairs, scores, strict=True)
@@ -73,7 +73,9 @@ def _paired(setup: Setup, cases: Sequence[Case], masks: Path, topic: Topic) -> l
     return pairs
 
 
-def _agreement(source: Adapter[Any], config: Config, preprocess: Preprocessor, pair: Pair) -> float:
+def _agreement(
+    source: Adapter[Any], config: SetupSpec, preprocess: Preprocessor, pair: Pair
+) -> float:
     case, theirs = pair
     ours = predict(preprocess.prepare(case.read_scan()), source).mask
     if config.largest_component:
@@ -82,7 +84,7 @@ def _agreement(source: Adapter[Any], config: Config, preprocess: Preprocessor, p
     return fmean(2 * (a & b).sum() / (a.sum() + b.sum()) for a, b in structures)
 
 
-def _advice(source: Adapter[Any], config: Config, pairs: Sequence[Pair], current: float) -> str:
+def _advice(source: Adapter[Any], config: SetupSpec, pairs: Sequence[Pair], current: float) -> str:
     declared = Preprocess(**dict(config.preprocess)) if config.preprocess else None
     if declared is None:
         return (

@@ -1,18 +1,27 @@
 """Checking a whole config: its model, every scan and label, and each method."""
 
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+
+from tqdm import tqdm
 
 from medtta.adapter.calibration import Calibration
 from medtta.checks.appearance import Appearance, compare
 from medtta.checks.findings import Findings, Topic
 from medtta.checks.reproduction import check_reproduction
-from medtta.checks.sites import SiteCheck
+from medtta.config.evaluation import Evaluation
 from medtta.config.sites import SiteSpec
-from medtta.config.study import Config
-from medtta.data.preprocessing.preprocess import Preprocess
+from medtta.config.study import Config, SetupSpec
+from medtta.data.cohorts.case import Case
+from medtta.data.cohorts.sites import survey
+from medtta.data.preprocessing.preprocess import Preprocess, Preprocessor
+from medtta.names import some_of
 from medtta.runs.calibrating import calibration_for
-from medtta.runs.plan.methods import wanted_parts
-from medtta.runs.plan.preflight import try_methods
+from medtta.runs.failures import blamed_on, reading
+from medtta.runs.plan.preflight import classes_of, try_method
+from medtta.runs.plan.resolving import Plan, resolve_plan
 from medtta.runs.plan.schedule import Cohort
 from medtta.runs.plan.setup import Setup
 
@@ -20,24 +29,102 @@ from medtta.runs.plan.setup import Setup
 TRIAL_CALIBRATION_SCANS = 3
 
 
+@dataclass
+class SiteCheck:
+    """Without a `setup`, because the model failed to load, it checks what it still can."""
+
+    topic: Topic
+    setup: Setup | None
+    preprocess: Preprocessor | None
+    classes: Mapping[int, str] | None
+    evaluation: Evaluation
+    usable: list[Case] = field(default_factory=list)
+    appearances: dict[str, Appearance] = field(default_factory=dict)
+    _orientations: Counter[str] = field(default_factory=Counter)
+    _label_values: dict[str, set[int]] = field(default_factory=dict)
+
+    def run(self, name: str, spec: SiteSpec) -> None:
+        with self.topic.catching():
+            found = survey(name, spec)
+            for problem in found.problems:
+                self.topic.add("warning", problem)
+            for case in tqdm(found.cases, desc=name, unit="scan", disable=None, leave=False):
+                with self.topic.catching(), reading(case.images[0]):
+                    self._check_case(case)
+            self._check_label_values()
+            self._summarise(len(found.cases))
+
+    def _check_case(self, case: Case) -> None:
+        volume = case.read_scan()
+        if volume.grid.oriented:
+            self._orientations[volume.grid.orientation] += 1
+        if case.label:
+            with self.topic.catching(), reading(case.label):
+                label = case.read_label(volume.grid, self.classes)
+                self._label_values[case.name] = set(label.values())
+        if self.preprocess is None:
+            return
+        prepared = self.preprocess.prepare(volume)
+        self.appearances[case.name] = Appearance.of(prepared)
+        if self.setup:
+            with blamed_on(case):
+                output = self.setup.output(prepared)
+            self.usable.append(case)
+            with self.topic.catching():
+                self.classes = classes_of(self.setup, prepared, output).names
+                self.evaluation.check(self.classes)
+
+    def _check_label_values(self) -> None:
+        if not (self.classes and self._label_values):
+            return
+        known = set(self.classes)
+        present = set().union(*self._label_values.values())
+        if strays := [name for name, values in self._label_values.items() if values - known]:
+            self.topic.add(
+                "problem",
+                f"the labels of {some_of(strays)} hold {sorted(present - known)}, but the classes "
+                f"are {sorted(known)}. Renumber them with the site's `label_map`.",
+            )
+        if absent := [name for value, name in self.classes.items() if value not in present]:
+            self.topic.add(
+                "warning", f"no label holds {some_of(absent)}. Check the site's numbering."
+            )
+
+    def _summarise(self, count: int) -> None:
+        stored = ", ".join(f"{number} {code}" for code, number in self._orientations.items())
+        if self.appearances:
+            self.topic.add(
+                "ok",
+                f"{len(self.appearances)} of {count} scan(s) and {len(self._label_values)} "
+                f"label(s) can be read{f'; stored as {stored}' if stored else ''}.",
+            )
+        turning = self.setup and (self.setup.spec.preprocess or self.setup.spec.model)
+        if turning and turning.orientation == "native" and len(self._orientations) > 1:
+            self.topic.add(
+                "warning",
+                "the scans are stored in several orientations, and reach the network unturned. "
+                "Set `orientation` to that of the training scans.",
+            )
+
+
 def check(config: Config, masks: Path | None = None) -> Findings:
     """Find all that can be found without adapting. `masks` come from the user's own pipeline."""
-    findings = Findings()
-    setup = _check_model(config, findings.about("Model"))
+    plan, findings = resolve_plan(config), Findings()
+    setup = _check_model(plan.setup, findings.about("Model"))
+    declared = Preprocess(**dict(config.preprocess)) if config.preprocess else None
+    preprocess, classes = (setup.preprocess, setup.classes) if setup else (declared, config.classes)
 
     def check_site(name: str, spec: SiteSpec, title: str) -> SiteCheck:
-        declared = Preprocess(**dict(config.preprocess)) if config.preprocess else None
-        preprocess = setup.preprocess if setup else declared
-        site = SiteCheck(findings.about(title), setup, preprocess, (setup or config).classes)
+        site = SiteCheck(findings.about(title), setup, preprocess, classes, config.evaluation)
         site.run(name, spec)
         return site
 
     splits = {f"source.{split}": spec for split, spec in config.source or () if spec}
     source = [check_site(name, spec, name) for name, spec in splits.items()]
-    sites = {name: check_site(name, spec, f"Site {name}") for name, spec in config.sites.items()}
+    sites = {name: check_site(name, spec, f"Site {name}") for name, spec in plan.sites.items()}
     if not sites:
         findings.about("Sites").add("warning", "there are none, and `medtta run` needs one.")
-    reference = _source_appearance(config, source, findings)
+    reference = _source_appearance(config.calibration, source, findings)
     options = setup.model.options if setup else {}
     depth = len(options.get("patch", ())) == 3 or "context" in options
     checked = [*source, *sites.values()]
@@ -46,7 +133,7 @@ def check(config: Config, masks: Path | None = None) -> Findings:
             compare(site.appearances, reference, site.topic, depth=depth)
     usable = [case for site in checked for case in site.usable]
     cohort = {name: site.usable for name, site in sites.items() if site.usable}
-    _check_methods(config, setup, cohort, findings.about("Methods"))
+    _check_methods(plan, setup, cohort, findings.about("Methods"))
     if masks:
         topic = findings.about("Your masks")
         with topic.catching():
@@ -57,9 +144,9 @@ def check(config: Config, masks: Path | None = None) -> Findings:
     return findings
 
 
-def _check_model(config: Config, topic: Topic) -> Setup | None:
+def _check_model(spec: SetupSpec, topic: Topic) -> Setup | None:
     with topic.catching():
-        setup = Setup(config)
+        setup = Setup(spec)
         network = setup.model.network
         weights = sum(weight.numel() for weight in network.parameters())
         topic.add("ok", f"{type(network).__name__} loads, with {weights:,} weights.")
@@ -68,12 +155,12 @@ def _check_model(config: Config, topic: Topic) -> Setup | None:
 
 
 def _source_appearance(
-    config: Config, source: list[SiteCheck], findings: Findings
+    calibration: Path | None, source: list[SiteCheck], findings: Findings
 ) -> Appearance | None:
     if scans := [scan for split in source for scan in split.appearances.values()]:
         return Appearance.typical(scans)
     with findings.about("Methods").catching():
-        if config.calibration and "intensity" in (loaded := Calibration.load(config.calibration)):
+        if calibration and "intensity" in (loaded := Calibration.load(calibration)):
             return Appearance.calibrated(loaded)
     findings.about("Model").add(
         "warning", "with no `source` or `calibration`, scans cannot be compared with the source's."
@@ -81,11 +168,11 @@ def _source_appearance(
     return None
 
 
-def _check_methods(config: Config, setup: Setup | None, cohort: Cohort, topic: Topic) -> None:
+def _check_methods(plan: Plan, setup: Setup | None, cohort: Cohort, topic: Topic) -> None:
     known = []
-    for method in config.methods:
+    for method in plan.methods:
         with topic.catching():
-            wanted_parts(config, method)
+            method.wanted_calibration()
             known.append(method)
     if not (setup and cohort):
         topic.add("warning", "not tried, since that takes the model and one usable scan of a site.")
@@ -96,6 +183,5 @@ def _check_methods(config: Config, setup: Setup | None, cohort: Cohort, topic: T
     prepared = setup.read(next(iter(cohort.values()))[0]).prepared
     for method in known:
         with topic.catching():
-            alone = Setup(config.model_copy(update={"methods": [method]}), setup.model)
-            try_methods(alone, cohort, prepared, calibration)
+            try_method(method, setup, calibration, prepared, cohort, plan.rounds)
             topic.add("ok", f"{method.label} can run.")

@@ -2,12 +2,13 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from medtta.config.study import Config
-from medtta.config.validation import validated
+from medtta.config.study import Config, label_of
+from medtta.config.validation import as_list, validated
 from medtta.config.yaml_text import read_yaml
 from medtta.errors import InputError
 
@@ -32,12 +33,8 @@ def load_config(
         origin, folder, name, content = "config", Path.cwd(), "study", config
     else:
         path = Path(config).expanduser()
-        origin, folder, name, content = (
-            str(path),
-            path.absolute().parent,
-            path.stem,
-            read_yaml(path),
-        )
+        origin, folder, name = str(path), path.absolute().parent, path.stem
+        content = read_yaml(path)
     if not isinstance(content, Mapping):
         raise InputError(
             f"{origin}: a config holds the keys model, preprocess and sites, each followed by a "
@@ -45,27 +42,23 @@ def load_config(
         )
     data = {"out": f"runs/{name}", **_copied(content)}
     if methods:
-        listed = _methods_by_label(data.get("methods"))
+        listed = {label_of(entry): entry for entry in as_list(data.get("methods") or [])}
         data["methods"] = [listed.get(label, label) for label in methods]
     for key, value in (overrides or {}).items():
         _assign(data, key, _copied(value))
-    return validated(Config, _expanded(data, origin), origin, folder)
+    return validated(Config, _copied(data, partial(_expanded, origin)), origin, folder)
 
 
-def _copied(value: Any) -> Any:
+def _copied(value: Any, text: Callable[[str], str] = lambda text: text) -> Any:
     """A copy in which no two keys share a value, as YAML's aliases do."""
     if isinstance(value, Mapping):
-        return {key: _copied(item) for key, item in value.items()}
-    return [_copied(item) for item in value] if isinstance(value, list) else value
-
-
-def _expanded(value: Any, origin: str) -> Any:
-    if isinstance(value, dict):
-        return {key: _expanded(item, origin) for key, item in value.items()}
+        return {key: _copied(item, text) for key, item in value.items()}
     if isinstance(value, list):
-        return [_expanded(item, origin) for item in value]
-    if not isinstance(value, str):
-        return value
+        return [_copied(item, text) for item in value]
+    return text(value) if isinstance(value, str) else value
+
+
+def _expanded(origin: str, value: str) -> str:
     for variable in _VARIABLE.findall(value):
         if not os.environ.get(variable):
             raise InputError(
@@ -75,12 +68,6 @@ def _expanded(value: Any, origin: str) -> Any:
     return _VARIABLE.sub(lambda match: os.environ[match[1]], value)
 
 
-def _methods_by_label(methods: Any) -> dict[str, Any]:
-    entries = methods if isinstance(methods, list) else [methods] if methods else []
-    entries = [entry if isinstance(entry, dict) else {"name": entry} for entry in entries]
-    return {str(entry.get("label", entry.get("name"))): entry for entry in entries}
-
-
 def _assign(data: dict[str, Any], key: str, value: Any) -> None:
     *parents, last = key.split(".")
     node: Any = data
@@ -88,6 +75,8 @@ def _assign(data: dict[str, Any], key: str, value: Any) -> None:
         place = _place(node, step, key)
         if node[place] is None:
             node[place] = {}
+        elif depth == 0 and step == "methods":
+            node[place] = as_list(node[place])
         elif depth == 1 and parents[0] in _SHORTHANDS and isinstance(node[place], str | Path):
             node[place] = {_SHORTHANDS[parents[0]]: node[place]}
         node = node[place]
@@ -101,8 +90,7 @@ def _place(node: Any, step: str, key: str) -> str | int:
         return step
     if isinstance(node, list):
         for index, entry in enumerate(node):
-            label = entry.get("label", entry.get("name")) if isinstance(entry, dict) else entry
-            if step in (str(index), label):
+            if step in (str(index), label_of(entry)):
                 return index
     raise InputError(
         f"--set {key}: the config holds {node!r} there, which has no entry {step!r}. "

@@ -11,6 +11,7 @@ from pydantic import (
     Field,
     NonNegativeInt,
     PositiveInt,
+    RootModel,
     ValidationInfo,
     field_validator,
     model_validator,
@@ -21,7 +22,6 @@ from medtta.config.model import ModelSpec
 from medtta.config.preprocess import PreprocessSpec
 from medtta.config.sites import SiteSpec
 from medtta.config.validation import Code, ConfigPath, Section
-from medtta.data.cohorts.sites import sites_in
 from medtta.names import ALL, BASELINE, checked_name
 
 
@@ -35,6 +35,12 @@ Reset = Literal["case", "site", "never"]
 Extra = Literal["probabilities", "entropy", "corrected", "dicom_seg"]
 Name = Annotated[str, AfterValidator(_usable_name)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
+
+
+def label_of(entry: Any) -> str:
+    """What an entry of `methods`, as it was written, is called."""
+    entry = entry if isinstance(entry, dict) else {"name": entry}
+    return str(entry.get("label", str(entry.get("name")).rpartition(":")[2]))
 
 
 class MethodSpec(Section):
@@ -56,7 +62,7 @@ class MethodSpec(Section):
         if isinstance(entry, dict):
             if "name" not in entry:
                 raise ValueError("needs a `name`, as in {name: tsd, lr: 1e-3}")
-            return {"label": str(entry["name"]).rpartition(":")[2], **entry}
+            return {"label": label_of(entry), **entry}
         return entry
 
 
@@ -74,8 +80,15 @@ class ReportSpec(Section):
     """Whether the report shows scans."""
 
 
-class Config(Section):
-    """A study."""
+class Sites(RootModel[dict[Name, SiteSpec]]):
+    @model_validator(mode="after")
+    def _distinct(self) -> Self:
+        _refuse_repeats(self.root, "Some disks ignore letter case, so rename one site.")
+        return self
+
+
+class SetupSpec(Section):
+    """The keys that say how a scan becomes a mask, whatever the method and the site."""
 
     model: ModelSpec
     """The network and its checkpoint."""
@@ -87,7 +100,27 @@ class Config(Section):
     """Scans from the hospital where the model was trained."""
     calibration: ConfigPath | None = None
     """A file from `medtta calibrate`, used in place of `source`."""
-    sites: dict[Name, SiteSpec] = {}
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """`auto` is bfloat16 where the hardware has it natively."""
+    device: str | None = None
+    """`cpu`, `cuda` or `cuda:N`. By default, CUDA where present."""
+    largest_component: bool = False
+    """Keep only each class's largest connected piece."""
+
+    @field_validator("classes")
+    @classmethod
+    def _foreground_classes(cls, classes: dict[int, str] | None) -> dict[int, str] | None:
+        foreground = {value: name for value, name in sorted((classes or {}).items()) if value}
+        _refuse_repeats(foreground.values(), "Give each class its own name.")
+        if "unit" in foreground.values():
+            raise ValueError("cases.csv has its own column volume_unit. Choose another name.")
+        return foreground or None
+
+
+class Config(SetupSpec):
+    """A study."""
+
+    sites: dict[str, SiteSpec] | ConfigPath = {}
     """Each site's name and scans; or one manifest or BIDS folder that names its own sites."""
     methods: list[MethodSpec] = Field(default=[], validate_default=True)
     """The methods to compare. By default `auto`; `source` always runs too."""
@@ -103,12 +136,6 @@ class Config(Section):
     """How many times the sites are visited."""
     seeds: list[Seed] = Field(default=[0], min_length=1)
     """Every method runs under each."""
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """`auto` is bfloat16 where the hardware has it natively."""
-    device: str | None = None
-    """`cpu`, `cuda` or `cuda:N`. By default, CUDA where present."""
-    largest_component: bool = False
-    """Keep only each class's largest connected piece."""
     save: list[Extra] = []
     """What to write besides the masks."""
     evaluation: Evaluation = Evaluation()
@@ -125,27 +152,13 @@ class Config(Section):
             return []
         return [value] if isinstance(value, str | int | dict) else value
 
-    @field_validator("classes")
-    @classmethod
-    def _foreground_classes(cls, classes: dict[int, str] | None) -> dict[int, str] | None:
-        foreground = {value: name for value, name in sorted((classes or {}).items()) if value}
-        _refuse_repeats(foreground.values(), "Give each class its own name.")
-        if "unit" in foreground.values():
-            raise ValueError("cases.csv has its own column volume_unit. Choose another name.")
-        return foreground or None
-
     @field_validator("sites", mode="before")
     @classmethod
-    def _cohort_names_its_sites(cls, sites: Any, info: ValidationInfo) -> Any:
+    def _named_sites_or_one_path(cls, sites: Any, info: ValidationInfo) -> Any:
+        # Checked here, so that a mistake is not reported once for each of the two forms.
         if isinstance(sites, str | Path):
-            return sites_in(_folder(info) / Path(sites).expanduser())
-        return {} if sites is None else sites
-
-    @field_validator("sites")
-    @classmethod
-    def _distinct_sites(cls, sites: dict[str, SiteSpec]) -> dict[str, SiteSpec]:
-        _refuse_repeats(sites, "Some disks ignore letter case, so rename one site.")
-        return sites
+            return sites
+        return Sites.model_validate({} if sites is None else sites, context=info.context).root
 
     @field_validator("methods")
     @classmethod
@@ -179,9 +192,8 @@ class Config(Section):
         shared = self.model_dump(include={"batch_size", "order"}, exclude_none=True)
         return shared | (method.model_extra or {})
 
-
-def _folder(info: ValidationInfo) -> Path:
-    return Path((info.context or {}).get("folder", Path.cwd()))
+    def setup_spec(self) -> SetupSpec:
+        return SetupSpec(**{key: getattr(self, key) for key in SetupSpec.model_fields})
 
 
 def _refuse_repeats(names: Iterable[str], remedy: str) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from medtta.atomic import written_whole
+from medtta.atomic import write_text
 from medtta.config.loading import load_config
 from medtta.data.io.volume import LPS_TO_RAS, Grid
 from medtta.data.io.writing import write_image
@@ -45,8 +45,7 @@ def prepare_demo(folder: str | Path, *, small: bool = False) -> Path:
     config_file = folder / "config.yaml"
     if not config_file.exists():
         _simulate(folder / "data", size)
-        with written_whole(config_file) as scratch:
-            scratch.write_bytes(files("medtta.demo").joinpath("config.yaml").read_bytes())
+        write_text(config_file, files("medtta.demo").joinpath("config.yaml").read_text("utf-8"))
     config = load_config(config_file)
     if not config.model.path.exists():
         from medtta.runs.training import train_model
@@ -64,8 +63,7 @@ def _claim(folder: Path, size: Size) -> None:
             raise InputError(f"{folder}: holds a demo of another size. Choose another folder.")
     elif folder.is_dir() and any(folder.iterdir()):
         raise InputError(f"{folder}: holds other files. Give the demo a new or empty folder.")
-    with written_whole(marker) as scratch:
-        scratch.write_text(text)
+    write_text(marker, text)
 
 
 def _simulate(data: Path, size: Size) -> None:

@@ -1,14 +1,17 @@
 """A run's folder, read back as DataFrames."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from pydantic import BaseModel
 
+from medtta.atomic import write_text
+from medtta.data.cohorts.case import Case
 from medtta.errors import InputError
 from medtta.evaluation.comparison import dice_table, statistics_table
 from medtta.evaluation.display import Table, export
@@ -23,6 +26,27 @@ _SCORE_TYPES = _KEY_TYPES | {"class": str, "dice": float, "detection": str}
 _CASE_TYPES = _KEY_TYPES | {"status": str, "quality": float}
 
 
+class Provenance(BaseModel):
+    """What run.json holds."""
+
+    format: int = READABLE_FORMAT
+    versions: dict[str, str]
+    config: dict[str, Any]
+    checkpoint_hash: str
+    seeds: list[int]
+    methods: list[str] = []
+    settings: dict[str, dict[str, Any]] = {}
+    notes: dict[str, list[str]]
+    classes: dict[int, str]
+    overlapping: bool
+    order: dict[int, list[tuple[str, int]]] = {}
+    """For each seed, every (site, round) in turn."""
+    cases: Mapping[str, Sequence[Case]]
+
+    def save(self, folder: Path) -> None:
+        write_text(folder / "run.json", json.dumps(self.model_dump(mode="json"), indent=1))
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Results:
     """What a run found. Printing it gives the table of Dice per site and method."""
@@ -34,6 +58,10 @@ class Results:
     """A row per method, site and case."""
     record: dict[str, Any]
     """The contents of run.json."""
+
+    @cached_property
+    def provenance(self) -> Provenance:
+        return Provenance.model_validate(self.record)
 
     @cached_property
     def summary(self) -> pd.DataFrame:
@@ -52,7 +80,7 @@ class Results:
 
     @property
     def classes(self) -> dict[int, str]:
-        return {int(value): name for value, name in self.record["classes"].items()}
+        return self.provenance.classes
 
     def paired(self, method: str, structure: str = ALL) -> pd.DataFrame:
         """A row per scored case: the method's `dice`, the unadapted `baseline`, the `change`."""
@@ -129,7 +157,8 @@ def _read_rows(path: Path, types: Mapping[str, type]) -> pd.DataFrame:
 def _read_record(path: Path) -> dict[str, Any]:
     try:
         record = json.loads(path.read_bytes())
-        version = record["format"]
+        if (version := record["format"]) == READABLE_FORMAT:
+            Provenance.model_validate(record)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(
             f"{path.parent}: not a finished run, as its run.json is missing or damaged. "

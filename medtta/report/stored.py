@@ -3,24 +3,19 @@
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from pydantic import TypeAdapter
-
-from medtta.data.cohorts.case import Case
 from medtta.data.io.labels import read_mask
 from medtta.data.io.mask import Mask, structure_path
 from medtta.data.io.volume import Grid, Volume
 from medtta.errors import InputError
 from medtta.report.results import Results, check_choice
 
-_CASES = TypeAdapter(list[Case])
-
 
 def read_case(
     results: Results, site: str, name: str, methods: Iterable[str]
 ) -> tuple[Volume, dict[str, Mask], Mask | None]:
     """The scan, each method's mask, and the reference if the case was scored."""
-    check_choice("site", site, results.record["cases"])
-    cases = {case.name: case for case in _CASES.validate_python(results.record["cases"][site])}
+    check_choice("site", site, results.provenance.cases)
+    cases = {case.name: case for case in results.provenance.cases[site]}
     check_choice(f"case at {site} called", name, cases)
     rows = results.review.query("site == @site and case == @name").set_index("method")
     scan = cases[name].read_scan()
@@ -30,7 +25,7 @@ def read_case(
             raise InputError(f"{method} made no mask of {name}: {rows.at[method, 'error']}")
         path = results.folder / rows.at[method, "mask"]
         masks[method] = read_saved_mask(
-            path, results.classes, results.record["overlapping"], scan.grid
+            path, results.classes, results.provenance.overlapping, scan.grid
         )
     scored = cases[name].label and (rows["status"] != "unscored").all()
     return scan, masks, cases[name].read_label(scan.grid, results.classes) if scored else None

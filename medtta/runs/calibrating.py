@@ -2,16 +2,14 @@
 
 import logging
 from collections.abc import Sequence
-from functools import reduce
-from operator import or_
 from pathlib import Path
 
 from medtta.adapter.calibration import Calibration
-from medtta.config.study import Config, MethodSpec
+from medtta.config.study import Config
 from medtta.errors import InputError
 from medtta.runs.failures import memory_explained
 from medtta.runs.plan.fingerprints import Fingerprints
-from medtta.runs.plan.methods import wanted_parts
+from medtta.runs.plan.resolving import Method
 from medtta.runs.plan.setup import Setup
 from medtta.source.calibration import calibrate
 
@@ -33,14 +31,15 @@ def write_calibration(config: Config, path: Path | None = None) -> Path:
     return path
 
 
-def calibration_files(setup: Setup, fingerprints: Fingerprints, caches: Path) -> tuple[Path, ...]:
-    """The files that together serve the config's methods, measuring only what is not cached."""
-    config = setup.config
-    wanted = _wanted(config, config.methods)
-    if not wanted or not (config.calibration or config.source):
+def calibration_files(
+    setup: Setup, methods: Sequence[Method], fingerprints: Fingerprints, caches: Path
+) -> tuple[Path, ...]:
+    """The files that together serve these methods, measuring only what is not cached."""
+    spec, wanted = setup.spec, _wanted(methods)
+    if not wanted or not (spec.calibration or spec.source):
         return ()
-    if config.calibration:
-        return (config.calibration,)
+    if spec.calibration:
+        return (spec.calibration,)
     cache = caches / fingerprints.calibration
     # Named for the parts that were asked for, since unlabelled scans cannot give them all.
     attempted = {part for file in cache.glob(f"*{SUFFIX}") for part in file.stem.split("+")}
@@ -51,30 +50,22 @@ def calibration_files(setup: Setup, fingerprints: Fingerprints, caches: Path) ->
 
 
 def calibration_for(
-    setup: Setup, methods: Sequence[MethodSpec], most_scans: int | None = None
+    setup: Setup, methods: Sequence[Method], most_scans: int | None = None
 ) -> Calibration | None:
     """The config's calibration or else, in memory only, what these methods need of its source."""
-    config = setup.config
-    if config.calibration:
-        return Calibration.load(config.calibration)
-    wanted = _wanted(config, methods)
-    return _measure(setup, wanted, most_scans) if wanted and config.source else None
+    if setup.spec.calibration:
+        return Calibration.load(setup.spec.calibration)
+    wanted = _wanted(methods)
+    return _measure(setup, wanted, most_scans) if wanted and setup.spec.source else None
 
 
-def load_calibration(files: Sequence[Path]) -> Path | Calibration | None:
-    """A lone file stays a path, so that a message about it can name it."""
-    if len(files) > 1:
-        return reduce(or_, map(Calibration.load, files))
-    return files[0] if files else None
-
-
-def _wanted(config: Config, methods: Sequence[MethodSpec]) -> frozenset[str]:
-    return frozenset().union(*(wanted_parts(config, method) for method in methods))
+def _wanted(methods: Sequence[Method]) -> frozenset[str]:
+    return frozenset().union(*(method.wanted_calibration() for method in methods))
 
 
 def _measure(
     setup: Setup, parts: frozenset[str] | None, most_scans: int | None = None
 ) -> Calibration:
-    hardware = setup.config.model_dump(include={"device", "precision"})
+    hardware = setup.spec.model_dump(include={"device", "precision"})
     model, cases = setup.model, setup.source_cases()[:most_scans]
     return calibrate(model.network, cases, parts, **hardware, **model.options)

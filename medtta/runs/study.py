@@ -1,33 +1,41 @@
 """Running a study from its config to its report."""
 
+import logging
+import platform
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from medtta.config.loading import ConfigSource, load_config
-from medtta.config.study import Config
+from medtta.config.study import Config, Extra
 from medtta.data.cohorts.sites import find_cases
-from medtta.data.preprocessing.prepared import Prepared
 from medtta.errors import InputError
 from medtta.evaluation.tables import write_table
 from medtta.models.network import weights_hash
 from medtta.report.page import write_report
-from medtta.report.results import Results, load_results
-from medtta.runs.calibrating import calibration_files, load_calibration
-from medtta.runs.execution.executors import Executor, Task, executor
+from medtta.report.results import Provenance, Results, load_results
+from medtta.runs.calibrating import calibration_files
+from medtta.runs.execution.executors import execute, worker_pool
 from medtta.runs.execution.scoring import scoring_tasks
 from medtta.runs.execution.streaming import adapting_tasks
-from medtta.runs.execution.workbench import Job, Workbench
+from medtta.runs.execution.workbench import Job, Workbench, load_calibration
 from medtta.runs.failures import memory_explained
-from medtta.runs.notices import log_failures, log_surprises
-from medtta.runs.plan import changes, preflight, schedule
+from medtta.runs.plan import preflight
 from medtta.runs.plan.fingerprints import Fingerprints
-from medtta.runs.plan.methods import parsed_settings
+from medtta.runs.plan.resolving import Plan, resolve_plan
+from medtta.runs.plan.schedule import Slot, Visit, lanes, site_order, visits_of
 from medtta.runs.plan.setup import Setup
+from medtta.runs.store import changes
 from medtta.runs.store.folder import RunFolder
-from medtta.runs.store.tables import write_provenance, write_tables
+from medtta.runs.store.record import Record, write_tables
+from medtta.version import __version__
+
+logger = logging.getLogger(__name__)
+
+_LIBRARIES = ("torch", "monai", "segmentation-models-pytorch", "numpy", "nibabel", "simpleitk")
+_WHY_NONE = {"corrected": "no method changed its input", "dicom_seg": "no scan is DICOM"}
 
 
 def run(
@@ -54,83 +62,107 @@ def run(
     if out:
         overrides["out"] = Path(out).expanduser().absolute()
     loaded = load_config(config, overrides, [methods] if isinstance(methods, str) else methods)
-    with memory_explained(), executor(workers, scheduler) as where:
-        return _Study(loaded).run(where, overwrite)
+    plan = resolve_plan(loaded)
+    for method in plan.methods:
+        method.settings()
+    if not plan.sites:
+        raise InputError("The config has no `sites`. Add one, as in `sites: {milan: scans/milan}`.")
+    code = {f"The method {name}": kind for name, kind in plan.assigned_classes().items()}
+    with memory_explained(), worker_pool(workers, scheduler, code) as pool:
+        results = _run(loaded, plan, pool, overwrite)
+    # One message for a bad scan, however many methods met it.
+    problems = results.cases.query("status != 'ok'")[["site", "case", "status", "error"]]
+    for problem in problems.drop_duplicates().itertuples(index=False):
+        logger.error("%s/%s (%s): %s", *problem)
+    return results
 
 
-class _Study:
+def _run(config: Config, plan: Plan, pool: Executor | None, overwrite: bool) -> Results:
     """Checks all that it can before it touches the folder, and the folder before it computes."""
-
-    def __init__(self, config: Config) -> None:
-        for method in config.methods:
-            parsed_settings(config, method)
-        self._config = config
-        self._cohort = _find_cohort(config)
-        self._setup = Setup(config)
-        self._folder = RunFolder(config.out)
-
-    def run(self, where: Executor, overwrite: bool) -> Results:
-        probe, output = preflight.first_usable(self._setup, self._cohort)
-        classes = preflight.classes_of(self._setup, probe, output)
-        with self._folder.locked():
-            plan, trials, calibrations = self._plan(probe, overwrite)
-            del probe
-            job = self._job(classes, calibrations)
-            # run.json marks a run's folder from the start, but stays true to any tables there.
-            if not (self._folder.root / "cases.csv").exists():
-                write_provenance(job, self._config, self._cohort, trials)
-            bench = Workbench(job, self._setup)
-            _execute("Adapting", adapting_tasks(job, plan, split=where.parallel), bench, where)
-            _execute("Scoring", scoring_tasks(job, plan), bench, where)
-            del bench
-            records = self._folder.records()
-            write_tables(job, plan, records)
-            write_provenance(job, self._config, self._cohort, trials)
-            results = load_results(self._folder.root)
-            _write_comparison(results, self._config)
-        log_surprises(self._config, plan, records)
-        log_failures(results.cases)
-        return results
-
-    def _plan(
-        self, probe: Prepared, overwrite: bool
-    ) -> tuple[schedule.Plan, dict[str, preflight.Tryout], tuple[Path, ...]]:
-        """Refuses outdated results as early as it can, and removes them as late as it can."""
-        config, cohort, folder = self._config, self._cohort, self._folder
-        fingerprints, records = Fingerprints(config), folder.records()
-        outdated = list(changes.changed_inputs(records.values(), config, cohort, fingerprints))
+    cohort = {name: find_cases(name, spec) for name, spec in plan.sites.items()}
+    setup, fingerprints, folder = Setup(plan.setup), Fingerprints(plan.setup), RunFolder(config.out)
+    probe, output = preflight.first_usable(setup, cohort)
+    classes = preflight.classes_of(setup, probe, output)
+    config.evaluation.check(classes.names)
+    with folder.locked():
+        # Outdated results are refused as early as can be, and removed as late as can be.
+        records, every_lane = folder.records(), lanes(plan.methods, plan.seeds)
+        outdated = list(changes.changed_inputs(records.values(), every_lane, cohort, fingerprints))
         if not overwrite:
             changes.refuse(folder, outdated)
-        calibrations = calibration_files(self._setup, fingerprints, folder.state / "calibration")
-        trials = preflight.try_methods(self._setup, cohort, probe, load_calibration(calibrations))
-        resets = {label: trial.reset for label, trial in trials.items()}
-        plan = schedule.plan(config, cohort, resets, fingerprints)
-        outdated += changes.changed_histories(records, plan.streams)
+        files = calibration_files(setup, plan.methods, fingerprints, folder.state / "calibration")
+        calibration = load_calibration(files)
+        tryouts = {
+            method.label: preflight.try_method(
+                method, setup, calibration, probe, cohort, plan.rounds
+            )
+            for method in plan.methods
+        }
+        del probe, calibration
+        resets = {label: tryout.reset for label, tryout in tryouts.items()}
+        visits = list(visits_of(plan, cohort, resets, fingerprints))
+        outdated += changes.changed_histories(records, visits)
         if not overwrite:
             changes.refuse(folder, outdated)
         changes.discard(folder, outdated)
-        return plan, trials, calibrations
 
-    def _job(self, classes: preflight.Classes, calibrations: tuple[Path, ...]) -> Job:
-        # Workers get their cases with each task, and have no use for the others.
-        config = self._config.model_copy(update={"sites": {}, "source": None})
-        weights = weights_hash(self._setup.model.network)
-        return Job(config, self._folder, classes, calibrations, weights)
+        provenance = Provenance(
+            versions={"medtta": __version__, "python": platform.python_version()}
+            | {name: version(name) for name in _LIBRARIES},
+            config=config.model_copy(update={"sites": plan.sites}).model_dump(
+                mode="json", by_alias=True, fallback=repr
+            ),
+            checkpoint_hash=weights_hash(setup.model.network),
+            seeds=plan.seeds,
+            methods=list(tryouts),
+            settings={label: tryout.settings for label, tryout in tryouts.items()},
+            notes={label: tryout.notes for label, tryout in tryouts.items()},
+            classes=classes.scored,
+            overlapping=classes.overlapping,
+            order={seed: site_order(plan, seed) for seed in plan.seeds},
+            cases=cohort,
+        )
+        # run.json marks a run's folder from the start, but stays true to any tables there.
+        if not (folder.root / "cases.csv").exists():
+            provenance.save(folder.root)
+        weights, code = provenance.checkpoint_hash, plan.assigned_classes()
+        job = Job(plan.setup, config.save, config.evaluation, folder, classes, files, weights, code)
+        bench = Workbench(job, setup)
+        execute("Adapting", adapting_tasks(job, visits, split=pool is not None), bench, pool)
+        execute("Scoring", scoring_tasks(job, visits), bench, pool)
+        del bench
+
+        records = folder.records()
+        write_tables(folder.root, visits, records, classes.scored)
+        provenance.save(folder.root)
+        results = load_results(folder.root)
+        _write_comparison(results, config.report.pictures)
+    _log_surprises(config.save, visits, records)
+    return results
 
 
-def _find_cohort(config: Config) -> schedule.Cohort:
-    if not config.sites:
-        raise InputError("The config has no `sites`. Add one, as in `sites: {milan: scans/milan}`.")
-    return {name: find_cases(name, spec) for name, spec in config.sites.items()}
-
-
-def _execute(title: str, tasks: Mapping[Task, int], bench: Workbench, where: Executor) -> None:
-    if tasks:
-        total = sum(tasks.values())
-        with tqdm(desc=title, total=total, unit="case", mininterval=1, leave=False) as bar:
-            where.run(bench, tasks, bar.update)
-
-
-def _write_comparison(results: Results, config: Config) -> None:
+def _write_comparison(results: Results, pictures: bool) -> None:
     write_table(results.summary, results.folder / "summary.csv")
-    write_report(results, pictures=config.report.pictures)
+    write_report(results, pictures=pictures)
+
+
+def _log_surprises(save: list[Extra], visits: list[Visit], records: Mapping[Slot, Record]) -> None:
+    """Where the folder is not quite what the config would lead one to expect."""
+    listed = {visit.slot for visit in visits}
+    if unlisted := [slot for slot in records if slot not in listed and not records[slot].error]:
+        logger.warning(
+            "The folder also holds %d mask(s) that this config does not list, such as %s. They "
+            "are kept, but left out of the tables.",
+            len(unlisted),
+            "/".join(unlisted[0][:3]),
+        )
+    if earlier := {records[slot].version for slot in listed} - {__version__}:
+        logger.warning(
+            "Some results were made by medtta %s, whose methods may differ from this version's. "
+            "Use a new --out to compute them all alike.",
+            ", ".join(sorted(earlier)),
+        )
+    saved = {name.partition("/")[0] for slot in listed for name in records[slot].files}
+    for extra, why in _WHY_NONE.items():
+        if extra in save and extra not in saved:
+            logger.warning("`save: %s` wrote nothing, because %s.", extra, why)

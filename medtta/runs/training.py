@@ -3,7 +3,6 @@
 import logging
 import os
 from statistics import fmean
-from typing import Literal
 
 import torch
 from torch import nn
@@ -16,7 +15,7 @@ from medtta.models.checkpoints import SUFFIXES, write_checkpoint
 from medtta.models.loaded import LoadedModel
 from medtta.norms.convert import batch_norm_layers, with_iabn
 from medtta.runs.failures import memory_explained
-from medtta.runs.plan.setup import Setup, SourceCases
+from medtta.runs.plan.setup import Setup
 from medtta.source.cases import case_dice
 from medtta.source.training import Recipe, train
 
@@ -36,25 +35,15 @@ def train_model(
         torch.manual_seed(recipe.seed)
         network = _untrained(spec, iabn)
         setup = Setup(config, LoadedModel(network, (), spec.adapter_options()))
-        cases = labelled_cases(setup, "train")
-        validation = labelled_cases(setup, "val") if config.source and config.source.val else []
+        cases = setup.source_cases("train", labelled=True)
+        has_val = config.source and config.source.val
+        validation = setup.source_cases("val", labelled=True) if has_val else []
         logger.info("Training for %d steps on %d scans.", recipe.steps, len(cases))
         hardware = config.model_dump(include={"device", "precision"})
         train(network, cases, recipe, **setup.model.options, **hardware)
     write_checkpoint(network, spec.path, iabn_alpha=IABN_ALPHA if iabn else None)
     logger.info("Wrote %s.", spec.path)
-    adapter = setup.adapter(config.methods[0])
-    return fmean(case_dice(adapter, case) for case in validation) if validation else None
-
-
-def labelled_cases(setup: Setup, split: Literal["train", "val"]) -> SourceCases:
-    cases = setup.source_cases(split)
-    if unlabelled := [case.name for case in cases.cases if not case.label]:
-        raise InputError(
-            f"`source.{split}`: {len(unlabelled)} of {len(cases)} scans have no label, such as "
-            f"{unlabelled[0]}. Add their labels, or move those scans out."
-        )
-    return cases
+    return fmean(case_dice(setup.baseline, case) for case in validation) if validation else None
 
 
 def _check_destination(spec: ModelSpec, overwrite: bool) -> None:

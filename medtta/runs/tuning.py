@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -12,15 +12,13 @@ import yaml
 from tqdm import tqdm
 
 from medtta.adapter.calibration import Calibration
-from medtta.adapter.registry import method_class
-from medtta.atomic import written_whole
-from medtta.config.study import Config, MethodSpec
+from medtta.atomic import write_text
+from medtta.config.study import Config
 from medtta.errors import InputError
 from medtta.runs.calibrating import calibration_for
 from medtta.runs.failures import memory_explained
-from medtta.runs.plan.methods import parsed_settings
+from medtta.runs.plan.resolving import Method, resolve_plan
 from medtta.runs.plan.setup import Setup
-from medtta.runs.training import labelled_cases
 from medtta.source.cases import SourceCase
 from medtta.source.tuning import CONDITIONS, candidates, dice_under_shifts
 
@@ -33,7 +31,7 @@ HEADER = "# Written by `medtta tune`: settings chosen on source.val under simula
 
 @dataclass(frozen=True)
 class Trial:
-    method: MethodSpec
+    label: str
     tried: dict[str, Any]
     dice: dict[str, float]
 
@@ -47,22 +45,30 @@ def tune(config: Config, out: Path, *, overwrite: bool = False) -> pd.DataFrame:
     """Write a config with each method's best settings, and return every trial's Dice."""
     if out.exists() and not overwrite:
         raise InputError(f"{out}: exists already. Give --out a new name, or pass --overwrite.")
-    grids = [(method, _grid(config, method)) for method in config.methods]
+    plan = resolve_plan(config)
+    grids = [(method, _grid(method)) for method in plan.methods]
     if all(len(grid) == 1 for _, grid in grids):
         raise InputError(
             "None of the methods has a setting left to tune. List one that has, such as tsd, "
             "and leave out the settings that tuning should choose."
         )
-    setup = Setup(config)
-    cases = labelled_cases(setup, "val")
+    setup = Setup(plan.setup)
+    cases = setup.source_cases("val", labelled=True)
     variants = [_variant(method, tried) for method, grid in grids for tried in grid]
     calibration = calibration_for(setup, variants)
-    trials = [_try_all(setup, method, grid, cases, calibration) for method, grid in grids]
+    trials = [
+        _try_all(setup, method, grid, cases, calibration, plan.seeds[0]) for method, grid in grids
+    ]
     chosen = [_best(group) for group in trials]
-    _write_config(config, [trial.method for trial in chosen], out)
+    methods = [m.model_copy(update=t.tried) for m, t in zip(config.methods, chosen, strict=True)]
+    # With absolute paths, and a run folder of its own, since its results will differ.
+    changes = {"methods": methods, "out": config.out.with_name(f"{config.out.name}-tuned")}
+    content = config.model_copy(update=changes).model_dump(mode="json", exclude_unset=True)
+    text = yaml.safe_dump(content, sort_keys=False, allow_unicode=True, default_flow_style=None)
+    write_text(out, HEADER + text)
     return pd.DataFrame(
         [
-            (t.method.label, _as_text(t.tried), *t.dice.values(), t.mean, t is best)
+            (t.label, _as_text(t.tried), *t.dice.values(), t.mean, t is best)
             for group, best in zip(trials, chosen, strict=True)
             for t in group
         ],
@@ -70,31 +76,29 @@ def tune(config: Config, out: Path, *, overwrite: bool = False) -> pd.DataFrame:
     )
 
 
-def _variant(method: MethodSpec, settings: dict[str, Any]) -> MethodSpec:
-    return MethodSpec.model_validate(method.model_dump(exclude_unset=True) | settings)
+def _variant(method: Method, settings: dict[str, Any]) -> Method:
+    return replace(method, given=method.given | settings)
 
 
-def _grid(config: Config, method: MethodSpec) -> list[dict[str, Any]]:
-    current = parsed_settings(config, method).model_dump()
-    space = method_class(method.name).search_space
-    return list(candidates(space, current, fixed=config.settings_of(method)))
+def _grid(method: Method) -> list[dict[str, Any]]:
+    current = method.settings().model_dump()
+    return list(candidates(method.kind.search_space, current, fixed=method.given))
 
 
 def _try_all(
     setup: Setup,
-    method: MethodSpec,
+    method: Method,
     grid: list[dict[str, Any]],
     cases: Sequence[SourceCase],
     calibration: Calibration | None,
+    seed: int,
 ) -> list[Trial]:
-    config, trials = setup.config, []
-    seed, each_case = config.seeds[0], (method.reset or config.reset) == "case"
+    trials, each_case = [], method.reset == "case"
     for tried in tqdm(grid, desc=method.label, unit="trial", disable=None, leave=False):
-        variant = _variant(method, tried)
         try:
-            adapter = setup.adapter(variant, seed, calibration)
+            adapter = setup.adapter(_variant(method, tried), seed, calibration)
             dice = dice_under_shifts(adapter, cases, reset_each_case=each_case, seed=seed)
-            trials.append(Trial(variant, tried, dice))
+            trials.append(Trial(method.label, tried, dice))
         except InputError as error:
             if not trials:
                 raise InputError(f"Method {method.label}: {error}") from error
@@ -109,13 +113,3 @@ def _best(trials: list[Trial]) -> Trial:
 
 def _as_text(settings: dict[str, Any]) -> str:
     return " ".join(f"{key}={value}" for key, value in settings.items())
-
-
-def _write_config(config: Config, methods: list[MethodSpec], path: Path) -> None:
-    """With absolute paths, and a run folder of its own, since its results will differ."""
-    out = config.out.with_name(f"{config.out.name}-tuned")
-    tuned = config.model_copy(update={"methods": methods, "out": out})
-    content = tuned.model_dump(mode="json", exclude_unset=True)
-    text = yaml.safe_dump(content, sort_keys=False, allow_unicode=True, default_flow_style=None)
-    with written_whole(path) as scratch:
-        scratch.write_text(HEADER + text, encoding="utf-8")

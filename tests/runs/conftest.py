@@ -1,4 +1,5 @@
 import pytest
+import torch
 from tiny_study import TinyStudy
 
 
@@ -13,3 +14,12 @@ def study(tmp_path, request, monkeypatch):
 @pytest.fixture
 def with_report():
     """Asks `study` to write summary.csv and report.html as usual."""
+
+
+@pytest.fixture
+def one_thread():
+    """As in the workers, since the order in which threads add up can change the last bit."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)

@@ -6,6 +6,7 @@ import pytest
 from medtta import InputError
 from medtta.config.loading import load_config
 from medtta.config.yaml_text import MAX_BYTES, parse_assignments
+from medtta.runs.plan.resolving import resolve_plan
 
 BASE = """\
 model: {path: model.pt}
@@ -196,3 +197,14 @@ def test_the_benchmark_configs_write_under_runs(name, monkeypatch):
     config = load_config(repository / "configs" / f"{name}.yaml")
     assert config.out.resolve() == repository / "runs" / name
     assert labels(config) == ["source", "auto", "tsd"]
+
+
+def test_a_manifest_is_expanded_into_its_sites_when_the_plan_is_resolved(study):
+    def manifest(*sites):
+        rows = (f"{site},{study.scan('site_a', 'case_a')}\n" for site in sites)
+        (study.folder / "cohort.csv").write_text("site,image\n" + "".join(rows))
+        return load_config(study.config, {"sites": "cohort.csv"})
+
+    assert list(resolve_plan(manifest("north", "south")).sites) == ["north", "south"]
+    with pytest.raises(InputError, match=r"cohort\.csv.*stands for the totals"):
+        resolve_plan(manifest("(all)"))

@@ -4,7 +4,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
 from tiny_study import outcome
 
 from medtta import InputError
@@ -29,13 +28,7 @@ def pause(image):
 """
 
 
-@pytest.fixture(autouse=True)
-def one_thread():
-    """As in the workers, since the order in which threads add up can change the last bit."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+pytestmark = pytest.mark.usefixtures("one_thread")
 
 
 def test_local_workers_give_the_results_of_a_serial_run(study):
@@ -73,7 +66,7 @@ def test_a_dask_cluster_that_loses_a_worker_gives_the_results_of_a_serial_run(st
 
 
 def test_a_worker_refuses_a_checkpoint_that_changed_during_the_run(study):
-    job = Job(load_config(study.config), RunFolder(study.out), None, (), weights_hash="earlier")
+    job = Job(load_config(study.config), [], None, RunFolder(study.out), None, (), "earlier", {})
     with pytest.raises(InputError, match="changed after the run began"):
         _ = Workbench(job).setup
 

@@ -12,7 +12,7 @@ from tiny_study import LEARNER, Threshold, TinyStudy, images, outcome, stamps
 
 from medtta import InputError, __version__
 from medtta.runs import study as study_module
-from medtta.runs.execution import continuity, streaming
+from medtta.runs.execution import streaming
 from medtta.runs.store.folder import RunFolder
 
 CONTINUAL = {"reset": "never", "rounds": 2, "site_order": "shuffled"}
@@ -49,8 +49,8 @@ def run_until_killed(folder, overrides, files, seconds_between_saves, threads):
 
     os.replace = fatal_replace
     study_module._write_comparison = lambda *_: None
-    continuity.SECONDS_BETWEEN_SAVES = seconds_between_saves
-    continuity.WAIT_PER_SAVE = 0
+    streaming.SECONDS_BETWEEN_SAVES = seconds_between_saves
+    streaming.WAIT_PER_SAVE = 0
     torch.set_num_threads(threads)
     TinyStudy(folder).run(overrides)
 
@@ -191,7 +191,7 @@ def test_an_intensity_function_counts_by_its_code(study):
 
 def test_results_of_another_version_are_kept_and_pointed_out(study, monkeypatch, caplog):
     study.run(methods=["source"])
-    monkeypatch.setattr("medtta.runs.notices.__version__", "99.0")
+    monkeypatch.setattr("medtta.runs.study.__version__", "99.0")
     study.run(methods=["source"])
     assert f"made by medtta {__version__}" in caplog.text
 

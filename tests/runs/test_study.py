@@ -234,7 +234,7 @@ def test_a_label_on_another_grid_leaves_its_mask_unscored(study, caplog):
     ("overrides", "message"),
     [
         ({"methods": ["tnet"]}, "no method 'tnet'"),
-        ({"methods.tent.rl": 1}, "no setting 'rl'"),
+        ({"methods.tent.rl": 1}, "unknown key `rl`"),
         ({"methods": [{"name": "tsd", "reset": "case"}]}, "tsd: would give every case the mask"),
         ({"methods": ["histogram"]}, "histogram: .*calibrat"),
         ({"preprocess": None}, "no `preprocess`"),

@@ -3,17 +3,20 @@
 import logging
 import multiprocessing
 import os
+import pickle
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent import futures
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from logging.handlers import BufferingHandler
 from multiprocessing.sharedctypes import Synchronized
-from typing import Protocol
+from typing import Any
 
 import torch
+from tqdm import tqdm
 
+from medtta.adapter.registry import METHODS
 from medtta.errors import InputError
 from medtta.runs.execution.workbench import Job, Workbench
 from medtta.runs.failures import memory_explained
@@ -25,53 +28,41 @@ Task = Callable[[Workbench, Tick], None]
 _RESUME = "What was finished is kept: run the same command again to resume."
 
 
-class Executor(Protocol):
-    parallel: bool
-
-    def run(self, bench: Workbench, tasks: Mapping[Task, int], tick: Tick) -> None:
-        """Run each task, which has the given number of steps, and return when all are done."""
-
-
-class InProcess:
-    parallel = False
-
-    def run(self, bench: Workbench, tasks: Mapping[Task, int], tick: Tick) -> None:
-        for task in tasks:
-            task(bench, tick)
-
-
-class Elsewhere:
-    """Tasks in other processes. Each loads the model itself, so only paths and settings travel."""
-
-    parallel = True
-
-    def __init__(self, pool: futures.Executor) -> None:
-        self._pool = pool
-
-    def run(self, bench: Workbench, tasks: Mapping[Task, int], tick: Tick) -> None:
+def execute(
+    title: str, tasks: Mapping[Task, int], bench: Workbench, pool: futures.Executor | None
+) -> None:
+    """Run each task, which has the given number of steps, and return when all are done."""
+    total = sum(tasks.values())
+    with tqdm(
+        desc=title, total=total, unit="case", mininterval=1, leave=False, disable=not tasks
+    ) as bar:
+        if pool is None:
+            for task in tasks:
+                task(bench, bar.update)
+            return
         longest_first = sorted(tasks, key=tasks.__getitem__, reverse=True)
-        steps = {self._pool.submit(_work, bench.job, task): tasks[task] for task in longest_first}
+        steps = {pool.submit(_work, bench.job, task): tasks[task] for task in longest_first}
         for future in futures.as_completed(steps):
             for name, level, message in future.result():
                 logging.getLogger(name).log(level, "%s", message)
-            tick(steps[future])
+            bar.update(steps[future])
 
 
-@contextmanager
-def executor(workers: int, scheduler: str | None) -> Iterator[Executor]:
+def worker_pool(
+    workers: int, scheduler: str | None, code: Mapping[str, Any]
+) -> AbstractContextManager[futures.Executor | None]:
+    """None stands for this process. Workers load the model themselves, but are sent `code`."""
     if workers < 1:
         raise InputError(f"--workers is {workers}. Give 1 or more.")
     if scheduler and workers > 1:
         raise InputError("A Dask cluster has its own workers. Give --workers or --scheduler.")
-    if scheduler or workers > 1:
-        with _cluster(scheduler) if scheduler else _processes(workers) as pool:
-            yield Elsewhere(pool)
-    else:
-        yield InProcess()
+    if scheduler:
+        return _cluster(scheduler)
+    return _processes(workers, code) if workers > 1 else nullcontext()
 
 
 @contextmanager
-def _processes(workers: int) -> Iterator[futures.Executor]:
+def _processes(workers: int, code: Mapping[str, Any]) -> Iterator[futures.Executor]:
     # A forked process cannot use CUDA, and can hang in OpenMP.
     context = multiprocessing.get_context("spawn")
     threads = max(1, torch.get_num_threads() // workers)
@@ -79,6 +70,8 @@ def _processes(workers: int) -> Iterator[futures.Executor]:
         workers, context, initializer=_start_worker, initargs=(context.Value("i"), threads)
     )
     try:
+        for name, item in code.items():
+            _check_portable(name, item, pool)
         yield pool
     except BrokenProcessPool as error:
         raise InputError(
@@ -87,6 +80,16 @@ def _processes(workers: int) -> Iterator[futures.Executor]:
         ) from error
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _check_portable(name: str, item: object, pool: futures.Executor) -> None:
+    try:
+        pool.submit(pickle.loads, pickle.dumps(item)).result()
+    except (pickle.PicklingError, AttributeError, ImportError, TypeError) as error:
+        raise InputError(
+            f"{name} exists only in this process, so workers cannot use it ({error}). Put it in "
+            "a file, and name it in the config as file.py:name; or run with one worker."
+        ) from error
 
 
 def _start_worker(started: "Synchronized[int]", threads: int) -> None:
@@ -136,6 +139,7 @@ def _work(job: Job, task: Task) -> list[tuple[str, int, str]]:
     """Run a task in a worker, and hand its notices back to where the user is looking."""
     job.folder.check_ownership()
     if not hasattr(_thread, "bench") or _thread.bench.job.folder != job.folder:
+        METHODS.update(job.assigned_classes)
         _thread.bench = Workbench(job)
     notices = BufferingHandler(capacity=10_000)
     logging.getLogger("medtta").addHandler(notices)

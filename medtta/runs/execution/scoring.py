@@ -16,19 +16,21 @@ from medtta.runs.execution.workbench import Job, Workbench
 from medtta.runs.failures import reading
 from medtta.runs.plan.fingerprints import digest, digest_label
 from medtta.runs.plan.preflight import Classes
-from medtta.runs.plan.schedule import Plan
-from medtta.runs.store.folder import Record
+from medtta.runs.plan.schedule import Visit
+from medtta.runs.store.record import Record
 
 
-def scoring_tasks(job: Job, plan: Plan) -> dict[Task, int]:
+def scoring_tasks(job: Job, visits: Sequence[Visit]) -> dict[Task, int]:
     records = job.folder.records()
+    made: dict[Case, list[Record]] = {}
+    for visit in {visit.slot: visit for visit in visits}.values():
+        if visit.case.label and not records[visit.slot].error:
+            made.setdefault(visit.case, []).append(records[visit.slot])
     tasks: dict[Task, int] = {}
-    for case, slots in plan.slots_by_case():
-        if case.label:
-            basis = digest(digest_label(case), job.classes.scored, job.config.evaluation)
-            made = (records[slot] for slot in slots if not records[slot].error)
-            if unscored := [record for record in made if record.scored_against != basis]:
-                tasks[partial(_score_case, case, basis, unscored)] = 1
+    for case, results in made.items():
+        basis = digest(digest_label(case), job.classes.scored, job.evaluation)
+        if unscored := [record for record in results if record.scored_against != basis]:
+            tasks[partial(_score_case, case, basis, unscored)] = 1
     return tasks
 
 
@@ -44,7 +46,7 @@ def _score_case(
             path = job.folder.root / record.mask
             prediction = read_saved_mask(path, classes, job.classes.overlapping)
             reference = reference or _reference(case, prediction.grid, job.classes)
-            scores = score_masks(prediction, reference, classes, job.config.evaluation)
+            scores = score_masks(prediction, reference, classes, job.evaluation)
             outcome = {"scores": scores, "scored_against": basis, "label_error": ""}
         except InputError as error:
             outcome = {"scores": [], "scored_against": "", "label_error": str(error)}

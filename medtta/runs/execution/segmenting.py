@@ -1,4 +1,4 @@
-"""One case through one adapter."""
+"""From one scan to its mask and its columns of cases.csv, whatever command asks for it."""
 
 import time
 from collections.abc import Collection
@@ -10,20 +10,11 @@ from scipy import ndimage
 
 from medtta.adapter.base import Adapter
 from medtta.config.study import Extra
-from medtta.data.cohorts.case import Case
 from medtta.data.io.mask import Mask
-from medtta.data.preprocessing.prepared import Prepared
 from medtta.runs.failures import blamed_on
+from medtta.runs.plan.setup import Scan
+from medtta.runs.store.record import Columns
 from medtta.segmentation import predict
-
-
-@dataclass(frozen=True, eq=False)
-class Scan:
-    """A case as the network takes it. The voxels that were read are not kept."""
-
-    case: Case
-    prepared: Prepared
-    mask_suffix: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,12 +22,15 @@ class Segmented:
     mask: Mask
     mask_suffix: str
     maps: dict[Extra, np.ndarray]
-    columns: dict[str, Any]
-    """What cases.csv says about how the mask was made."""
+    columns: Columns
 
 
 def segment_scan(
-    scan: Scan, adapter: Adapter[Any], names: dict[int, str], extras: Collection[Extra] = ()
+    scan: Scan,
+    adapter: Adapter[Any],
+    names: dict[int, str],
+    extras: Collection[Extra] = (),
+    largest_component: bool = False,
 ) -> Segmented:
     started = time.perf_counter()
     with blamed_on(scan.case):
@@ -47,12 +41,7 @@ def segment_scan(
             probabilities="probabilities" in extras,
             entropy="entropy" in extras,
         )
-        columns = {
-            "quality": adapter.quality(),
-            "decision": adapter.outcome.decision,
-            "reason": adapter.outcome.reason,
-            "seconds": round(time.perf_counter() - started, 3),
-        }
+        quality, seconds = adapter.quality(), round(time.perf_counter() - started, 3)
         maps: dict[Extra, np.ndarray | None] = {
             "probabilities": prediction.probabilities,
             "entropy": prediction.entropy,
@@ -61,7 +50,18 @@ def segment_scan(
             maps["corrected"] = scan.prepared.image(corrected)
     adapter.forget_case()
     made = {kind: array for kind, array in maps.items() if array is not None}
-    return Segmented(prediction.mask, scan.mask_suffix, made, columns)
+    mask = largest_components(prediction.mask) if largest_component else prediction.mask
+    spacing = mask.grid.spacing
+    per_voxel = float(np.prod(spacing)) / 1000 if spacing else 1
+    columns = Columns(
+        quality=quality,
+        decision=adapter.outcome.decision,
+        reason=adapter.outcome.reason,
+        seconds=seconds,
+        volume_unit="ml" if spacing else "voxels",
+        volumes={value: int(np.count_nonzero(mask.select(value))) * per_voxel for value in names},
+    )
+    return Segmented(mask, scan.mask_suffix, made, columns)
 
 
 _FACES_EDGES_AND_CORNERS = np.ones((3, 3, 3), bool)

@@ -1,103 +1,125 @@
-"""Running streams: whatever of each is not on disk yet."""
+"""Running streams: whatever of each is not on disk yet, as if nothing had interrupted it."""
 
 import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Self
 
-from medtta.adapter.base import Adapter
 from medtta.config.study import Extra
 from medtta.data.cohorts.case import Case
 from medtta.errors import InputError
-from medtta.runs.execution.continuity import Continuity
 from medtta.runs.execution.executors import Task, Tick
-from medtta.runs.execution.overlap import Overlap, is_large
-from medtta.runs.execution.saving import extras_for, is_finished, save_failure, save_result
+from medtta.runs.execution.saving import extras_for, is_finished, save_result
 from medtta.runs.execution.segmenting import Segmented, segment_scan
 from medtta.runs.execution.workbench import Job, Workbench
-from medtta.runs.plan.schedule import Plan, Stream, Visit
+from medtta.runs.plan.schedule import Visit, streams_of
+from medtta.runs.plan.setup import Scan
+from medtta.runs.store.record import Record
 
 logger = logging.getLogger(__name__)
 
+SECONDS_BETWEEN_SAVES = 10.0
+# A state can be far larger than a scan. Waiting this many times as long as the last save took
+# keeps saving to a twentieth of the run.
+WAIT_PER_SAVE = 20
+# A case of this size has the memory to itself.
+LARGE_VOXELS = 2**25
 
-def adapting_tasks(job: Job, plan: Plan, *, split: bool) -> dict[Task, int]:
-    """A task for each unfinished stream or, if `split`, for each independent case."""
+
+def adapting_tasks(job: Job, visits: Sequence[Visit], *, split: bool) -> dict[Task, int]:
+    """A task for each unfinished stream."""
     records = job.folder.records()
     tasks: dict[Task, int] = {}
-    for stream in plan.streams:
-        for piece in stream.pieces() if split else [stream]:
-            if left := sum(not is_finished(job, records.get(v.slot)) for v in piece.visits):
-                tasks[partial(_run_stream, piece)] = left
+    for stream in streams_of(visits, split=split):
+        if left := sum(not is_finished(job, records.get(visit.slot)) for visit in stream):
+            tasks[partial(_run_stream, stream)] = left
     return tasks
 
 
-def _run_stream(stream: Stream, bench: Workbench, tick: Tick) -> None:
-    _StreamRun(bench, stream).run(tick)
+def _run_stream(visits: Sequence[Visit], bench: Workbench, tick: Tick) -> None:
+    _StreamRun(bench, visits).run(tick)
 
 
 class _StreamRun:
-    def __init__(self, bench: Workbench, stream: Stream) -> None:
-        self._bench = bench
-        self._job = job = bench.job
-        self._stream = stream
-        self._records = [job.folder.record(visit.slot) for visit in stream.visits]
-        self._finished = [is_finished(job, record) for record in self._records]
-        self._files = Overlap(bench.setup.read)
-        scope = f"sites/{stream.visits[0].slot.site}" if stream.reset == "site" else "all"
-        saves = job.folder.state / "adapters" / stream.lane.name / scope
-        self._continuity = Continuity(saves, relearn=self._relearn)
+    """Follows what one stream has learnt from, whether in this process or in an earlier one.
 
-    @property
-    def _adapter(self) -> Adapter[Any]:
-        return self._bench.adapter(self._stream.lane)
+    The state is saved from time to time under the digest of that history. Restoring loads the
+    latest save and streams the cases since then again, which is exact because adapters are seeded.
+    """
+
+    def __init__(self, bench: Workbench, visits: Sequence[Visit]) -> None:
+        job, first = bench.job, visits[0]
+        self._job, self._setup, self._visits = job, bench.setup, visits
+        self._adapter = bench.adapter(first.lane)
+        self._learns = first.reset != "case"
+        self._records = [job.folder.record(visit.slot) for visit in visits]
+        self._finished = [is_finished(job, record) for record in self._records]
+        self._files = _Overlap(bench.setup.read)
+        scope = f"sites/{first.slot.site}" if first.reset == "site" else "all"
+        self._saves = job.folder.state / "adapters" / first.lane.name / scope
+        self._learnt_from: list[Case] = []
+        self._histories = [""]
+        self._held: str | None = None
+        """The history that the adapter in memory reflects; None if unknown."""
+        self._next_save = time.monotonic() + SECONDS_BETWEEN_SAVES
 
     def run(self, tick: Tick) -> None:
         with self._files:
-            for index, visit in enumerate(self._stream.visits):
-                if not self._finished[index]:
+            for index, visit in enumerate(self._visits):
+                if self._finished[index]:
+                    self._advance(visit)
+                else:
                     self._attempt(index, visit)
                     tick(1)
-                elif self._stream.carries_state:
-                    self._continuity.advance(visit, in_memory=False)
-            if self._stream.carries_state and not all(self._finished):
-                self._save_state()
+            self._save_state()
 
     def _attempt(self, index: int, visit: Visit) -> None:
-        job, history = self._job, self._continuity.history
-        previous = self._records[index]
+        job, previous = self._job, self._records[index]
+        record = Record(slot=visit.slot, inputs=visit.inputs, history=self._histories[-1])
         extras = extras_for(job, previous)
-        result = self._segment(visit.case, self._upcoming(index), extras)
-        failed = isinstance(result, str)
-        if self._stream.carries_state and failed != bool(previous and previous.error):
+        result = self._segment(index, extras)
+        if self._learns and isinstance(result, str) != bool(previous and previous.error):
             self._forget_after(index)
         if previous and not previous.error:
             job.folder.forget(previous)
         if isinstance(result, str):
-            self._files.write(partial(save_failure, job, visit, history, result))
+            self._files.write(
+                partial(job.folder.write, record.model_copy(update={"error": result}))
+            )
             return
-        self._files.write(partial(save_result, job, visit, history, result, extras))
-        if is_large(result.mask.grid):
+        self._files.write(partial(save_result, job, visit.case, record, result, extras))
+        if math.prod(result.mask.grid.shape) >= LARGE_VOXELS:
             self._files.finish_writing()
-        if self._stream.carries_state:
-            self._continuity.advance(visit, in_memory=True)
-            if self._continuity.save_is_due:
-                self._save_state()
+        self._advance(visit)
+        self._held = self._histories[-1] if self._learns else None
+        if time.monotonic() >= self._next_save:
+            self._save_state()
 
-    def _segment(self, case: Case, upcoming: Case | None, extras: set[Extra]) -> Segmented | str:
+    def _segment(self, index: int, extras: set[Extra]) -> Segmented | str:
         """The result, or why there is none. A failed case leaves no trace in the adapter."""
-        adapter = self._adapter
+        later = range(index + 1, len(self._visits))
+        upcoming = next((self._visits[i].case for i in later if not self._finished[i]), None)
         try:
-            scan = self._files.read(case, upcoming)
+            scan = self._files.read(self._visits[index].case, upcoming)
         except InputError as error:
             return str(error)
-        self._continuity.lend(adapter)
+        if self._held != self._histories[-1]:
+            self._restore()
+        self._held = None
+        names, largest = self._job.classes.names, self._job.setup.largest_component
         try:
-            return segment_scan(scan, adapter, self._job.classes.names, extras)
+            return segment_scan(scan, self._adapter, names, extras, largest)
         except InputError as error:
             return str(error)
 
-    def _upcoming(self, index: int) -> Case | None:
-        later = range(index + 1, len(self._finished))
-        return next((self._stream.visits[i].case for i in later if not self._finished[i]), None)
+    def _advance(self, visit: Visit) -> None:
+        if self._learns:
+            self._learnt_from.append(visit.case)
+            self._histories.append(visit.added_to(self._histories[-1]))
 
     def _forget_after(self, index: int) -> None:
         """A case has joined or left the history, so the later results no longer follow from it."""
@@ -110,16 +132,69 @@ class _StreamRun:
             self._job.folder.forget(record)
             self._records[position], self._finished[position] = None, False
         if later:
-            slot = self._stream.visits[index].slot
+            slot = self._visits[index].slot
             logger.warning(
                 "%s learns from case to case, so the %d result(s) after %s/%s are computed again.",
                 *(slot.lane, len(later), slot.site, slot.case),
             )
 
     def _save_state(self) -> None:
+        path = self._state_file(-1)
+        if self._held != self._histories[-1] or path.exists():
+            return
+        # The earlier saves go, so every result so far must be on disk.
         self._files.finish_writing()
         self._job.folder.check_ownership()
-        self._continuity.save(self._adapter)
+        started = time.monotonic()
+        self._adapter.save(path)
+        for earlier in set(self._saves.glob("*.safetensors")) - {path}:
+            earlier.unlink(missing_ok=True)
+        now = time.monotonic()
+        self._next_save = now + max(SECONDS_BETWEEN_SAVES, WAIT_PER_SAVE * (now - started))
 
-    def _relearn(self, case: Case) -> None:
-        segment_scan(self._bench.setup.read(case), self._adapter, self._job.classes.names)
+    def _restore(self) -> None:
+        steps = reversed(range(1, len(self._histories)))
+        saved = next((step for step in steps if self._state_file(step).exists()), 0)
+        self._adapter.reset()
+        if saved:
+            self._adapter.load(self._state_file(saved))
+        for case in self._learnt_from[saved:]:
+            segment_scan(self._setup.read(case), self._adapter, self._job.classes.names)
+
+    def _state_file(self, step: int) -> Path:
+        return self._saves / f"{self._histories[step]}.safetensors"
+
+
+class _Overlap:
+    """Reads the next scan and writes the last mask while the network works, one of each at most."""
+
+    def __init__(self, read: Callable[[Case], Scan]) -> None:
+        self._read = read
+        self._threads = ThreadPoolExecutor(max_workers=2, thread_name_prefix="medtta-files")
+        self._reading: tuple[Case, Future[Scan]] | None = None
+        self._writing: Future[None] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self._threads.shutdown(cancel_futures=error_type is not None)
+        if error_type is None:
+            self.finish_writing()
+
+    def read(self, case: Case, upcoming: Case | None) -> Scan:
+        ahead, self._reading = self._reading, None
+        scan = ahead[1].result() if ahead and ahead[0] is case else self._read(case)
+        if upcoming and math.prod(scan.prepared.grid.shape) < LARGE_VOXELS:
+            self._reading = upcoming, self._threads.submit(self._read, upcoming)
+        return scan
+
+    def write(self, save: Callable[[], None]) -> None:
+        self.finish_writing()
+        self._writing = self._threads.submit(save)
+
+    def finish_writing(self) -> None:
+        """Raises what the last write raised."""
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()

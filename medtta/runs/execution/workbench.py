@@ -1,16 +1,17 @@
 """What one process keeps in memory while it works on a study's streams."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import reduce
+from operator import or_
 from pathlib import Path
 from typing import Any
 
 from medtta.adapter.base import Adapter
 from medtta.adapter.calibration import Calibration
-from medtta.config.study import Config
+from medtta.config.evaluation import Evaluation
+from medtta.config.study import Extra, SetupSpec
 from medtta.errors import InputError
 from medtta.models.network import weights_hash
-from medtta.runs.calibrating import load_calibration
 from medtta.runs.plan.preflight import Classes
 from medtta.runs.plan.schedule import Lane
 from medtta.runs.plan.setup import Setup
@@ -21,11 +22,14 @@ from medtta.runs.store.folder import RunFolder
 class Job:
     """All that a worker needs besides its task. It travels with each task, so it is small."""
 
-    config: Config
+    setup: SetupSpec
+    save: list[Extra]
+    evaluation: Evaluation
     folder: RunFolder
     classes: Classes
     calibration_files: tuple[Path, ...]
     weights_hash: str
+    assigned_classes: dict[str, type[Adapter[Any]]]
 
 
 class Workbench:
@@ -39,10 +43,10 @@ class Workbench:
     @property
     def setup(self) -> Setup:
         if self._setup is None:
-            setup = Setup(self.job.config)
+            setup = Setup(self.job.setup)
             if weights_hash(setup.model.network) != self.job.weights_hash:
                 raise InputError(
-                    f"{setup.config.model.path}: changed after the run began. "
+                    f"{setup.spec.model.path}: changed after the run began. "
                     "Restore it, or run a copy that nothing writes to."
                 )
             self._setup = setup
@@ -52,11 +56,13 @@ class Workbench:
         """In whatever state the last task left it."""
         if lane.name not in self._adapters:
             self._adapters.clear()
-            self._adapters[lane.name] = self.setup.adapter(
-                lane.method, lane.seed, self._calibration
-            )
+            calibration = load_calibration(self.job.calibration_files)
+            self._adapters[lane.name] = self.setup.adapter(lane.method, lane.seed, calibration)
         return self._adapters[lane.name]
 
-    @cached_property
-    def _calibration(self) -> Path | Calibration | None:
-        return load_calibration(self.job.calibration_files)
+
+def load_calibration(files: tuple[Path, ...]) -> Path | Calibration | None:
+    """A lone file stays a path, so that a message about it can name it."""
+    if len(files) > 1:
+        return reduce(or_, map(Calibration.load, files))
+    return files[0] if files else None

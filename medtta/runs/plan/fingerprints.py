@@ -2,18 +2,20 @@
 
 import hashlib
 import json
+import sys
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
-from medtta.config.study import Config, MethodSpec
+from medtta.config.study import SetupSpec
 from medtta.data.cohorts.case import Case
 from medtta.data.cohorts.sites import find_cases
 from medtta.models.loading import model_files
-from medtta.runs.plan.methods import parsed_settings, wanted_parts
+from medtta.runs.plan.resolving import Method
+from medtta.user_code import file_of
 
 
 def digest(*values: Any) -> str:
@@ -54,62 +56,63 @@ def digest_label(case: Case) -> str:
 class Fingerprints:
     """The inputs of a study, each under the name by which a message calls it."""
 
-    def __init__(self, config: Config) -> None:
-        self._config = config
-        self._scans: dict[tuple[str, str], str] = {}
+    def __init__(self, spec: SetupSpec) -> None:
+        self._spec = spec
+        self.of_case = cache(lambda case: {"the scan": digest_scan(case)})
 
     @cached_property
     def shared(self) -> dict[str, str]:
-        config = self._config
         return {
             "the model": self._model,
             "`preprocess`": self._preprocess,
-            "`largest_component`": digest(config.largest_component),
+            "`largest_component`": digest(self._spec.largest_component),
         }
 
-    def of_method(self, method: MethodSpec, seed: int) -> dict[str, str]:
-        config = self._config
+    def of_method(self, method: Method, seed: int) -> dict[str, str]:
         return {
-            "the method's settings": digest(method.name, parsed_settings(config, method)),
+            "the method's settings": digest(_identity(method), method.settings()),
             "the seed": digest(seed),
-            "`precision`": digest(config.precision),
-            "the calibration": self.calibration if wanted_parts(config, method) else "",
+            "`precision`": digest(self._spec.precision),
+            "the calibration": self.calibration if method.wanted_calibration() else "",
         }
-
-    def of_case(self, case: Case) -> dict[str, str]:
-        key = case.site, case.name
-        if key not in self._scans:
-            self._scans[key] = digest_scan(case)
-        return {"the scan": self._scans[key]}
 
     @cached_property
     def calibration(self) -> str:
-        config = self._config
-        if config.calibration:
-            return digest_files([config.calibration])
-        if config.source is None:
+        if self._spec.calibration:
+            return digest_files([self._spec.calibration])
+        if self._spec.source is None:
             return ""
-        cases = find_cases("source.train", config.source.train)
+        cases = find_cases("source.train", self._spec.source.train)
         material = [(digest_scan(case), digest_label(case)) for case in cases]
-        return digest(self._model, self._preprocess, config.precision, material)
+        return digest(self._model, self._preprocess, self._spec.precision, material)
 
     @cached_property
     def _model(self) -> str:
-        spec = self._config.model
+        spec = self._spec.model
         settings = spec.model_dump(exclude={"path", "class_name", "trust"}, exclude_defaults=True)
         class_name = (spec.class_name or "").rpartition(":")[2]
         return digest(digest_files(model_files(spec)), class_name, settings)
 
     @cached_property
     def _preprocess(self) -> str:
-        if self._config.preprocess is None:
+        if self._spec.preprocess is None:
             return ""
-        settings = self._config.preprocess.model_dump(mode="json", exclude_defaults=True)
+        settings = self._spec.preprocess.model_dump(mode="json", exclude_defaults=True)
         return digest(settings | {"intensity": list(map(_by_content, settings["intensity"]))})
 
 
 def _by_content(step: Any) -> Any:
     """An intensity function from a user's file counts by its code, wherever the file lies."""
     function = step.get("function", "") if isinstance(step, dict) else ""
-    file, _, name = function.rpartition(":")
-    return [digest_files([Path(file)]), name] if file.endswith(".py") else step
+    file = file_of(function)
+    return [digest_files([file]), function.rpartition(":")[2]] if file else step
+
+
+def _identity(method: Method) -> object:
+    """A researcher's own method counts by the code of its classes, wherever that lies."""
+    if method.built_in:
+        return method.name
+    outside = (c.__module__ for c in method.kind.__mro__ if not c.__module__.startswith("medtta."))
+    modules = (name for name in outside if name not in sys.stdlib_module_names)
+    files = (getattr(sys.modules.get(name), "__file__", None) for name in modules)
+    return [digest_files(map(Path, filter(None, files))), method.kind.__qualname__]

@@ -1,23 +1,21 @@
 """Trying every method on the first usable scan, so that a study fails before any work."""
 
 import logging
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from medtta.adapter.base import Adapter
 from medtta.adapter.calibration import Calibration
-from medtta.config.study import Config, MethodSpec, Reset
-from medtta.data.cohorts.case import Case
+from medtta.config.study import Reset
 from medtta.data.preprocessing.prepared import Prepared
 from medtta.errors import InputError
 from medtta.models.outputs import Output
 from medtta.names import class_name
 from medtta.runs.failures import blamed_on
+from medtta.runs.plan.resolving import Method
 from medtta.runs.plan.schedule import Cohort
 from medtta.runs.plan.setup import Setup
 
@@ -48,7 +46,7 @@ class Tryout:
 def first_usable(setup: Setup, cohort: Cohort) -> tuple[Prepared, Output]:
     """A bad scan fails alone, later; only a study without one usable scan is refused."""
     errors = []
-    for case in _cases(cohort):
+    for case in chain(*cohort.values()):
         try:
             prepared = setup.read(case).prepared
             with blamed_on(case):
@@ -70,59 +68,40 @@ def classes_of(setup: Setup, prepared: Prepared, output: Output) -> Classes:
         )
     names = {value: given.get(value, class_name(value)) for value in values}
     overlapping = output.kind == "sigmoid" and output.channels > 1 and not prepared.painted
-    setup.config.evaluation.check(names)
     return Classes(names, given or names, overlapping)
 
 
-def try_methods(
-    setup: Setup, cohort: Cohort, prepared: Prepared, calibration: Path | Calibration | None
-) -> dict[str, Tryout]:
-    config = setup.config
-    trials = {}
-    for method in config.methods:
-        try:
-            adapter = setup.adapter(method, calibration=calibration)
-            adapter.inspect(prepared.slices)
-            reset = _reset_of(config, method, adapter)
-            idle = adapter.idle_reason(adapter.as_case(prepared.slices))
-            if idle and _meets_each_case_afresh(config, cohort, reset):
-                _refuse_if_always_idle(adapter, _volumes(setup, cohort), idle)
-        except InputError as error:
-            raise InputError(f"Method {method.label}: {error}") from error
-        settings = adapter.settings.model_dump(mode="json") | {"reset": reset}
-        trials[method.label] = Tryout(reset, settings, list(adapter.notes))
-        for note in adapter.notes:
-            logger.warning("%s: %s", method.label, note)
-    return trials
-
-
-def _reset_of(config: Config, method: MethodSpec, adapter: Adapter[Any]) -> Reset:
-    if adapter.learns:
-        return method.reset or config.reset or "site"
-    if method.reset not in (None, "case"):
-        logger.warning(
-            "%s: treats each case on its own, so `reset: %s` changes nothing.",
-            method.label,
-            method.reset,
-        )
-    return "case"
-
-
-def _meets_each_case_afresh(config: Config, cohort: Cohort, reset: Reset) -> bool:
+def try_method(
+    method: Method,
+    setup: Setup,
+    calibration: Path | Calibration | None,
+    probe: Prepared,
+    cohort: Cohort,
+    rounds: int,
+) -> Tryout:
     sizes = [len(cases) for cases in cohort.values()]
-    return {"case": 1, "site": max(sizes), "never": sum(sizes) * config.rounds}[reset] == 1
+    longest_stream = {"case": 1, "site": max(sizes), "never": sum(sizes) * rounds}
+    try:
+        adapter = setup.adapter(method, calibration=calibration)
+        adapter.inspect(probe.slices)
+        reset = method.reset if adapter.learns else "case"
+        idle = adapter.idle_reason(adapter.as_case(probe.slices))
+        if idle and longest_stream[reset] == 1 and _always_idle(adapter, setup, cohort):
+            raise InputError(f"would give every case the mask of `source`, because {idle}.")
+    except InputError as error:
+        raise InputError(f"Method {method.label}: {error}") from error
+    if method.own_reset and method.reset != reset:
+        message = "%s: treats each case on its own, so `reset: %s` changes nothing."
+        logger.warning(message, method.label, method.reset)
+    for note in adapter.notes:
+        logger.warning("%s: %s", method.label, note)
+    settings = adapter.settings.model_dump(mode="json") | {"reset": reset}
+    return Tryout(reset, settings, list(adapter.notes))
 
 
-def _refuse_if_always_idle(adapter: Adapter[Any], volumes: Iterator[Tensor], why: str) -> None:
-    if all(adapter.idle_reason(adapter.as_case(volume)) for volume in volumes):
-        raise InputError(f"would give every case the mask of `source`, because {why}.")
-
-
-def _volumes(setup: Setup, cohort: Cohort) -> Iterator[Tensor]:
-    for case in _cases(cohort):
+def _always_idle(adapter: Adapter[Any], setup: Setup, cohort: Cohort) -> bool:
+    for case in chain(*cohort.values()):
         with suppress(InputError):
-            yield setup.read(case).prepared.slices
-
-
-def _cases(cohort: Cohort) -> Iterator[Case]:
-    return (case for cases in cohort.values() for case in cases)
+            if not adapter.idle_reason(adapter.as_case(setup.read(case).prepared.slices)):
+                return False
+    return True

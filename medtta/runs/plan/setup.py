@@ -1,6 +1,7 @@
 """What a config stands for in memory: the model, its preprocessing, adapters and source cases."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, overload
@@ -8,7 +9,7 @@ from typing import Any, Literal, overload
 from medtta.adapter.base import Adapter
 from medtta.adapter.calibration import Calibration
 from medtta.adapter.registry import adapt
-from medtta.config.study import Config, MethodSpec
+from medtta.config.study import SetupSpec
 from medtta.data.cohorts.case import Case
 from medtta.data.cohorts.sites import find_cases
 from medtta.data.preprocessing.prepared import Prepared
@@ -18,23 +19,32 @@ from medtta.models.loaded import LoadedModel
 from medtta.models.loading import load_model
 from medtta.models.outputs import Output
 from medtta.names import BASELINE
-from medtta.runs.execution.segmenting import Scan
 from medtta.runs.failures import blamed_on, reading
+from medtta.runs.plan.resolving import Method
 from medtta.source.cases import SourceCase
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    """A case as the network takes it. The voxels that were read are not kept."""
+
+    case: Case
+    prepared: Prepared
+    mask_suffix: str
 
 
 class Setup:
     """Loads the config's model, unless it is given one."""
 
-    def __init__(self, config: Config, model: LoadedModel | None = None) -> None:
-        self.config = config
-        self.model = model or load_model(config.model)
-        self.classes = config.classes or self.model.classes
-        declared = Preprocess(**dict(config.preprocess)) if config.preprocess else None
+    def __init__(self, spec: SetupSpec, model: LoadedModel | None = None) -> None:
+        self.spec = spec
+        self.model = model or load_model(spec.model)
+        self.classes = spec.classes or self.model.classes
+        declared = Preprocess(**dict(spec.preprocess)) if spec.preprocess else None
         preprocess = declared or self.model.preprocess
-        if config.preprocess and self.model.preprocess:
+        if spec.preprocess and self.model.preprocess:
             raise InputError(
-                f"{config.model.path}: this model brings its own preprocessing. "
+                f"{spec.model.path}: this model brings its own preprocessing. "
                 "Remove `preprocess` from the config."
             )
         if preprocess is None:
@@ -46,17 +56,17 @@ class Setup:
         self.preprocess: Preprocessor = preprocess
 
     def adapter(
-        self, method: MethodSpec, seed: int = 0, calibration: Path | Calibration | None = None
+        self, method: Method, seed: int = 0, calibration: Path | Calibration | None = None
     ) -> Adapter[Any]:
         return adapt(
             self.model.network,
             method.name,
             calibration=calibration,
-            precision=self.config.precision,
-            device=self.config.device,
+            precision=self.spec.precision,
+            device=self.spec.device,
             seed=seed,
             **self.model.options,
-            **self.config.settings_of(method),
+            **method.given,
         )
 
     def read(self, case: Case) -> Scan:
@@ -66,21 +76,29 @@ class Setup:
 
     def output(self, prepared: Prepared) -> Output:
         """What the network makes of this scan; InputError if it cannot take it."""
-        self._baseline.inspect(prepared.slices)
-        return self._baseline.output
+        self.baseline.inspect(prepared.slices)
+        return self.baseline.output
 
-    def source_cases(self, split: Literal["train", "val"] = "train") -> "SourceCases":
-        spec = getattr(self.config.source, split, None)
+    def source_cases(
+        self, split: Literal["train", "val"] = "train", *, labelled: bool = False
+    ) -> "SourceCases":
+        spec = getattr(self.spec.source, split, None)
         if spec is None:
             raise InputError(
                 f"The config has no `source.{split}`. Give it a folder of scans from the hospital "
                 "where the model was trained, with images/ and, if possible, labels/."
             )
-        return SourceCases(self, find_cases(f"source.{split}", spec))
+        cases = find_cases(f"source.{split}", spec)
+        if labelled and (lacking := [case.name for case in cases if not case.label]):
+            raise InputError(
+                f"`source.{split}`: {len(lacking)} of {len(cases)} scans have no label, such as "
+                f"{lacking[0]}. Add their labels, or move those scans out."
+            )
+        return SourceCases(self, cases)
 
     @cached_property
-    def _baseline(self) -> Adapter[Any]:
-        return self.adapter(MethodSpec(name=BASELINE, label=BASELINE))
+    def baseline(self) -> Adapter[Any]:
+        return self.adapter(Method(BASELINE, BASELINE))
 
 
 class SourceCases(Sequence[SourceCase]):

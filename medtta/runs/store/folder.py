@@ -1,4 +1,4 @@
-"""A run's folder: the record of each result, where each file lies, and who may write there."""
+"""A run's folder: where each file lies, and who may write there."""
 
 import json
 import shutil
@@ -6,70 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, get_args
+from typing import get_args
 from uuid import uuid4
 
 from filelock import FileLock, Timeout
-from pydantic import BaseModel, ConfigDict
 
-from medtta.atomic import PARTIAL_PREFIX, written_whole
+from medtta.atomic import PARTIAL_PREFIX, write_text
 from medtta.config.study import Extra
 from medtta.errors import InputError
-from medtta.version import __version__
-
-
-class Slot(NamedTuple):
-    """The place of one result in a run's folder."""
-
-    lane: str
-    """The method's label, with `.seed<N>` where there are several seeds."""
-    site: str
-    case: str
-    earlier_round: int | None = None
-    """None for the last round, whose masks are the ones that users see."""
-
-
-class Record(BaseModel):
-    """Written before the files that it lists, so that no mask exists without its provenance.
-
-    A result is finished once all of those files exist.
-    """
-
-    model_config = ConfigDict(frozen=True)
-
-    format: Literal[1] = 1
-    version: str = __version__
-    """Of the medtta that made the result."""
-    slot: Slot
-    inputs: dict[str, str]
-    """A digest of each thing that decided the mask."""
-    history: str
-    """A digest of the scans that the method had learnt from by then."""
-
-    error: str = ""
-    """Why there is no mask."""
-    mask: str = ""
-    files: tuple[str, ...] = ()
-    extras: tuple[Extra, ...] = ()
-    extras_error: str = ""
-    """Why the mask lacks a file that `save` asked for."""
-    columns: dict[str, Any] = {}
-    """Its share of a row of cases.csv."""
-
-    scored_against: str = ""
-    """A digest of the label and the evaluation settings behind `scores`."""
-    scores: list[dict[str, Any]] = []
-    label_error: str = ""
-
-    def status(self, *, labelled: bool) -> tuple[str, str]:
-        """The `status` and `error` of cases.csv."""
-        problems = {
-            "failed": self.error,
-            "incomplete": self.extras_error,
-            "unscored": self.label_error if labelled else "",
-        }
-        return next(((status, error) for status, error in problems.items() if error), ("ok", ""))
-
+from medtta.runs.plan.schedule import Slot
+from medtta.runs.store.record import Record
 
 TABLES = ("cases.csv", "scores.csv", "summary.csv", "report.html")
 IMAGE_FOLDERS = ("masks", *get_args(Extra))
@@ -166,11 +112,6 @@ class RunFolder:
         below = (self.root / name for name in ("state", *IMAGE_FOLDERS))
         for scratch in [*self.root.glob(pattern), *(p for f in below for p in f.rglob(pattern))]:
             shutil.rmtree(scratch, ignore_errors=True)
-
-
-def write_text(path: Path, text: str) -> None:
-    with written_whole(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
 
 
 def _read_record(path: Path) -> Record:

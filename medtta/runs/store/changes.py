@@ -2,29 +2,25 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
 
-from medtta.config.study import Config
 from medtta.errors import InputError
 from medtta.runs.plan.fingerprints import Fingerprints
-from medtta.runs.plan.schedule import Cohort, Stream, lanes
-from medtta.runs.store.folder import Record, RunFolder, Slot
+from medtta.runs.plan.schedule import Cohort, Lane, Slot, Visit, streams_of
+from medtta.runs.store.folder import RunFolder
+from medtta.runs.store.record import Record
 
 logger = logging.getLogger(__name__)
 
 _HISTORY = "what the method learnt beforehand (the earlier cases, their order or `reset`)"
-
-
-class Outdated(NamedTuple):
-    record: Record
-    cause: str
+Outdated = tuple[Record, str]
+"""A result, and what has changed since it was made."""
 
 
 def changed_inputs(
-    records: Iterable[Record], config: Config, cohort: Cohort, fingerprints: Fingerprints
+    records: Iterable[Record], lanes: Iterable[Lane], cohort: Cohort, fingerprints: Fingerprints
 ) -> Iterator[Outdated]:
     """Results of methods and sites that the config no longer lists count too: they share masks/."""
-    methods = {lane.name: fingerprints.of_method(lane.method, lane.seed) for lane in lanes(config)}
+    methods = {lane.name: fingerprints.of_method(lane.method, lane.seed) for lane in lanes}
     scans = {
         (site, case.name): fingerprints.of_case(case) for site in cohort for case in cohort[site]
     }
@@ -33,23 +29,22 @@ def changed_inputs(
         expected = fingerprints.shared | methods.get(lane, {}) | scans.get((site, case), {})
         changed = [name for name in expected if record.inputs.get(name) != expected[name]]
         if changed and not record.error:
-            yield Outdated(record, changed[0])
+            yield record, changed[0]
 
 
 def changed_histories(
-    records: Mapping[Slot, Record], streams: Iterable[Stream]
+    records: Mapping[Slot, Record], visits: Iterable[Visit]
 ) -> Iterator[Outdated]:
     """Assumes that a case which failed will fail again, and that a new one will not."""
-    for stream in streams:
+    for stream in streams_of(visits):
         history = ""
-        for visit in stream.visits:
+        for visit in stream:
             record = records.get(visit.slot)
             if record and record.error:
                 continue
             if record and record.history != history:
-                yield Outdated(record, _HISTORY)
-            if stream.carries_state:
-                history = visit.added_to(history)
+                yield record, _HISTORY
+            history = visit.added_to(history)
 
 
 def refuse(folder: RunFolder, outdated: Iterable[Outdated]) -> None:

@@ -1,0 +1,101 @@
+"""What is kept about each result, and the tables that are made afresh from that."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import pandas as pd
+from pydantic import BaseModel, ConfigDict
+
+from medtta.config.study import Extra
+from medtta.evaluation.tables import write_table
+from medtta.runs.plan.schedule import Slot, Visit
+from medtta.version import __version__
+
+
+class Columns(BaseModel):
+    """How a mask was made. Each field is a column of cases.csv, empty where it is None."""
+
+    quality: float | None = None
+    decision: str | None = None
+    reason: str | None = None
+    seconds: float | None = None
+    volume_unit: str | None = None
+    volumes: dict[int, int | float] = {}
+    """By label value, so that classes can be renamed without computing anything again."""
+
+    def cells(self, classes: Mapping[int, str]) -> dict[str, Any]:
+        per_class = {"volumes": "volume"}
+        return self.model_dump(exclude=set(per_class)) | {
+            f"{prefix}_{name}": getattr(self, field).get(value)
+            for field, prefix in per_class.items()
+            for value, name in classes.items()
+        }
+
+
+class Record(BaseModel):
+    """Written before the files that it lists, so that no mask exists without its provenance.
+
+    A result is finished once all of those files exist.
+    """
+
+    model_config = ConfigDict(frozen=True)
+
+    format: Literal[1] = 1
+    version: str = __version__
+    """Of the medtta that made the result."""
+    slot: Slot
+    inputs: dict[str, str]
+    """A digest of each thing that decided the mask."""
+    history: str
+    """A digest of the scans that the method had learnt from by then."""
+
+    error: str = ""
+    """Why there is no mask."""
+    mask: str = ""
+    files: tuple[str, ...] = ()
+    extras: tuple[Extra, ...] = ()
+    extras_error: str = ""
+    """Why the mask lacks a file that `save` asked for."""
+    columns: Columns = Columns()
+
+    scored_against: str = ""
+    """A digest of the label and the evaluation settings behind `scores`."""
+    scores: list[dict[str, Any]] = []
+    label_error: str = ""
+
+    def status(self, *, labelled: bool) -> tuple[str, str]:
+        """The `status` and `error` of cases.csv."""
+        problems = {
+            "failed": self.error,
+            "incomplete": self.extras_error,
+            "unscored": self.label_error if labelled else "",
+        }
+        return next(((status, error) for status, error in problems.items() if error), ("ok", ""))
+
+
+def write_tables(
+    root: Path, visits: Sequence[Visit], records: Mapping[Slot, Record], classes: Mapping[int, str]
+) -> None:
+    cases, scores = [], []
+    for visit in visits:
+        case, record = visit.case, records[visit.slot]
+        key = {
+            "method": visit.lane.method.label,
+            "site": case.site,
+            "case": case.name,
+            "patient": case.patient,
+            "seed": visit.lane.seed,
+            "round": visit.round,
+        }
+        status, error = record.status(labelled=case.label is not None)
+        mask = record.mask if visit.round == visits[-1].round else ""
+        made = record.columns.cells(classes) | {"mask": mask, "error": error}
+        cases.append(key | {"position": visit.position, "status": status} | made)
+        if case.label:
+            scores += [key | row for row in record.scores]
+    write_table(pd.DataFrame(cases), root / "cases.csv")
+    if scores:
+        write_table(pd.DataFrame(scores), root / "scores.csv")
+    else:
+        (root / "scores.csv").unlink(missing_ok=True)
