@@ -15,7 +15,7 @@ _MOVES = {
     ("data", "data.preprocessing"): "prepared preprocess",
     ("dense", "dense"): "case:tensor_case",
     ("evaluation", "config"): "settings:evaluation",
-    ("methods", "adapter"): "base calibration frozen:base gradient registry settings state",
+    ("methods", "adapter"): "base calibration frozen:base gradient registry settings",
     ("methods", "safety"): "outcome:guard",
     ("models", "config"): "spec:model",
     ("runs", "config"): "config:study loading",

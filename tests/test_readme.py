@@ -1,6 +1,6 @@
 """The README's code blocks run as a reader would run them: in order, in one folder.
 
-A comment on the line above a block can say `not run: <reason>` or, above YAML, `file: <name>`.
+A comment on the line above a block can say `not run: <reason>` or `file: <name>`.
 """
 
 import os
@@ -29,7 +29,9 @@ def run_blocks(markdown):
         language, code = block["language"], block["code"]
         if block["mark"] == "not run" or language == "text":
             continue
-        if language == "python":
+        if language == "python" and block["mark"] == "file":
+            Path(block["detail"]).write_text(code)
+        elif language == "python":
             exec(compile(code, "README.md", "exec"), namespace)
         elif language in ("sh", "bash"):
             script = code.replace("medtta demo", "medtta demo --small")
@@ -53,6 +55,11 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
 def test_the_readme_runs(tmp_path, tmp_path_factory):
     copy_small_demo(tmp_path_factory, tmp_path)
     assert "python" in run_blocks(README.read_text(encoding="utf-8"))
+
+
+def test_the_guide_to_writing_a_method_runs(tmp_path, tmp_path_factory):
+    copy_small_demo(tmp_path_factory, tmp_path)
+    assert "python" in run_blocks((README.parent / "docs/own-method.md").read_text("utf-8"))
 
 
 @pytest.mark.parametrize(

@@ -1,27 +1,27 @@
 """The bookkeeping of an adapter, so that a method's own file is mostly its formula."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property, partial
+from inspect import getmembers
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from medtta.adapter import state
+from medtta.adapter import state, state_file
 from medtta.adapter.calibration import Calibration
-from medtta.adapter.settings import Settings
-from medtta.dense.tensor_case import Tally, TensorCase
+from medtta.adapter.interface import MethodInterface, S
+from medtta.dense.tensor_case import HeldPrediction, Tally, TensorCase
 from medtta.dense.windows import Batches, windows_for
 from medtta.errors import InputError
 from medtta.models.folding import FoldedNetwork
 from medtta.models.network import Network
-from medtta.models.outputs import Output
-from medtta.safety.guard import Decision, Guard, Outcome
+from medtta.safety.guard import NOT_FINITE, Decision, Outcome, judge
 from medtta.safety.signs import quality_of
-
-S = TypeVar("S", bound=Settings)
 
 
 @dataclass(frozen=True)
@@ -39,64 +39,40 @@ class DivergedError(InputError):
     """The network's output is no longer finite."""
 
 
-class Adapter(state.Stateful, Generic[S]):
+class Adapter(MethodInterface[S]):
     """Predicts with a private copy of a network, adapting as it goes. `medtta.adapt` makes one.
 
-    A method overrides `setup`, `step`, and, if it needs the whole case, `look`. Its tensors,
-    modules and optimisers are saved and reset for it, provided that `setup` creates them.
+    To write a method, subclass this and override what `MethodInterface` lists.
     """
 
-    summary: ClassVar[str] = ""
-    Settings: ClassVar[type[Any]] = Settings
-    search_space: ClassVar[dict[str, tuple[Any, ...]]] = {}
-    learns = False  # whether state carries from one case to the next
-    whole_case = False  # whether `look` must see a case before its slices stream
+    untracked = frozenset(
+        {"settings", "conditions", "calibration", "notes", "outcome"}
+        | {"_given", "_initial", "_last", "_plain", "_folded"}
+    )
 
     def __init__(self, name: str, network: Network, settings: S, conditions: Conditions) -> None:
         self.name = name
         self.network = network
-        self.settings = settings
+        self.settings = self._given = settings
         self.conditions = conditions
         self.calibration = conditions.calibration
         self.generator = torch.Generator().manual_seed(conditions.seed)
         self.notes: list[str] = []
         self.outcome = Outcome("source", "No case has been seen yet.")
         self._last: _LastCase | None = None
-        self._guard = Guard(network) if settings.guard else None
+        self._plain = FoldedNetwork(deepcopy(network)) if settings.guard else None
+        # A list in the class's body would be shared by every adapter, and outlive a reset.
+        for key, value in getmembers(
+            type(self), lambda x: isinstance(x, list | dict | set | deque | Tensor)
+        ):
+            if not (hasattr(Adapter, key) or key.startswith("__") or key in vars(self)):
+                setattr(self, key, deepcopy(value))
         self.setup()
         self._initial = state.capture(self)
 
-    # What a method overrides.
-
-    @classmethod
-    def wanted_calibration(cls, settings: S) -> frozenset[str]:
-        return frozenset()
-
-    def setup(self) -> None:
-        """Prepare the network and create the method's state; raise InputError if it cannot run."""
-
-    def look(self, case: TensorCase) -> TensorCase:
-        """See a whole case before it streams, and return it, perhaps corrected."""
-        return case
-
-    def step(self, batch: Tensor) -> Tensor:
-        """Adapt to a batch and return its logits. Gradients are off unless it turns them on."""
-        return self.predict(batch)
-
-    def predict(self, batch: Tensor) -> Tensor:
-        """The logits as things stand, learning nothing."""
-        return self.network(batch)
-
-    def idle_reason(self, case: TensorCase) -> str | None:
-        """Why, straight after a reset, this case would get just the source's mask."""
-        return None
-
-    def export(self) -> dict[str, Tensor]:
-        """The adapted weights, as a state dict for the original network."""
-        raise InputError(
-            f"What {self.name} learns is not in the network's weights, so it cannot be exported. "
-            "Keep it with adapter.save(path)."
-        )
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls.untracked = Adapter.untracked.union(cls.untracked)
 
     # What users call.
 
@@ -115,19 +91,22 @@ class Adapter(state.Stateful, Generic[S]):
     @torch.inference_mode(False)
     def reset(self) -> None:
         """Forget everything learnt."""
-        self._restore({})
+        self._restore(self._initial)
 
     def save(self, path: str | Path) -> None:
         """Store what has been learnt, for `load` to carry on from exactly."""
-        state.save(state.changes(self, self._initial), path, self._identity())
+        state_file.save(state.capture(self, self._initial), self._initial, path, self._identity())
 
     @torch.inference_mode(False)
     def load(self, path: str | Path) -> None:
-        self._restore(state.load(path, self._identity()))
+        self._restore(state_file.load(path, self._initial, self._identity(), self.network.device))
 
-    @property
-    def output(self) -> Output:
-        return self.network.output
+    def export(self) -> dict[str, Tensor]:
+        """The adapted weights, as a state dict for the original network."""
+        raise InputError(
+            f"What {self.name} learns is not in the network's weights, so it cannot be exported. "
+            "Keep it with adapter.save(path)."
+        )
 
     @property
     def corrected(self) -> Tensor | None:
@@ -141,9 +120,16 @@ class Adapter(state.Stateful, Generic[S]):
         """How sound the last case's mask looks without labels, from 0 to 1. It only ranks."""
         if self._last is None:
             raise InputError("There is no case to rate yet: predict one first.")
-        if self._guard and self._guard.quality is not None:
-            return self._guard.quality
-        return quality_of(self._last.seen, self._last.decisions, self.predict, self.output)
+        last = self._last
+        if last.quality is not None:
+            return last.quality
+        return quality_of(last.seen, last.decisions, self.predict, self.output)
+
+    # What runs and the built-in methods call.
+
+    def idle_reason(self, case: TensorCase) -> str | None:
+        """Why, straight after a reset, this case would get just the source's mask."""
+        return None
 
     def forget_case(self) -> None:
         """Let go of the last case's voxels, which `quality` and `corrected` need."""
@@ -155,17 +141,13 @@ class Adapter(state.Stateful, Generic[S]):
         case = self.as_case(volume)
         self.network.inspect(case.inputs(case.batches[0][:1]))
 
-    # The stream itself.
-
     def record(self, decision: Decision, reason: str) -> None:
         """Say whose mask the present case gets, and add to the reason."""
         self.outcome = Outcome(decision, f"{self.outcome.reason} {reason}".strip())
 
     def bookmark(self) -> Callable[[], None]:
         """A function that puts back the present state."""
-        if not self.learns:
-            return lambda: None
-        return partial(self._restore, state.changes(self, self._initial))
+        return partial(self._restore, state.capture(self, self._initial))
 
     def is_finite(self) -> bool:
         return state.is_finite(self)
@@ -178,20 +160,32 @@ class Adapter(state.Stateful, Generic[S]):
         case = self.as_case(volume, batch_size)
         self.outcome = Outcome("adapted")
         tally = Tally(len(volume), self.output)
-        if self._guard:
-            undo = self.bookmark()
-            seen = self.look(case)
-            yield from tally.counting(self._guard.review(self, case, seen, undo))
-        else:
-            seen = self.look(case)
-            yield from tally.counting(seen.predictions(self.step))
+        undo = self.bookmark() if self._plain else None
+        seen, quality = self.look(case), None
+        logits = seen.predictions(self.step)
+        if self._plain and self.outcome.decision != "source":
+            adapted = HeldPrediction(seen, self.output, self.predict, self.step, self.bookmark)
+            adapted.finite &= self.is_finite()
+            verdict, logits, quality = judge(
+                adapted, HeldPrediction(case, self.output, self._plain)
+            )
+            failed = verdict.decision == "rolled back"
+            self.record(
+                "fallback" if failed and not self.learns else verdict.decision, verdict.reason
+            )
+            if undo and failed:
+                undo()
+        yield from tally.counting(logits)
+        if undo and self.outcome.decision == "source" and not self.is_finite():
+            undo()
+            self.record("rolled back", NOT_FINITE)
         if not tally.finite:
             raise DivergedError(
                 f"{self.name} gave non-finite logits. Check the input's range and the checkpoint; "
                 "if the method diverged, lower its lr or set `guard: true`."
             )
         used = self.outcome.decision in ("adapted", "blended")
-        self._last = _LastCase(case, seen if used else case, tally.decisions)
+        self._last = _LastCase(case, seen if used else case, tally.decisions, quality)
 
     def _collect(self, volume: Tensor, batch_size: int | None = None) -> Tensor:
         indices, logits = zip(*self._checked(volume, batch_size), strict=True)
@@ -214,16 +208,16 @@ class Adapter(state.Stateful, Generic[S]):
         batches = windows.batches(size or self.settings.batch_size, self.settings.order)
         return TensorCase(volume, windows, batches, self.network.device)
 
-    def _restore(self, learnt: state.State) -> None:
+    def _restore(self, earlier: state.State) -> None:
         self.forget_case()
-        state.restore(self, self._initial | learnt, self.network.device)
+        state.restore(earlier)
 
     def _identity(self) -> dict[str, str]:
         return {
             "method": self.name,
             "weights": self.conditions.weights_hash,
             "calibration": self.calibration.digest(),
-            "settings": self.settings.model_dump_json(),
+            "settings": self._given.model_dump_json(),
         }
 
     @classmethod
@@ -239,6 +233,7 @@ class _LastCase:
     given: TensorCase
     seen: TensorCase
     decisions: Tensor
+    quality: float | None
 
 
 class FrozenAdapter(Adapter[S]):

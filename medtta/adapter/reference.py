@@ -20,6 +20,8 @@ _LEAST_STD = 0.1  # of a layer's median, so that a dead channel cannot outweigh 
 _LEAST_SPREAD = 0.01  # of the channel's deviation
 # Unshifted scans of the benchmarks lie up to 0.22 from a checkpoint's running statistics.
 USUAL_GAP = 0.23
+# Evidence stops growing here, since even the source's own new scans differ a little on average.
+_REMEMBERED = 16
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,10 @@ class Reference:
         centre, unit, spread, aim = (torch.cat(values, 1) for values in by_field)
         layer = torch.cat([torch.full_like(values[0], depth) for depth, values in enumerate(own)])
         return Gap((torch.cat(own, 1) - centre) / unit, spread, aim, layer.long())
+
+
+def appended(recent: Tensor, latest: Tensor) -> Tensor:
+    return torch.cat([recent, latest[None]])[-_REMEMBERED:]
 
 
 def _mean_and_std(moments: Moments) -> Tensor:

@@ -1,6 +1,7 @@
 """Finding a method by its name, and making an adapter of it: `medtta.adapt`."""
 
 from collections.abc import Sequence
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
@@ -9,57 +10,49 @@ from torch import nn
 
 from medtta.adapter.base import Adapter, Conditions
 from medtta.adapter.calibration import Calibration
+from medtta.adapter.state import capture
 from medtta.errors import InputError
-from medtta.methods.auto.method import Auto
-from medtta.methods.bn import BN
-from medtta.methods.cotta import CoTTA
-from medtta.methods.eata import EATA
-from medtta.methods.eta import ETA
-from medtta.methods.grata import GraTa
-from medtta.methods.harmonize import Harmonize
-from medtta.methods.histogram import Histogram
-from medtta.methods.intent import InTEnt
-from medtta.methods.lame import LAME
-from medtta.methods.note import NOTE
-from medtta.methods.pl import PL
-from medtta.methods.sar import SAR
-from medtta.methods.shot import SHOT
-from medtta.methods.source import Source
-from medtta.methods.t3a import T3A
-from medtta.methods.tent import Tent
-from medtta.methods.tsd import TSD
-from medtta.methods.ttn import TTNAdapter
-from medtta.methods.vptta import VPTTA
 from medtta.models.network import Network, weights_hash
+from medtta.user_code import resolve
 
+ENTRY_POINTS = "medtta.methods"
+
+# Found as a researcher's own are: the class `Tent`, in methods/tent.py.
+_BUILT_IN = """
+    source:Source bn:BN tent:Tent tsd:TSD note:NOTE ttn:TTNAdapter cotta:CoTTA pl:PL shot:SHOT
+    t3a:T3A eta:ETA eata:EATA sar:SAR lame:LAME vptta:VPTTA grata:GraTa intent:InTEnt
+    histogram:Histogram harmonize:Harmonize auto:Auto
+"""
 METHODS: dict[str, type[Adapter[Any]]] = {
-    "source": Source,
-    "bn": BN,
-    "tent": Tent,
-    "tsd": TSD,
-    "note": NOTE,
-    "ttn": TTNAdapter,
-    "cotta": CoTTA,
-    "pl": PL,
-    "shot": SHOT,
-    "t3a": T3A,
-    "eta": ETA,
-    "eata": EATA,
-    "sar": SAR,
-    "lame": LAME,
-    "vptta": VPTTA,
-    "grata": GraTa,
-    "intent": InTEnt,
-    "histogram": Histogram,
-    "harmonize": Harmonize,
-    "auto": Auto,
+    entry.partition(":")[0]: resolve(f"medtta.methods.{entry}") for entry in _BUILT_IN.split()
 }
 
 
+def method_names() -> list[str]:
+    """Those in `METHODS`, then those that installed packages offer."""
+    return list(dict.fromkeys([*METHODS, *sorted(entry_points(group=ENTRY_POINTS).names)]))
+
+
 def method_class(name: str) -> type[Adapter[Any]]:
-    if name not in METHODS:
-        raise InputError(f"There is no method {name!r}. The methods are: {', '.join(METHODS)}.")
-    return METHODS[name]
+    """By its name, or as `file.py:Class` or `package.module:Class`."""
+    if name in METHODS:
+        return METHODS[name]
+    installed = [point.value for point in entry_points(group=ENTRY_POINTS, name=name)]
+    if not installed and ":" not in name:
+        raise InputError(
+            f"There is no method {name!r}. The methods are: {', '.join(method_names())}. "
+            "Name your own as file.py:Class."
+        )
+    try:
+        found = resolve(installed[0] if installed else name)
+    except Exception as error:
+        raise InputError(
+            f"The method {name} cannot be imported ({type(error).__name__}: {error}). "
+            "Check its path and its code."
+        ) from error
+    if not (isinstance(found, type) and issubclass(found, Adapter)):
+        raise InputError(f"The method {name} is not a subclass of medtta.adapter.Adapter.")
+    return found
 
 
 @torch.inference_mode(False)
@@ -81,7 +74,8 @@ def adapt(
     """Wrap a copy of `network` so that it adapts as it predicts. The original never changes.
 
     Args:
-        method: a name that `medtta methods` lists, or your own subclass of Adapter.
+        method: a name that `medtta methods` lists, your own subclass of Adapter, or
+            "file.py:Class".
         calibration: the file that `medtta calibrate` wrote for these weights.
         output: "softmax" or "sigmoid". By default, one channel or a sigmoid head means sigmoid;
             a multi-label network that returns logits must say "sigmoid".
@@ -94,13 +88,16 @@ def adapt(
         settings: the method's own, such as `lr`. A misspelt one is an error.
     """
     kind = method_class(method) if isinstance(method, str) else method
-    name = method if isinstance(method, str) else method.__name__
+    name = method.rpartition(":")[2] if isinstance(method, str) else method.__name__
     parsed = kind.parse_settings(settings, name)
     view = Network(network, output, output_key, features, precision, device)
     weights = weights_hash(network)
     measured = _calibration_for(weights, calibration)
     wanted = measured.only(kind.wanted_calibration(parsed), view.device)
-    return kind(name, view, parsed, Conditions(wanted, weights, patch, context, seed))
+    adapter = kind(name, view, parsed, Conditions(wanted, weights, patch, context, seed))
+    if kind.__init__ is not Adapter.__init__:  # it may have kept more since
+        adapter._initial = capture(adapter, adapter._initial)
+    return adapter
 
 
 def _calibration_for(weights: str, given: str | Path | Calibration | None) -> Calibration:

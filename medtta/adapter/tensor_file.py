@@ -37,8 +37,8 @@ class TensorFormat:
     def _check(self, path: str | Path, metadata: dict[str, str]) -> None:
         if metadata.get("format") != f"medtta {self.name}":
             raise InputError(f"{path}: not a medtta {self.name} file. Check the path.")
-        if metadata.get("version") != str(self.version):
+        if metadata.get("version", "") not in map(str, range(1, self.version + 1)):
             raise InputError(
                 f"{path}: {self.name} format {metadata.get('version')}, but this medtta reads "
-                f"format {self.version}. Upgrade medtta."
+                f"formats up to {self.version}. Upgrade medtta."
             )

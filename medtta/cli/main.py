@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from io import TextIOWrapper
 from typing import Annotated
 
 import typer
@@ -60,6 +61,8 @@ class _Notices(logging.Handler):
 
 
 def main() -> None:
+    if isinstance(sys.stdout, TextIOWrapper):  # a console may lack letters that names have
+        sys.stdout.reconfigure(errors="backslashreplace")
     logging.getLogger("medtta").addHandler(_Notices())
     logging.getLogger("medtta").setLevel(logging.INFO)
     try:

@@ -63,13 +63,18 @@ def _parse_sites(arguments: list[str]) -> dict[str, str]:
     return sites
 
 
-def methods() -> None:
-    """List the adaptation methods."""
-    from medtta.adapter.registry import METHODS
+def methods(
+    name: Annotated[
+        str | None, typer.Argument(metavar="[NAME]", help="A method, or your own as file.py:Class.")
+    ] = None,
+) -> None:
+    """List the adaptation methods, or one method's settings."""
+    from medtta.adapter.registry import method_class, method_names
 
-    width = max(map(len, METHODS))
-    for name, method in METHODS.items():
-        typer.echo(f"{name:<{width}}  {method.summary}")
+    for listed in [name] if name else method_names():
+        typer.echo(f"{listed:<9}  {method_class(listed).summary}")
+    for key, field in method_class(name).Settings.model_fields.items() if name else ():
+        typer.echo(f"\n  {key} (default: {field.default})\n      {field.description or ''}")
 
 
 def demo(

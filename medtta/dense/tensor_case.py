@@ -1,6 +1,5 @@
 """One scan as a network reads it, and what is kept of its logits as they stream past."""
 
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,7 +9,10 @@ from torch import Tensor
 from medtta.dense.windows import Batches, Slices
 from medtta.models.outputs import Output
 
+Predict = Callable[[Tensor], Tensor]
+
 _SAMPLED_WINDOWS = 16
+_MOST_KEPT = 2**25  # logits; a larger case is computed a second time instead
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class TensorCase:
         """The whole volume, with the intensities that the network is given."""
         return self.volume
 
-    def predictions(self, predict: Callable[[Tensor], Tensor]) -> Batches:
+    def predictions(self, predict: Predict) -> Batches:
         """Stream the batches through `predict`, and yield the logits of whole slices."""
         return self.windows.assemble((batch, predict(self.inputs(batch))) for batch in self.batches)
 
@@ -73,7 +75,33 @@ class Tally:
         return bool(self._total.isfinite())
 
 
-def decisions_of(case: TensorCase, predict: Callable[[Tensor], Tensor], output: Output) -> Tensor:
-    tally = Tally(len(case.volume), output)
-    deque(tally.counting(case.predictions(predict)), maxlen=0)
-    return tally.decisions
+class HeldPrediction:
+    """A case's decisions, and its logits to stream later: kept if small, or else made again.
+
+    `step` may learn, and `bookmark` then gives a way back; `predict` learns nothing.
+    """
+
+    def __init__(
+        self,
+        case: TensorCase,
+        output: Output,
+        predict: Predict,
+        step: Predict | None = None,
+        bookmark: Callable[[], Callable[[], None]] | None = None,
+    ) -> None:
+        self.case, self.output, self.predict, self._step = case, output, predict, step or predict
+        tally = Tally(len(case.volume), output)
+        small = case.volume[:, 0].numel() * output.channels <= _MOST_KEPT
+        self._rewind = bookmark() if bookmark and not small else None
+        self._kept = [batch for batch in tally.counting(case.predictions(self._step)) if small]
+        self.decisions, self.finite = tally.decisions, tally.finite
+
+    def mask(self) -> tuple[TensorCase, Tensor, Predict, Output]:
+        return self.case, self.decisions, self.predict, self.output
+
+    def __iter__(self) -> Batches:
+        if self._kept:
+            return iter(self._kept)
+        if self._rewind:
+            self._rewind()
+        return self.case.predictions(self._step)

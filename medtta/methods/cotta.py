@@ -17,10 +17,14 @@ _UNCALIBRATED_THRESHOLD = 0.9
 class CoTTASettings(GradientSettings):
     norm: NormChoice = "ttn"
     order: Order = "interleaved"
-    threshold: Fraction | None = None  # p_th; by default from the calibration
+    threshold: Fraction | None = None
+    """The confidence below which views are averaged. By default, the calibration's or 0.9."""
     teacher_momentum: Fraction = 0.99
+    """The share of its weights that the teacher keeps at each step."""
     restore: Fraction = 0.01
+    """The chance, at each step, that a weight returns to the source's."""
     flips: bool = False
+    """Add a mirrored view. Wrong where labels tell left from right."""
 
 
 class CoTTA(GradientAdapter[CoTTASettings]):
@@ -54,6 +58,7 @@ class CoTTA(GradientAdapter[CoTTASettings]):
         can_mix = batch_norm_layers(self.network.module) or "statistics" in self.calibration
         if not can_mix and "norm" not in self.settings.model_fields_set:
             choice = "source"
+            self.settings = self.settings.model_copy(update={"norm": choice})
         return super().install_norm(choice)
 
     def predict(self, batch: Tensor) -> Tensor:

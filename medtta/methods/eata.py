@@ -10,8 +10,10 @@ from medtta.methods.eta import ETA, ETASettings
 
 
 class EATASettings(ETASettings):
-    parameters: Literal["norm"] = "norm"  # the calibration holds Fisher weights for these alone
+    parameters: Literal["norm"] = "norm"
+    """Always the norm layers', as the calibration holds Fisher weights for these alone."""
     fisher: PositiveFloat = 100.0
+    """The weight of the pull towards the source's weights."""
 
 
 class EATA(ETA):

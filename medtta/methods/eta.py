@@ -10,8 +10,10 @@ from medtta.dense.pixels import entropy, masked_mean
 
 
 class ETASettings(GradientSettings):
-    entropy_limit: Fraction = 0.4  # E0, as a share of ln C
-    similarity_limit: Fraction = 0.8  # ε
+    entropy_limit: Fraction = 0.4
+    """E0, below which a pixel is reliable, as a share of the highest entropy."""
+    similarity_limit: Fraction = 0.8
+    """The cosine to earlier predictions above which a pixel is redundant."""
 
 
 class ETA(GradientAdapter[ETASettings]):

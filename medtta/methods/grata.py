@@ -14,6 +14,7 @@ class GraTaSettings(GradientSettings):
     lr: PositiveFloat = 1e-4
     predict: Timing = "after"
     flips: bool = False
+    """Add a mirrored view. Wrong where labels tell left from right."""
 
 
 class GraTa(GradientAdapter[GraTaSettings]):

@@ -4,12 +4,10 @@ from torch import Tensor
 
 from medtta.adapter.base import FrozenAdapter
 from medtta.adapter.calibration import Calibration
-from medtta.adapter.reference import Gap, Reference
+from medtta.adapter.reference import Gap, Reference, appended
 from medtta.adapter.settings import Fraction, Settings
-from medtta.adapter.state import Stateful
 from medtta.dense.correction import Correction
 from medtta.dense.tensor_case import TensorCase
-from medtta.methods.auto.site import RecentFits
 from medtta.models.network import Network
 
 _WINDOWS_PER_STEP = {2: 4, 3: 1}  # by the network's spatial dimensions
@@ -17,13 +15,34 @@ _GOLDEN = 0.618  # steps of this share visit a case's slices evenly
 
 
 class HarmonizeSettings(Settings):
-    steps: PositiveInt = 20  # half as many once a similar scan gives the start
+    steps: PositiveInt = 20
+    """Adam steps of the input fit; half as many once a similar scan gives the start."""
     lr: PositiveFloat = 0.1
-    penalty: NonNegativeFloat = 0.1  # on the field's mean square
-    pooling: Fraction = 0.5  # the share of the site's mean correction
+    """The input fit's learning rate."""
+    penalty: NonNegativeFloat = 0.1
+    """The weight of the gain field's mean square."""
+    pooling: Fraction = 0.5
+    """The share taken from the mean correction of the site's similar scans."""
 
 
-class InputFit(Stateful):
+class RecentFits:
+    """The corrections that earlier scans needed."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.gaps = torch.empty(0, device=device)
+        self.fits = torch.empty(0, device=device)
+
+    def like(self, gap: Gap) -> Tensor:
+        """The fits of scans whose gaps point the same way, since a folder may mix scanners."""
+        if not len(self.fits):
+            return self.fits
+        return self.fits[(self.gaps * gap.values).sum((1, 2)) > 0]
+
+    def add(self, gap: Gap, fit: Tensor) -> None:
+        self.gaps, self.fits = appended(self.gaps, gap.values), appended(self.fits, fit)
+
+
+class InputFit:
     """Minimises the mean over norm layers of (|Δmean| + |Δstd|) / source std, by a `Correction`."""
 
     def __init__(

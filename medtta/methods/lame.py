@@ -9,8 +9,10 @@ from medtta.dense.pixels import resized
 
 
 class LAMESettings(Settings):
-    reach: PositiveInt = 2  # pixels, along each axis
+    reach: PositiveInt = 2
+    """How many pixels away, along each axis, a pixel has neighbours."""
     iterations: PositiveInt = 10
+    """Rounds of smoothing."""
 
 
 class LAME(Adapter[LAMESettings]):

@@ -15,11 +15,17 @@ from medtta.norms.iabn import IABN
 class NOTESettings(GradientSettings):
     lr: PositiveFloat = 1e-4
     norm: Literal["iabn"] = "iabn"
+    """Always instance-aware batch norm (IABN)."""
     thresholds: Literal["auto", "paper", "measured"] = "auto"
+    """IABN's thresholds: the paper's, or measured on source slices."""
     alpha: NonNegativeFloat | None = None
+    """Scales those thresholds. By default, as suits the layer."""
     capacity: PositiveInt = 16
-    every: PositiveInt = 64  # slices between updates
+    """Slices in the reservoir."""
+    every: PositiveInt = 64
+    """Slices between updates."""
     momentum: Fraction = 0.01
+    """How far an update moves IABN's reference statistics."""
 
 
 class NOTE(GradientAdapter[NOTESettings]):
@@ -59,7 +65,7 @@ class NOTE(GradientAdapter[NOTESettings]):
         self.since_update += len(batch)
         if self.since_update < self.settings.every:
             return logits
-        self.since_update.zero_()
+        self.since_update %= self.settings.every
         with torch.enable_grad():
             for _ in range(self.settings.steps):
                 self.update(self.reservoir.batch())

@@ -7,6 +7,7 @@ from medtta.dense.pixels import masked_mean
 
 class PLSettings(GradientSettings):
     threshold: Fraction = 0.9
+    """The confidence above which a pixel's label is learnt."""
 
 
 class PL(GradientAdapter[PLSettings]):

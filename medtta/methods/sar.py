@@ -10,9 +10,12 @@ from medtta.dense.pixels import entropy, masked_mean
 
 
 class SARSettings(GradientSettings):
-    entropy_limit: Fraction = 0.4  # E0, as a share of ln C
-    radius: PositiveFloat = 0.05  # ρ
-    recover_below: Fraction = 0.2  # a share of the highest moving average of the loss so far
+    entropy_limit: Fraction = 0.4
+    """E0, below which a pixel is reliable, as a share of the highest entropy."""
+    radius: PositiveFloat = 0.05
+    """How far the weights are displaced to measure sharpness."""
+    recover_below: Fraction = 0.2
+    """The source's weights return when the average loss falls to this share of its peak."""
 
 
 class SAR(GradientAdapter[SARSettings]):

@@ -11,8 +11,8 @@ from medtta.errors import InputError
 
 
 class SHOTSettings(GradientSettings):
-    # Or the share of pixels that each output channel takes.
     prior: Literal["source", "uniform"] | tuple[PositiveFloat, ...] = "source"
+    """The classes' areas: the source's, equal, or a share for each output channel."""
 
 
 class SHOT(GradientAdapter[SHOTSettings]):

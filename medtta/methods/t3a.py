@@ -11,8 +11,10 @@ _NEVER = -1e4  # the score of a class that has no prototype yet
 
 
 class T3ASettings(Settings):
-    pixels: PositiveInt = 512  # sampled per class and batch
+    pixels: PositiveInt = 512
+    """Pixels sampled for each class and batch."""
     bank_size: PositiveInt = 500
+    """The pixels remembered for each class."""
 
 
 class T3A(Adapter[T3ASettings]):

@@ -14,14 +14,22 @@ from medtta.dense.pixels import Pixels, masked_mean, sample_by_class
 class TSDSettings(GradientSettings):
     lr: PositiveFloat = 7e-4
     norm: NormChoice = "source"
-    pixels: PositiveInt = 512  # sampled per class and batch
-    bank_size: PositiveInt = 500  # M, per class
-    neighbours: PositiveInt = 3  # K
+    pixels: PositiveInt = 512
+    """Pixels sampled for each class and batch."""
+    bank_size: PositiveInt = 500
+    """M, the pixels remembered for each class."""
+    neighbours: PositiveInt = 3
+    """K, the nearest remembered pixels that attract each one."""
     temperature: PositiveFloat = 1.0
-    mslc: NonNegativeFloat = 0.1  # λ
+    """Divides the cosines to the prototypes."""
+    mslc: NonNegativeFloat = 0.1
+    """The weight of memorised spatial local clustering."""
     distillation: bool = True
+    """Use the self-distillation loss."""
     entropy_filter: bool = True
+    """Remember the pixels of lowest entropy, not the newest."""
     consistency_filter: bool = True
+    """Distil only where the network and the prototypes agree."""
 
     @model_validator(mode="after")
     def _has_a_loss(self) -> Self:

@@ -5,13 +5,14 @@ from medtta.adapter.settings import Fraction, Order, Settings
 
 class TTNSettings(Settings):
     order: Order = "interleaved"  # neighbouring slices are no sample of a scan's statistics
-    alpha: Fraction | None = None  # one α for every channel, instead of the calibrated ones
+    alpha: Fraction | None = None
+    """One share of test statistics for every channel, in place of the learnt ones."""
 
 
 class TTNAdapter(Adapter[TTNSettings]):
     """TTN (Lim et al. 2023): norm layers mix source and test statistics by α learnt beforehand."""
 
-    summary = "Mixes source and test statistics by a per-channel α learnt on source data"
+    summary = "Mixes source and test statistics by a share for each channel, learnt on source data"
     Settings = TTNSettings
     search_space = {"alpha": (None, 0.1, 0.3, 0.5)}
 

@@ -16,8 +16,11 @@ _TEMPERATURE = 0.2
 class VPTTASettings(Settings):
     batch_size: PositiveInt = 1
     lr: PositiveFloat = 0.05
+    """The prompt's learning rate."""
     prompt_size: PositiveInt = 3
-    warm_up: PositiveFloat = 5.0  # τ
+    """The side of the square of lowest frequencies that the prompt scales."""
+    warm_up: PositiveFloat = 5.0
+    """The larger, the longer batch norm leans on the image's own statistics."""
 
 
 class VPTTA(Adapter[VPTTASettings]):

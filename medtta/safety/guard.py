@@ -1,139 +1,24 @@
-"""Checking a method's mask against the source network's, without labels."""
+"""Choosing between an adapted mask and the unadapted network's, without labels."""
 
 import math
-from collections.abc import Callable, Iterator
-from copy import deepcopy
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from functools import cached_property
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from medtta.dense.tensor_case import Tally, TensorCase
+from medtta.dense.tensor_case import HeldPrediction
 from medtta.dense.windows import Batches
-from medtta.models.folding import FoldedNetwork
-from medtta.models.network import Network
-from medtta.models.outputs import Output
 from medtta.safety.signs import areas, new_structures, quality_of
 
-if TYPE_CHECKING:
-    from medtta.adapter.base import Adapter
+Decision = Literal["source", "adapted", "blended", "fallback", "rolled back"]
 
+NOT_FINITE = "The update was not finite."
 _TIE = 0.03  # qualities this close are within their own noise
 _COLLAPSE = 10  # a mask this many times smaller than the source's has collapsed
 _LEAST_STRUCTURE = 64  # voxels; a smaller class may vanish while the others remain
-_MOST_KEPT = 2**25  # logits; a larger case is computed a second time instead
-_NOT_FINITE = "The update was not finite."
-
-
-class Guard:
-    """Gives each case the adapted mask, the source's, or their mean, whichever is sounder."""
-
-    def __init__(self, network: Network) -> None:
-        self._source = FoldedNetwork(deepcopy(network))
-        self.quality: float | None = None  # of the last case's mask, if it has been rated
-
-    def review(
-        self, adapter: "Adapter[Any]", case: TensorCase, seen: TensorCase, undo: Callable[[], None]
-    ) -> Batches:
-        """The logits for `case`, which the adapter sees as `seen`. `undo` makes it forget both."""
-        self.quality = None
-        if adapter.outcome.decision == "source":
-            yield from seen.predictions(adapter.step)
-            if not adapter.is_finite():
-                undo()
-                adapter.record("rolled back", _NOT_FINITE)
-            return
-        adapted = _Prediction(
-            case, adapter.output, partial(seen.predictions, adapter.step), adapter.bookmark
-        )
-        plain = _Prediction(case, adapter.output, partial(case.predictions, self._source))
-        self.quality = before = quality_of(case, plain.decisions, self._source, adapter.output)
-        if failure := _failure(adapter, adapted, plain):
-            undo()
-            adapter.record("rolled back" if adapter.learns else "fallback", failure)
-            yield from plain
-            return
-        after = quality_of(seen, adapted.decisions, adapter.predict, adapter.output)
-        share, new = _trust(adapter, adapted.decisions, plain.decisions, after, before)
-        if share:
-            self.quality = after if share == 1 and new is None else None
-        yield from _merged(adapted, plain, share, new, adapter.output) if share else plain
-
-
-class _Prediction:
-    """A case's decisions, and its logits to stream later: kept if small, or else made again."""
-
-    def __init__(
-        self,
-        case: TensorCase,
-        output: Output,
-        predict: Callable[[], Batches],
-        bookmark: Callable[[], Callable[[], None]] | None = None,
-    ) -> None:
-        tally = Tally(len(case.volume), output)
-        small = case.volume[:, 0].numel() * output.channels <= _MOST_KEPT
-        self._rewind = bookmark() if bookmark and not small else None
-        self._kept = [batch for batch in tally.counting(predict()) if small]
-        self._predict = predict
-        self.decisions, self.finite = tally.decisions, tally.finite
-
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        if self._kept:
-            return iter(self._kept)
-        if self._rewind:
-            self._rewind()
-        return self._predict()
-
-
-def _failure(adapter: "Adapter[Any]", adapted: _Prediction, plain: _Prediction) -> str:
-    if not (adapted.finite and adapter.is_finite()):
-        return _NOT_FINITE
-    ours, theirs = (areas(p.decisions, adapter.output.classes) for p in (adapted, plain))
-    one_class = (_COLLAPSE * ours < theirs) & (theirs >= _LEAST_STRUCTURE)
-    return "The mask collapsed." if one_class.any() or _COLLAPSE * ours.sum() < theirs.sum() else ""
-
-
-def _trust(
-    adapter: "Adapter[Any]", adapted: Tensor, plain: Tensor, after: float, before: float
-) -> tuple[float, Tensor | None]:
-    """The adapted prediction's share, and the voxels, if any, where it gets none."""
-    rated = f"Quality is {after:.2f} adapted and {before:.2f} unadapted"
-    if after < before - _TIE:
-        adapter.record("fallback", f"{rated}, so the source's mask stands.")
-        return 0, None
-    new = new_structures(adapted, plain)
-    count = int(new.count_nonzero())
-    if 2 * count > adapted.count_nonzero():
-        adapter.record("fallback", f"{rated}, but most of the mask is new structures.")
-        return 0, None
-    # A larger mask scores higher by its size alone, so each doubling must earn its keep.
-    growth = int(adapted.count_nonzero() - count) / max(1, int(plain.count_nonzero()))
-    if growth > 2 and after - before < _TIE * math.log2(growth):
-        adapter.record("fallback", f"{rated}, too little gain for {growth:.1f} times the mask.")
-        return 0, None
-    share = 1.0 if after > before + _TIE else 0.5
-    left_out = f" New structures ({count} voxels) were left out." if count else ""
-    adapter.record("adapted" if share == 1 else "blended", f"{rated}.{left_out}")
-    return share, new if count else None
-
-
-def _merged(
-    adapted: _Prediction, plain: _Prediction, share: float, new: Tensor | None, output: Output
-) -> Batches:
-    if share == 1 and new is None:
-        yield from adapted
-        return
-    for (indices, ours), (_, theirs) in zip(adapted, plain, strict=True):
-        if share < 1:
-            ours = output.from_choices(output.choices(theirs).lerp(output.choices(ours), share))
-        if new is not None:
-            ours = torch.where(new[indices].to(ours.device), theirs, ours)
-        yield indices, ours
-
-
-Decision = Literal["source", "adapted", "blended", "fallback", "rolled back"]
 
 
 @dataclass(frozen=True)
@@ -142,3 +27,95 @@ class Outcome:
 
     decision: Decision
     reason: str = ""
+
+
+@dataclass
+class Comparison:
+    """Two predictions of one case, and what the rules ask about them."""
+
+    adapted: HeldPrediction
+    plain: HeldPrediction
+
+    @cached_property
+    def before(self) -> float:
+        return quality_of(*self.plain.mask())
+
+    @cached_property
+    def after(self) -> float:
+        return quality_of(*self.adapted.mask())
+
+    @cached_property
+    def new(self) -> Tensor:
+        return new_structures(self.adapted.decisions, self.plain.decisions)
+
+    def __str__(self) -> str:
+        return f"Quality is {self.after:.2f} adapted and {self.before:.2f} unadapted"
+
+
+def _not_finite(pair: Comparison) -> Outcome | None:
+    return None if pair.adapted.finite else Outcome("rolled back", NOT_FINITE)
+
+
+def _collapsed(pair: Comparison) -> Outcome | None:
+    ours, theirs = (areas(p.decisions, p.output.classes) for p in (pair.adapted, pair.plain))
+    one_class = (_COLLAPSE * ours < theirs) & (theirs >= _LEAST_STRUCTURE)
+    collapsed = one_class.any() or _COLLAPSE * ours.sum() < theirs.sum()
+    return Outcome("rolled back", "The mask collapsed.") if collapsed else None
+
+
+def _less_sound(pair: Comparison) -> Outcome | None:
+    worse = pair.after < pair.before - _TIE
+    return Outcome("fallback", f"{pair}, so the source's mask stands.") if worse else None
+
+
+def _invented(pair: Comparison) -> Outcome | None:
+    mostly = 2 * pair.new.count_nonzero() > pair.adapted.decisions.count_nonzero()
+    return (
+        Outcome("fallback", f"{pair}, but most of the mask is new structures.") if mostly else None
+    )
+
+
+def _swollen(pair: Comparison) -> Outcome | None:
+    """A larger mask scores higher by its size alone, so each doubling must earn its keep."""
+    kept = int(pair.adapted.decisions.count_nonzero() - pair.new.count_nonzero())
+    growth = kept / max(1, int(pair.plain.decisions.count_nonzero()))
+    if growth > 2 and pair.after - pair.before < _TIE * math.log2(growth):
+        return Outcome("fallback", f"{pair}, too little gain for {growth:.1f} times the mask.")
+    return None
+
+
+# The first that objects gives the case the source's mask.
+RULES: list[Callable[[Comparison], Outcome | None]] = [
+    _not_finite,
+    _collapsed,
+    _less_sound,
+    _invented,
+    _swollen,
+]
+
+
+class Verdict(NamedTuple):
+    outcome: Outcome
+    logits: Batches
+    quality: float | None  # None for a mask that is neither of the two rated
+
+
+def judge(adapted: HeldPrediction, plain: HeldPrediction) -> Verdict:
+    """Give the case the adapted mask, the source's, or their mean, whichever is sounder."""
+    pair = Comparison(adapted, plain)
+    if objection := next(filter(None, (rule(pair) for rule in RULES)), None):
+        return Verdict(objection, iter(plain), pair.before)
+    whole, count = pair.after > pair.before + _TIE, int(pair.new.count_nonzero())
+    left_out = f" New structures ({count} voxels) were left out." if count else ""
+    outcome = Outcome("adapted" if whole else "blended", f"{pair}.{left_out}")
+    if whole and not count:
+        return Verdict(outcome, iter(adapted), pair.after)
+    return Verdict(outcome, _merged(pair, blend=not whole), None)
+
+
+def _merged(pair: Comparison, blend: bool) -> Batches:
+    output = pair.plain.output
+    for (indices, ours), (_, theirs) in zip(pair.adapted, pair.plain, strict=True):
+        if blend:
+            ours = output.from_choices(output.choices(theirs).lerp(output.choices(ours), 0.5))
+        yield indices, torch.where(pair.new[indices].to(ours.device), theirs, ours)

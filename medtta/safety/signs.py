@@ -3,14 +3,12 @@
 Masks here are decisions of shape (S, G, ...), as `Output.decide` gives them.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from scipy import ndimage
 from torch import Tensor
 
-from medtta.dense.tensor_case import TensorCase
+from medtta.dense.tensor_case import Predict, TensorCase
 from medtta.dense.views import standard_views
 from medtta.dense.windows import evenly_spaced
 from medtta.models.outputs import Output
@@ -18,9 +16,7 @@ from medtta.models.outputs import Output
 _WINDOWS_PER_VIEW = 4
 
 
-def quality_of(
-    case: TensorCase, decisions: Tensor, predict: Callable[[Tensor], Tensor], output: Output
-) -> float:
+def quality_of(case: TensorCase, decisions: Tensor, predict: Predict, output: Output) -> float:
     """Stability and, in a volume, continuity. An empty mask scores 0."""
     stable = stability(case, decisions, predict, output)
     if len(decisions) < 3 or decisions.dim() > 4:
@@ -34,9 +30,7 @@ def continuity(decisions: Tensor, classes: int) -> float:
     return agreement(decisions[1:], decisions[:-1], classes)
 
 
-def stability(
-    case: TensorCase, decisions: Tensor, predict: Callable[[Tensor], Tensor], output: Output
-) -> float:
+def stability(case: TensorCase, decisions: Tensor, predict: Predict, output: Output) -> float:
     """Dice between the mask and predictions at other zooms, on a few windows that it marks."""
     windows, decisions = torch.arange(len(case.windows)), decisions.cpu()
     marked = windows[[bool(case.windows.cut(decisions, one).any()) for one in windows[:, None]]]

@@ -1,10 +1,16 @@
 """A program written against a release keeps working."""
 
 import json
+import subprocess
+import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 from record_release import interface
+
+import medtta
 
 RELEASES = sorted(Path(__file__).parent.glob("*.json"))
 
@@ -42,3 +48,27 @@ def losses(name, then, now):
 
 def test_every_import_path_remains_with_its_members_and_parameters(released):
     assert not list(losses("", released["imports"], interface()["imports"]))
+
+
+def test_import_medtta_alone_reaches_what_the_manual_spells_out():
+    paths = [
+        "norms.IABN",
+        "demo.prepare_demo",
+        "evaluation.folders.evaluate",
+        "methods.base.Adapter",
+    ]
+    program = "import medtta; " + "; ".join(f"medtta.{path}" for path in paths)
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_method_written_for_the_old_paths_runs_under_the_name_that_it_is_given(monkeypatch):
+    from medtta.dense.case import Case
+    from medtta.methods.base import Adapter
+    from medtta.methods.registry import METHODS
+
+    class Doubling(Adapter):
+        def look(self, case: Case) -> Case:
+            return replace(case, volume=2 * case.volume)
+
+    monkeypatch.setitem(METHODS, "doubling", Doubling)
+    assert medtta.adapt(torch.nn.Identity(), "doubling")(torch.ones(1, 1, 2, 2)).mean() == 2

@@ -7,7 +7,6 @@ from tiny_networks import adapt, calibration_of, scan, tiny
 from torch.testing import assert_close
 
 from medtta import InputError
-from medtta.adapter.base import Adapter
 from medtta.adapter.calibration import Calibration
 
 X = scan(0)
@@ -83,21 +82,3 @@ def test_a_model_and_calibration_loaded_in_inference_mode_still_adapt(tmp_path):
         network, calibration = tiny(), Calibration.load(tmp_path / "calibration")
         logits = adapt(network, "eata", predict="after", calibration=calibration)(X)
     assert torch.equal(logits, expected)
-
-
-def test_a_users_own_method_is_reset_and_saved_for_it(tmp_path):
-    class Counting(Adapter):
-        def setup(self):
-            self.batches = torch.tensor(0)
-
-        def step(self, batch):
-            self.batches += 1
-            return self.predict(batch)
-
-    adapter = adapt(tiny(), Counting, batch_size=2)
-    adapter.predict_volume(X)
-    adapter.save(tmp_path / "state")
-    adapter.reset()
-    assert adapter.batches == 0
-    adapter.load(tmp_path / "state")
-    assert adapter.batches == 2

@@ -6,7 +6,8 @@ from tiny_networks import adapt, scan, shifted_scan, tiny
 
 from medtta.adapter.calibration import Calibration
 from medtta.adapter.reference import Gap, Reference
-from medtta.methods.auto.site import RecentFits, RecentGaps
+from medtta.methods.auto.site import RecentGaps
+from medtta.methods.harmonize import RecentFits
 from medtta.models.network import Network
 
 CPU = torch.device("cpu")
@@ -59,10 +60,13 @@ def test_a_single_picture_gets_ttns_mixture():
     assert adapter.corrected is None
 
 
-def test_without_source_statistics_it_is_tsd_and_says_what_would_help():
+@pytest.mark.parametrize("given", [{}, {"lr": 0.02, "steps": 2}])
+def test_without_source_statistics_it_is_tsd_and_says_what_would_help(given):
     network, volume = tiny("instance"), shifted_scan(1, slices=20)
-    adapter = adapt(network, "auto", guard=False)
-    assert torch.equal(adapter.predict_volume(volume), adapt(network, "tsd").predict_volume(volume))
+    adapter = adapt(network, "auto", guard=False, **given)
+    assert torch.equal(
+        adapter.predict_volume(volume), adapt(network, "tsd", **given).predict_volume(volume)
+    )
     assert "medtta calibrate" in adapter.notes[0]
 
 

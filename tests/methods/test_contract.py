@@ -1,16 +1,14 @@
 """What every registered method promises, on every kind of norm and of output."""
 
 import random
-from contextlib import suppress
 from copy import deepcopy
-from itertools import product
 
 import numpy as np
 import pytest
 import torch
 from tiny_networks import OUTPUTS, adapt, calibration_of, shifted_scan, tiny
 
-from medtta import InputError
+from medtta import InputError, check_adapter
 from medtta.adapter.calibration import Calibration
 from medtta.adapter.registry import METHODS
 from medtta.models.network import weights_hash
@@ -19,11 +17,6 @@ NEED_BATCH_NORM = {"bn", "intent", "vptta"}
 # So that even a short, small case brings updates and random draws.
 EAGER = {"batch_size": 2, "every": 2, "capacity": 3, "pixels": 16}
 FIRST, SECOND = shifted_scan(1), shifted_scan(2)
-COMBINATIONS = [
-    (method, norm, output)
-    for method, norm, output in product(METHODS, ["batch", "instance", "group"], OUTPUTS)
-    if norm == "batch" or method not in NEED_BATCH_NORM
-]
 
 
 class Trial:
@@ -38,15 +31,11 @@ class Trial:
         return adapt(network or self.network, self.method, **self.settings | settings)
 
 
-@pytest.fixture(scope="module", params=COMBINATIONS, ids="-".join)
-def trial(request, tmp_path_factory):
-    """One adapter's run over two cases, and its state as saved between them."""
-    trial = Trial(*request.param)
-    trial.used, trial.saved = trial.adapter(), tmp_path_factory.getbasetemp() / "contract.state"
-    trial.first = trial.used.predict_volume(FIRST)
-    trial.used.save(trial.saved)
-    trial.second = trial.used.predict_volume(SECOND)
-    return trial
+@pytest.mark.parametrize("method", METHODS)
+def test_a_built_in_method_keeps_the_shared_contract_and_saves_all_it_keeps(method, caplog):
+    fields = METHODS[method].Settings.model_fields
+    check_adapter(method, **{key: value for key, value in EAGER.items() if key in fields})
+    assert not caplog.records
 
 
 def random_states():
@@ -62,49 +51,18 @@ def description(network):
     return modules, weights, {key: value.tolist() for key, value in network.state_dict().items()}
 
 
-def test_logits_are_plain_finite_and_shaped_like_the_networks(trial):
-    assert trial.second.shape == trial.network(SECOND).shape
-    assert trial.second.dtype == torch.float32
-    assert trial.second.isfinite().all()
-    assert not trial.second.requires_grad
-
-
-def test_the_callers_model_input_and_random_state_are_untouched(trial):
-    network, volume = deepcopy(trial.network).train(), FIRST.clone()
+@pytest.mark.parametrize("method", METHODS)
+def test_the_callers_modes_hooks_and_random_state_are_untouched_and_have_no_say(method):
+    trial = Trial(method)
+    network = deepcopy(trial.network).train()
     network.body[0].requires_grad_(False)
     before, drawn = description(network), random_states()
-    logits = trial.adapter(network).predict_volume(volume)
+    with torch.no_grad():
+        logits = trial.adapter(network).predict_volume(FIRST)
     assert description(network) == before
     assert random_states() == drawn
-    assert torch.equal(volume, FIRST)
-    assert torch.equal(logits, trial.first), "the caller's train mode reached the copy"
-
-
-def test_reset_is_exact(trial):
-    trial.used.reset()
-    assert torch.equal(trial.used.predict_volume(FIRST), trial.first)
-    assert torch.equal(trial.used.predict_volume(SECOND), trial.second)
-
-
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_seeded_runs_agree_in_any_grad_mode_and_global_random_state(trial, mode):
-    with torch.random.fork_rng([]), mode():
-        torch.manual_seed(99)
-        logits = trial.adapter().predict_volume(FIRST.clone())
-        assert not torch.is_grad_enabled()
-    assert torch.equal(logits, trial.first)
-
-
-def test_a_loaded_state_carries_on_exactly(trial):
-    tomorrow = trial.adapter()
-    tomorrow.load(trial.saved)
-    assert torch.equal(tomorrow.predict_volume(SECOND), trial.second)
-
-
-def test_an_empty_batch_stays_finite_and_leaves_the_adapter_sound(trial):
-    adapter = trial.adapter()
-    assert adapter(torch.zeros_like(FIRST[:2])).isfinite().all()
-    assert adapter(FIRST[:2]).isfinite().all()
+    assert not logits.requires_grad
+    assert torch.equal(logits, trial.adapter().predict_volume(FIRST))
 
 
 @pytest.mark.parametrize("output", OUTPUTS)
@@ -124,10 +82,11 @@ def test_a_prediction_of_nothing_but_certain_background_stays_so(method, output)
 @pytest.mark.parametrize("method", METHODS)
 def test_only_methods_that_say_they_learn_remember_the_last_case(method):
     trial = Trial(method)
+    trial.settings |= {"gate": False, "guard": False} if method == "auto" else {}
     adapter = trial.adapter()
     adapter.predict_volume(FIRST)
     same = torch.equal(adapter.predict_volume(SECOND), trial.adapter().predict_volume(SECOND))
-    assert same != adapter.learns or adapter.outcome.reason
+    assert same != adapter.learns
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -145,15 +104,15 @@ def test_loading_and_resetting_work_on_a_used_adapter_in_inference_mode(method, 
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_rating_a_case_learns_nothing_and_survives_a_reset(method):
+def test_rating_a_case_learns_nothing_and_a_reset_forgets_the_case(method):
     rated, unrated = Trial(method).adapter(), Trial(method).adapter()
     rated.predict_volume(FIRST)
     unrated.predict_volume(FIRST)
     assert 0 <= rated.quality() <= 1
     assert torch.equal(rated.predict_volume(SECOND), unrated.predict_volume(SECOND))
     rated.reset()
-    with suppress(InputError):  # there may be no case left to rate
-        assert 0 <= rated.quality() <= 1
+    with pytest.raises(InputError, match="no case to rate"):
+        rated.quality()
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -190,5 +149,6 @@ def test_without_source_data_a_method_adapts_or_gives_its_reason(method, norm):
 def test_a_method_describes_itself_and_its_search_space_is_valid(method):
     kind = METHODS[method]
     assert kind.summary
+    assert all(field.description for field in kind.Settings.model_fields.values())
     for key, values in kind.search_space.items():
         assert [getattr(kind.parse_settings({key: v}), key) for v in values] == list(values)

@@ -56,3 +56,8 @@ def test_the_threshold_comes_from_the_calibration_or_the_run_says_that_it_is_fix
 def test_flips_are_a_setting():
     first, second = (adapt(tiny(), "cotta", threshold=1, flips=f)(BATCHES[0]) for f in (0, 1))
     assert not torch.allclose(first, second, atol=0.1)
+
+
+def test_it_reports_the_statistics_that_it_runs_on():
+    assert adapt(tiny("instance"), "cotta").settings.norm == "source"
+    assert adapt(tiny("batch"), "cotta").settings.norm == "ttn"

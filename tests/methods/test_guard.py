@@ -102,7 +102,7 @@ def test_a_case_too_large_to_keep_is_replayed_to_the_same_logits_and_state(metho
         return torch.cat([adapter.predict_volume(shifted_scan(seed)) for seed in (1, 2)])
 
     kept = two_cases()
-    monkeypatch.setattr(guard, "_MOST_KEPT", 0)
+    monkeypatch.setattr("medtta.dense.tensor_case._MOST_KEPT", 0)
     assert torch.equal(two_cases(), kept)
 
 
@@ -114,7 +114,7 @@ def test_losing_one_class_among_others_is_a_collapse():
 
 
 def test_a_rollback_forgets_the_correction_too(monkeypatch):
-    monkeypatch.setattr(guard, "_failure", lambda *_: "The mask collapsed.")
+    monkeypatch.setattr(guard, "RULES", [lambda _: guard.Outcome("rolled back")])
     adapter = adapt(tiny(), "harmonize", guard=True)
     adapter.predict_volume(shifted_scan(1))
     assert (adapter.outcome.decision, adapter.corrected) == ("rolled back", None)

@@ -71,3 +71,9 @@ def test_on_a_network_trained_with_iabn_it_says_until_when_it_equals_source():
         unchanged = logits.allclose(network(shifted_scan(seed)), atol=1e-5)
         outcomes.append((adapter.outcome.decision, unchanged))
     assert outcomes == [("source", True), ("adapted", False)]
+
+
+def test_slices_left_over_from_an_update_count_towards_the_next():
+    adapter = adapt(tiny(), "note", every=4, batch_size=3)
+    adapter.predict_volume(shifted_scan(1, slices=12))
+    assert {int(moments["step"]) for moments in adapter.optimizer.state.values()} == {3}

@@ -6,7 +6,7 @@ from medtta.adapter.base import FrozenAdapter
 from medtta.adapter.normalisation import GET_CALIBRATION
 from medtta.adapter.reference import Gap
 from medtta.adapter.settings import Fraction
-from medtta.dense.tensor_case import TensorCase, decisions_of
+from medtta.dense.tensor_case import HeldPrediction, TensorCase
 from medtta.methods.auto.mixing import MixedNetwork
 from medtta.methods.auto.site import RecentGaps
 from medtta.methods.harmonize import Harmonize, HarmonizeSettings, InputFit
@@ -22,8 +22,10 @@ _LEAST_GAIN = 0.015  # in quality, for a volume's statistics to be mixed
 
 class AutoSettings(HarmonizeSettings):
     guard: bool = True
-    gate: bool = True  # False adapts to every scan, shifted or not
-    mix: Fraction = 0.3  # a scan's share in batch norm's statistics
+    gate: bool = True
+    """Leave a scan alone unless it is shifted."""
+    mix: Fraction = 0.3
+    """A scan's share in batch norm's statistics."""
 
 
 class Auto(FrozenAdapter[AutoSettings]):
@@ -60,7 +62,8 @@ class Auto(FrozenAdapter[AutoSettings]):
                     f"when a single picture needs no adapting. {GET_CALIBRATION}"
                 )
         elif norm_layers(self.network.module):
-            self.learner = TSD(self.name, self.network, TSDSettings(), self.conditions)
+            given = self.settings.model_dump(include={"lr", "steps"}, exclude_unset=True)
+            self.learner = TSD(self.name, self.network, TSDSettings(**given), self.conditions)
             self.notes.append(
                 "This network keeps no source statistics, so it gets guarded tsd. Source scans "
                 f"would let it correct shifted input, which gains more. {GET_CALIBRATION}"
@@ -124,4 +127,4 @@ class Auto(FrozenAdapter[AutoSettings]):
         return case
 
     def _rate(self, case: TensorCase, predict: Callable[[Tensor], Tensor]) -> float:
-        return quality_of(case, decisions_of(case, predict, self.output), predict, self.output)
+        return quality_of(*HeldPrediction(case, self.output, predict).mask())

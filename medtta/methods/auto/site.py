@@ -3,14 +3,10 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from medtta.adapter.calibration import Calibration
-from medtta.adapter.reference import USUAL_GAP, Gap
-from medtta.adapter.state import Stateful
+from medtta.adapter.reference import USUAL_GAP, Gap, appended
 
-# Evidence stops growing here, since even the source's own new scans differ a little on average.
-_REMEMBERED = 16
 _ALONE = 2  # times the limit: a gap that needs no other scan to confirm it
 
 
@@ -19,7 +15,7 @@ class Shift(NamedTuple):
     evidence: str
 
 
-class RecentGaps(Stateful):
+class RecentGaps:
     """Judges whether scans come from another scanner than the source's."""
 
     def __init__(self, calibration: Calibration, device: torch.device) -> None:
@@ -31,7 +27,7 @@ class RecentGaps(Stateful):
             size = float(gap.size())
             evidence = f"Its statistics are {size:.2f} from the source's"
             return Shift(size > USUAL_GAP, f"{evidence} (limit {USUAL_GAP})")
-        earlier, self.gaps = self.gaps, _appended(self.gaps, gap.values)
+        earlier, self.gaps = self.gaps, appended(self.gaps, gap.values)
         own = gap.in_spreads(gap.values) / self.limit
         # Anatomy averages out as 1/√n, and a scanner does not.
         site = gap.in_spreads(self.gaps.mean(0)) * len(self.gaps) ** 0.5 / self.limit
@@ -41,24 +37,3 @@ class RecentGaps(Stateful):
             return Shift(own > 1, f"Its shift is {own:.2f} times the source's own range")
         scans = f"The last {len(self.gaps)} scans'"
         return Shift(site > 1, f"{scans} shift is {site:.2f} times the source's own range")
-
-
-class RecentFits(Stateful):
-    """The corrections that earlier scans needed."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.gaps = torch.empty(0, device=device)
-        self.fits = torch.empty(0, device=device)
-
-    def like(self, gap: Gap) -> Tensor:
-        """The fits of scans whose gaps point the same way, since a folder may mix scanners."""
-        if not len(self.fits):
-            return self.fits
-        return self.fits[(self.gaps * gap.values).sum((1, 2)) > 0]
-
-    def add(self, gap: Gap, fit: Tensor) -> None:
-        self.gaps, self.fits = _appended(self.gaps, gap.values), _appended(self.fits, fit)
-
-
-def _appended(recent: Tensor, latest: Tensor) -> Tensor:
-    return torch.cat([recent, latest[None]])[-_REMEMBERED:]

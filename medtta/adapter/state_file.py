@@ -1,0 +1,151 @@
+"""An adapter's state as a safetensors file: how it differs from the state at the start."""
+
+import ast
+import json
+import logging
+import sys
+from collections import Counter, OrderedDict, deque
+from dataclasses import is_dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from medtta.adapter.state import State
+from medtta.adapter.tensor_file import TensorFormat
+from medtta.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_FORMAT = TensorFormat("adapter state", version=2)
+_PLAIN = (list, tuple, set, frozenset, dict, Counter, OrderedDict, deque, np.ndarray, np.generic)
+
+
+def save(state: State, initial: State, path: str | Path, identity: dict[str, str]) -> None:
+    """Each changed value is stored as its entry, and as where its object comes from."""
+    owner, changed, lost = state.objects[""], dict[str, Any](), list[str]()
+    at_start = {id(value): place for place, value in reversed(initial.objects.items())}
+    for place, entry in state.entries.items():
+        value, same_entry = state.objects[place], entry == initial.entries.get(place)
+        if any(place.startswith(f"{outer}.") for outer in lost):
+            continue
+        if entry[0] in ("literal", "alias"):
+            changed |= {} if same_entry else {place: (entry, None)}
+        elif entry[0] == "opaque" or not (same_entry and initial.objects[place] is value):
+            made = (
+                ["initial", at_start[id(value)]] if id(value) in at_start else _recipe(value, owner)
+            )
+            if made and entry[0] != "opaque":
+                changed[place] = entry, made
+            else:
+                lost.append(place)
+    for place in lost:
+        logger.warning(
+            "%s: `self%s`, a %s, cannot be saved, so a loaded state will lack what it holds. "
+            "Create it in `setup`, keep plain values in it, or list it in the class's `untracked`.",
+            *(identity["method"], place, type(state.objects[place]).__name__),
+        )
+    tensors = {key: t for key, t in state.tensors.items() if t is not initial.tensors.get(key)}
+    _FORMAT.write(path, tensors, **identity, changed=json.dumps(changed), lost=json.dumps(lost))
+
+
+def load(path: str | Path, initial: State, identity: dict[str, str], device: torch.device) -> State:
+    tensors, header = _FORMAT.read(path)
+    _check_identity(path, header, identity)
+    state = State(dict(initial.objects), dict(initial.entries), dict(initial.tensors))
+    try:
+        if header["version"] == "1":
+            tensors, header = _from_version_1(tensors, initial)
+        state.tensors |= tensors
+        for place in set(json.loads(header["lost"])) - initial.entries.keys():
+            state.entries[place], state.objects[place] = ["literal"], None
+        for place, (entry, made) in json.loads(header["changed"]).items():
+            state.entries[place] = entry
+            if entry[0] == "literal":
+                state.objects[place] = _literal(ast.parse(entry[1], mode="eval").body)
+            else:
+                state.objects[place] = made and _made(made, state, place, initial, device)
+    except (LookupError, SyntaxError, ValueError) as error:
+        raise InputError(
+            f"{path}: does not fit this method's code ({error!r}). Load it with the code that "
+            "saved it."
+        ) from error
+    return state
+
+
+def _recipe(value: Any, owner: Any) -> list[Any] | None:
+    """How to make an empty object like this one, if that takes none of its class's code."""
+    if isinstance(value, Tensor):
+        return ["tensor", value.device == owner.network.device, isinstance(value, nn.Parameter)]
+    kind = np.generic if isinstance(value, np.generic) else type(value)
+    recipe = ["class", kind.__module__, kind.__name__, getattr(value, "maxlen", None)]
+    return recipe if _class(kind.__module__, kind.__name__, owner) is kind else None
+
+
+def _class(module: str, name: str, owner: object) -> Any:
+    """Only plain containers, records and the method's own classes, so that loading runs no code."""
+    own = type(owner).__module__
+    kind = getattr(sys.modules.get(module, sys.modules.get(own)), name, None)
+    if not isinstance(kind, type) or issubclass(kind, nn.Module | torch.optim.Optimizer):
+        return None
+    record = is_dataclass(kind) or hasattr(kind, "_make")
+    return kind if kind in _PLAIN or record or kind.__module__ == own else None
+
+
+def _made(recipe: list[Any], state: State, place: str, initial: State, device: torch.device) -> Any:
+    match recipe:
+        case ["initial", origin]:
+            return initial.objects[origin]
+        case ["tensor", on_device, parameter]:
+            tensor = state.tensors[place].to(device if on_device else "cpu", copy=True)
+            return nn.Parameter(tensor, requires_grad=False) if parameter else tensor
+        case ["class", module, name, maxlen] if kind := _class(module, name, initial.objects[""]):
+            if kind in (np.ndarray, np.generic):
+                return state.tensors[place].numpy().copy() if kind is np.ndarray else None
+            empty = tuple.__new__ if issubclass(kind, tuple) else kind.__new__
+            return deque(maxlen=maxlen) if kind is deque else empty(kind)
+    raise LookupError(f"self{place}")
+
+
+def _literal(node: ast.expr) -> Any:
+    """`ast.literal_eval`, which does not know inf and nan."""
+    if isinstance(node, ast.Tuple):
+        return tuple(map(_literal, node.elts))
+    text = ast.unparse(node)
+    return float(text) if text in ("inf", "-inf", "nan") else ast.literal_eval(node)
+
+
+def _check_identity(path: str | Path, header: dict[str, str], identity: dict[str, str]) -> None:
+    if header.get("weights") != identity["weights"]:
+        raise InputError(f"{path}: saved for other weights. Load it with its own checkpoint.")
+    if header.get("calibration") != identity["calibration"]:
+        raise InputError(f"{path}: saved with another calibration. Load it with that one.")
+    # Settings added by a later release are absent from the file, and so do not count.
+    then = {"method": header["method"], **json.loads(header["settings"])}
+    now = {"method": identity["method"], **json.loads(identity["settings"])}
+    for key, value in then.items():
+        if now.get(key) != value:
+            raise InputError(
+                f"{path}: saved with {key}={value!r}, but this adapter has {now.get(key)!r}. "
+                "Make the adapter as it was made then."
+            )
+
+
+def _from_version_1(stored: dict[str, Tensor], initial: State) -> tuple[Any, dict[str, str]]:
+    """It held tensors alone, under keys such as `seen/value` and `optimizer/0.exp_avg`."""
+    tensors: dict[str, Tensor] = {}
+    changed: dict[str, Any] = {}
+    for key, tensor in stored.items():
+        place = "." + key.removesuffix("/value").replace("/", ".")
+        holder, _, name = f".{key}".rpartition("/")
+        holder = holder.replace("/", ".")
+        if isinstance(initial.objects[holder], torch.optim.Optimizer):
+            entry = changed.setdefault(holder, [[*initial.entries[holder]], ["initial", holder]])[0]
+            entry.append(name)
+            changed[place] = ["tensor", False, False], ["tensor", False, False]
+        elif initial.entries[holder][0] != "alias" and place not in initial.entries:
+            raise LookupError(key)
+        tensors[place] = tensor
+    return tensors, {"changed": json.dumps(changed), "lost": "[]"}
