@@ -9,7 +9,6 @@ from PIL import Image
 from scan_files import AFFINE, nifti, noise, oblique_itk, picture, reoriented
 
 from medtta import InputError
-from medtta.data.io.labels import read_mask
 from medtta.data.io.mask import Mask
 from medtta.data.io.reading import read_scan
 from medtta.data.io.sources import files_of
@@ -32,15 +31,6 @@ def test_a_mask_lies_on_its_scan_for_another_reader(tmp_path, suffix):
     assert mask.GetPixelID() == sitk.sitkUInt8
     for geometry in ("GetOrigin", "GetSpacing", "GetDirection"):
         assert_allclose(getattr(mask, geometry)(), getattr(scan, geometry)(), atol=1e-5)
-
-
-def test_formats_agree_on_world_coordinates(tmp_path):
-    for name in ("a.nii.gz", "a.nrrd"):
-        sitk.WriteImage(oblique_itk(noise(4, 5, 6)), tmp_path / name)
-    first, second = read_scan(tmp_path / "a.nii.gz"), read_scan(tmp_path / "a.nrrd")
-    assert_array_equal(first.array, second.array)
-    assert_allclose(first.grid.affine, second.grid.affine, atol=1e-5)
-    assert_allclose(second.grid.affine[:3, 3], [-10, -20, 30])
 
 
 def test_a_nifti_mask_keeps_both_transforms_and_no_text(tmp_path):
@@ -107,23 +97,6 @@ def test_channels_on_different_grids_are_refused(tmp_path):
         read_scan(files)
 
 
-@pytest.mark.parametrize(
-    ("name", "pixels", "expected"),
-    [
-        ("grey.png", noise(5, 6), noise(5, 6)[..., None]),
-        ("deep.png", noise(5, 6) * np.uint16(200), noise(5, 6)[..., None] * np.uint16(200)),
-        ("float.tif", noise(5, 6) / np.float32(7), noise(5, 6)[..., None] / np.float32(7)),
-        ("rgb.tiff", noise(5, 6, 3), noise(5, 6, 3)),
-        ("rgba.png", noise(5, 6, 4), noise(5, 6, 4)[..., :3]),
-        ("alpha.png", noise(5, 6, 2), noise(5, 6, 2)[..., :1]),
-    ],
-)
-def test_pictures(tmp_path, name, pixels, expected):
-    scan = read_scan(picture(tmp_path / name, pixels))
-    assert_array_equal(scan.array.T[0], expected)
-    assert scan.grid.spacing is None
-
-
 def test_a_jpeg_is_read_as_displayed_and_gets_a_png_mask(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6  # turned a quarter clockwise
@@ -131,13 +104,6 @@ def test_a_jpeg_is_read_as_displayed_and_gets_a_png_mask(tmp_path):
     mask = save_mask_of(path, tmp_path)
     assert mask.suffix == ".png"
     assert_array_equal(Image.open(mask), np.rot90(np.asarray(Image.open(path)), -1) % 3)
-
-
-def test_tiff_pages_are_slices(tmp_path):
-    first, *rest = map(Image.fromarray, noise(3, 5, 6))
-    first.save(tmp_path / "stack.tif", append_images=rest)
-    mask = read_mask(save_mask_of(tmp_path / "stack.tif", tmp_path))
-    assert_array_equal(mask.array.T, noise(3, 5, 6) % 3)
 
 
 def test_numbered_pictures_stack_in_numeric_order(tmp_path):

@@ -10,6 +10,7 @@ from medtta.data.cohorts.table import read_table
 from medtta.data.io.formats.suffixes import NIFTI, stem_of, suffix_of
 from medtta.data.io.listing import Entry, list_images
 from medtta.errors import InputError
+from medtta.names import some_of
 
 
 def is_bids(path: Path) -> bool:
@@ -19,12 +20,11 @@ def is_bids(path: Path) -> bool:
 
 def bids_cases(root: Path, spec: SiteSpec, problems: list[str]) -> list[Case]:
     """The scans of one suffix, with the sites of participants.tsv and labels from derivatives/."""
-    files = sorted(
-        file
-        for pattern in ("sub-*/*/sub-*", "sub-*/ses-*/*/sub-*")
-        for file in root.glob(pattern)
-        if suffix_of(file) in NIFTI
-    )
+    patterns = ("sub-*/*/sub-*", "sub-*/ses-*/*/sub-*")
+    named = sorted(file for pattern in patterns for file in root.glob(pattern))
+    files = [file for file in named if suffix_of(file) in NIFTI]
+    if not files and (others := [file.name for file in named if file.suffix != ".json"]):
+        problems.append(f"in a BIDS folder only NIfTI is supported, not {some_of(others)}.")
     suffixes = {_suffix(file) for file in files}
     wanted = {suffix for suffix in suffixes if spec.series.casefold() in ("", suffix.casefold())}
     if suffixes and len(wanted) != 1:
@@ -35,7 +35,9 @@ def bids_cases(root: Path, spec: SiteSpec, problems: list[str]) -> list[Case]:
     scans = [_entry(file) for file in files if _suffix(file) in wanted]
     labels = [
         replace(label, core=label.name)
-        for label in _labels(spec.labels or root / "derivatives", optional=not spec.labels)
+        for label in _labels(
+            spec.labels or root / "derivatives", problems, optional=not spec.labels
+        )
         if not (suffixes - wanted) & set(label.name.split("_"))
     ]
     found = labelled(scans, labels, problems)
@@ -69,11 +71,12 @@ def _entry(file: Path) -> Entry:
     return Entry(name, file, core=name.rpartition("_")[0])
 
 
-def _labels(location: Path, *, optional: bool) -> list[Entry]:
+def _labels(location: Path, problems: list[str], *, optional: bool) -> list[Entry]:
     """Unless the user chose them, only derivatives named as masks: others are processed scans."""
     if optional and not location.exists():
         return []
-    files = [entry.source for entry in list_images(location) if isinstance(entry.source, Path)]
+    entries = list_images(location, problems=[] if optional else problems)
+    files = [entry.source for entry in entries if isinstance(entry.source, Path)]
     return [
         _entry(file)
         for file in files

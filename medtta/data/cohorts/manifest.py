@@ -114,7 +114,8 @@ def _stem(row: Row) -> str:
 def _chosen(image: Path, series: str, problems: list[str]) -> list[ImageSource]:
     if not (series and image.is_dir()):
         return [image]
-    scans = [entry for entry in list_images(image) if entry.dicom and not entry.is_label]
+    entries = list_images(image, problems=problems)
+    scans = [entry for entry in entries if entry.dicom and not entry.is_label]
     found = chosen_series(scans, series, [])
     if len(found) != 1:
         problems.append(f"{image} was left out: `series: {series}` matches {len(found)} series.")

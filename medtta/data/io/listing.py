@@ -1,5 +1,6 @@
 """Finding the images in a folder or glob, and naming them. No voxels are read."""
 
+import logging
 import os
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,6 +11,8 @@ from medtta.data.io.dicom.index import DicomObject, index_files
 from medtta.data.io.formats.suffixes import (
     DICOM,
     PICTURES,
+    READABLE,
+    UNSUPPORTED,
     is_dicom,
     split_number,
     stem_of,
@@ -18,6 +21,10 @@ from medtta.data.io.formats.suffixes import (
 from medtta.data.io.sources import ImageSource, Series
 from medtta.errors import InputError
 from medtta.names import folded, names_a_label, shortened, some_of
+
+log = logging.getLogger(__name__)
+
+_NOTES = ("", ".txt", ".md", ".json", ".csv", ".tsv", ".yaml", ".yml", ".log", ".db", ".ini")
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,12 +45,24 @@ class Entry:
         return names_a_label(self.name) or str(self.source).lower().endswith(".seg.nrrd")
 
 
-def list_images(location: Path, *, stack: bool | None = None) -> list[Entry]:
+def list_images(
+    location: Path, *, stack: bool | None = None, problems: list[str] | None = None
+) -> list[Entry]:
     """The images in a file, folder or glob, in name order.
 
     Numbered pictures are stacked if `stack`, and by default where they fill a subfolder.
+    Files of an unsupported kind are named in `problems` or, without that, in the log; or in an
+    error, if they are all there is.
     """
-    root, files = _matches(location)
+    root, found = _matches(location)
+    files = sorted(filter(_is_image, found))
+    if problem := _unsupported(found.difference(files), files):
+        if problems is not None:
+            problems.append(problem)
+        elif files:
+            log.warning("%s: %s", location, problem)
+        else:
+            raise InputError(f"{location}: {problem}")
     pattern = "" if location.exists() else location.name
     dicom = {file for file in files if suffix_of(file) in ("", *DICOM)}
     stacks = _stacks(root, files, stack)
@@ -85,8 +104,8 @@ def only_image_in(folder: Path) -> Path | Series:
     )
 
 
-def _matches(location: Path) -> tuple[Path, list[Path]]:
-    """The folder from which names start, and the image files."""
+def _matches(location: Path) -> tuple[Path, set[Path]]:
+    """The folder from which names start, and the files."""
     if location.exists():
         root, matches = location if location.is_dir() else location.parent, [location]
     else:
@@ -102,7 +121,24 @@ def _matches(location: Path) -> tuple[Path, list[Path]]:
         if "**" in pattern:
             matches = [path for path in matches if not _within_a_run(path, root)]
     files = {file for match in matches for file in (_walk(match) if match.is_dir() else [match])}
-    return root, sorted(file for file in files if _is_image(file))
+    return root, files
+
+
+def _unsupported(others: set[Path], images: list[Path]) -> str:
+    """Beside images, only the kinds that hold images count, and not an image's companions."""
+    stems = {(file.parent, file.name.partition(".")[0]) for file in images}
+    kinds = {
+        str(file): file.suffix.lower()
+        for file in sorted(others)
+        if (file.suffix.lower() in UNSUPPORTED if images else file.suffix.lower() not in _NOTES)
+        and (file.parent, file.name.partition(".")[0]) not in stems
+    }
+    if not kinds:
+        return ""
+    return (
+        f"the format of {some_of(list(kinds))} is not supported: medtta does not read "
+        f"{some_of(sorted(set(kinds.values())))} files. Unpack or convert them to {READABLE}."
+    )
 
 
 def _walk(top: Path) -> Iterator[Path]:

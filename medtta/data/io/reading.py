@@ -8,7 +8,7 @@ import numpy as np
 
 from medtta.data.io.alignment import rearranged
 from medtta.data.io.formats.checks import parsing
-from medtta.data.io.formats.suffixes import ITK, NIFTI, PICTURES, is_dicom, suffix_of
+from medtta.data.io.formats.suffixes import ITK, NIFTI, PICTURES, READABLE, is_dicom, suffix_of
 from medtta.data.io.listing import only_image_in
 from medtta.data.io.sources import ImageSource, Series
 from medtta.data.io.volume import Volume
@@ -53,13 +53,10 @@ def read_image(source: str | ImageSource, *, indices: bool = False) -> Volume:
         return read_picture(path, indices=indices)
     with parsing(path, "DICOM"):
         if not is_dicom(path):
-            raise InputError(
-                f"{path}: not a format that medtta reads. "
-                f"Convert it to DICOM or one of {', '.join((*NIFTI, *ITK, *PICTURES))}."
-            )
+            raise InputError(f"{path}: not a format that medtta reads. Convert it to {READABLE}.")
     from medtta.data.io.dicom.series import read_series
 
-    return read_series(source if isinstance(source, Series) else Series((path,)))
+    return read_series(source if isinstance(source, Series) else Series((path,)), indices=indices)
 
 
 def located(source: str | ImageSource) -> Path | Series:
@@ -92,7 +89,7 @@ def _finite(volume: Volume) -> Volume:
 
 
 def _joined(first: Volume, others: list[Volume]) -> Volume:
-    channels = [first.array]
+    channels, activities = [first.array], list(first.activities)
     for other in others:
         array = rearranged(other.array, other.grid, first.grid)
         if array is None:
@@ -100,5 +97,9 @@ def _joined(first: Volume, others: list[Volume]) -> Volume:
                 f"{other.path} ({other.grid}) is on another grid than {first.path} "
                 f"({first.grid}). Register the channels of a scan to one grid first."
             )
+        start = sum(map(len, channels))
+        activities += [one._replace(channel=start + one.channel) for one in other.activities]
         channels.append(array)
-    return replace(first, array=np.concatenate(channels))
+    return replace(
+        first, array=np.concatenate(channels), colour=False, activities=tuple(activities)
+    )

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
@@ -52,6 +52,13 @@ class Grid:
 
         return "".join(aff2axcodes(self.affine))
 
+    def shares_sform(self, other: Self) -> bool:
+        """Whether two NIfTI files state one grid, whatever their voxel sizes made of it."""
+        ours, theirs = self.nifti_geometry, other.nifti_geometry
+        if ours is None or theirs is None or not (ours["sform_code"] and theirs["sform_code"]):
+            return False
+        return self.shape == other.shape and np.array_equal(ours.get_sform(), theirs.get_sform())
+
     def __str__(self) -> str:
         text = f"{'×'.join(map(str, self.shape))} voxels"
         if self.spacing:
@@ -90,6 +97,15 @@ class Axes:
         return np.flip(array, tuple(axis - 3 for axis in self.flipped))
 
 
+class Activity(NamedTuple):
+    """A channel of PET that is not in standardised uptake values (SUV)."""
+
+    channel: int
+    units: str
+    suv_factor: float | None
+    """What multiplies its values into SUV by body weight, if the header says."""
+
+
 @dataclass(frozen=True, eq=False)
 class Volume:
     """Voxels as (channels, X, Y, Z), in the file's own axis order and number type."""
@@ -101,3 +117,6 @@ class Volume:
     """The format in which this scan's masks are written."""
     pictures: bool = False
     """Whether it is made of 2D images, which a network gets as they are displayed."""
+    colour: bool = False
+    """Whether the channels are red, green and blue."""
+    activities: tuple[Activity, ...] = ()

@@ -6,9 +6,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from medtta.data.io.dicom.colours import PALETTE, as_rgb, from_palette
 from medtta.data.io.dicom.files import discreetly, read_dataset
 from medtta.data.io.dicom.frames import Frame, frames_of, stacked
-from medtta.data.io.formats.checks import check_size
+from medtta.data.io.dicom.pet import activities
+from medtta.data.io.formats.checks import check_size, parsing
+from medtta.data.io.formats.jpeg import decode_jpeg, jpeg_header
 from medtta.data.io.sources import Series
 from medtta.data.io.volume import Grid, Volume
 from medtta.errors import InputError
@@ -17,8 +20,11 @@ if TYPE_CHECKING:
     from pydicom import Dataset
 
 
-def read_series(series: Series) -> Volume:
-    """Rescaled float32 values, brighter where a viewer shows them brighter."""
+def read_series(series: Series, *, indices: bool = False) -> Volume:
+    """Rescaled float32 values, brighter where a viewer shows them brighter.
+
+    With `indices`, a palette image gives its indices instead of colours.
+    """
     frames, grid = series_frames(series)
     places = defaultdict(list)
     for place, frame in enumerate(frames):
@@ -26,12 +32,26 @@ def read_series(series: Series) -> Volume:
     slices = np.zeros(0, np.float32)
     for path, own in places.items():
         with discreetly(path):
-            pixels = decoded(path, read_dataset(path))
+            dataset = read_dataset(path)
+            pixels = decoded(path, dataset)
+            palette = dataset.PhotometricInterpretation == PALETTE
+            if palette and not indices:
+                pixels = from_palette(pixels, dataset)
             if not slices.size:
                 slices = np.empty((len(frames), *pixels.shape[1:]), np.float32)
+            if pixels.shape[-1] != slices.shape[-1]:
+                raise InputError(
+                    f"{series}: holds both grey and colour images. Keep the files of one kind "
+                    "in a folder of their own."
+                )
+            is_grey = pixels.shape[-1] == 1 and not palette
             for place in own:
-                slices[place] = _as_displayed(pixels[frames[place].index], frames[place])
-    return Volume(slices.T, grid, Path(str(series)), pictures=not grid.oriented)
+                stored = pixels[frames[place].index]
+                slices[place] = _as_displayed(stored, frames[place]) if is_grey else stored
+    path, colour = Path(str(series)), slices.shape[-1] == 3
+    with discreetly(path):
+        pet = () if colour else activities([frame.dataset for frame in frames])
+    return Volume(slices.T, grid, path, pictures=not grid.oriented, colour=colour, activities=pet)
 
 
 def series_frames(series: Series) -> tuple[list[Frame], Grid]:
@@ -48,25 +68,51 @@ def series_frames(series: Series) -> tuple[list[Frame], Grid]:
 
 
 def decoded(path: Path, dataset: "Dataset") -> np.ndarray:
-    """Stored values as (frames, rows, columns, channels)."""
-    from pydicom.pixels import apply_color_lut, get_decoder, pixel_array
+    """Stored values, palette indices or RGB, as (frames, rows, columns, channels)."""
+    from pydicom.uid import JPEGBaseline8Bit, JPEGExtended12Bit
+
+    syntax = dataset.file_meta.TransferSyntaxUID
+    count = int(dataset.get("NumberOfFrames") or 1)
+    with parsing(path, f"DICOM in {syntax.name}" if syntax.is_transfer_syntax else "DICOM"):
+        if syntax in (JPEGBaseline8Bit, JPEGExtended12Bit) and dataset.BitsStored > 8:
+            pixels = _deep_jpeg_frames(path, dataset, count)
+        else:
+            pixels = _pydicom_frames(path, dataset)
+        return pixels.reshape(count, dataset.Rows, dataset.Columns, -1)
+
+
+def _pydicom_frames(path: Path, dataset: "Dataset") -> np.ndarray:
+    from pydicom.pixels import get_decoder
 
     syntax = dataset.file_meta.TransferSyntaxUID
     try:
-        available = get_decoder(syntax).is_available
+        decoder = get_decoder(syntax)
     except NotImplementedError:
-        available = False
-    if not available:
+        decoder = None
+    if decoder is None or not decoder.is_available:
         raise InputError(
             f"{path}: no decoder is installed for its compression, {syntax.name}. "
-            'Run pip install "medtta[dicom]", or export the series uncompressed.'
+            'Export the series uncompressed; pip install "medtta[dicom]" adds the usual decoders.'
         )
-    pixels = pixel_array(dataset)
-    if dataset.PhotometricInterpretation == "PALETTE COLOR":
-        pixels = apply_color_lut(pixels, dataset)
-    return pixels.reshape(
-        int(dataset.get("NumberOfFrames") or 1), dataset.Rows, dataset.Columns, -1
-    )
+    pixels, found = decoder.as_array(dataset, raw=True)
+    if found["samples_per_pixel"] == 1:
+        return pixels
+    return as_rgb(pixels, str(found["photometric_interpretation"]), dataset.BitsStored, path)
+
+
+def _deep_jpeg_frames(path: Path, dataset: "Dataset", count: int) -> np.ndarray:
+    from pydicom.encaps import generate_frames
+
+    colours = {"RGB": "RGB", "YBR": "YCbCr"}.get(dataset.PhotometricInterpretation[:3])
+    frames = []
+    for stream in generate_frames(dataset.PixelData, number_of_frames=count):
+        check_size(path, (count, *jpeg_header(stream)[1:]))
+        frames.append(decode_jpeg(stream, colours))
+    pixels = np.stack(frames).astype(np.uint16)
+    if not dataset.PixelRepresentation:
+        return pixels
+    unused = 16 - dataset.BitsStored
+    return (pixels << unused).view(np.int16) >> unused
 
 
 def _check_is_scan(path: Path, dataset: "Dataset") -> None:

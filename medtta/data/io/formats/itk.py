@@ -15,6 +15,7 @@ _KIND = "NRRD or MetaImage"
 _ORIENTATION_FIELD = re.compile(
     rb"^(space directions:|(TransformMatrix|Orientation|Rotation) *=)", re.MULTILINE
 )
+_COLOUR_KIND = re.compile(rb"^kinds:.*\bRGBA?-color", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,16 @@ def read_itk(path: Path) -> Volume:
         reader = _reader(path)
         check_size(path, (*reader.GetSize(), reader.GetNumberOfComponents()))
         image = reader.Execute()
-        grid = _grid_of(image, path)
+        with path.open("rb") as file:
+            header = file.read(2**16)
+        grid = _grid_of(image, header)
     voxels = sitk.GetArrayFromImage(image)
     if image.GetNumberOfComponentsPerPixel() > 1:
         voxels = np.moveaxis(voxels, -1, 0)
     channels = voxels.reshape(-1, *grid.shape[::-1]).transpose(0, 3, 2, 1)
-    return Volume(channels, grid, path, suffix_of(path), pictures=image.GetDimension() == 2)
+    colour, flat = _COLOUR_KIND.search(header) is not None, image.GetDimension() == 2
+    channels = channels[:3] if colour else channels
+    return Volume(channels, grid, path, suffix_of(path), pictures=flat, colour=colour)
 
 
 def read_segments(path: Path) -> list[Segment]:
@@ -76,7 +81,7 @@ def _reader(path: Path) -> sitk.ImageFileReader:
     return reader
 
 
-def _grid_of(image: sitk.Image, path: Path) -> Grid:
+def _grid_of(image: sitk.Image, header: bytes) -> Grid:
     stored = image.GetDimension()
     spatial = min(stored, 3)
     steps = np.array(image.GetSpacing()[:spatial])
@@ -85,7 +90,6 @@ def _grid_of(image: sitk.Image, path: Path) -> Grid:
     affine[:spatial, :spatial] = direction[:spatial, :spatial] * steps
     affine[:spatial, 3] = image.GetOrigin()[:spatial]
     # ITK reports LPS for a header that says nothing, so ask the header itself.
-    with path.open("rb") as file:
-        oriented = spatial == 3 and _ORIENTATION_FIELD.search(file.read(2**16)) is not None
+    oriented = spatial == 3 and _ORIENTATION_FIELD.search(header) is not None
     measured = oriented or bool((steps != 1).any())
     return Grid((*image.GetSize(), 1)[:3], LPS_TO_RAS @ affine, measured, oriented)

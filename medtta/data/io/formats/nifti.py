@@ -13,7 +13,7 @@ from numpy.lib.recfunctions import structured_to_unstructured
 
 from medtta.data.io.formats.checks import check_size, damaged, parsing
 from medtta.data.io.formats.suffixes import suffix_of
-from medtta.data.io.volume import Grid, Volume
+from medtta.data.io.volume import Grid, Shape, Volume
 from medtta.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -26,6 +26,7 @@ _GEOMETRY_FIELDS = (
 _MILLIMETRES_PER_UNIT = {1: 1000.0, 3: 0.001}
 _BEST_GZIP_RATIO = 1032
 _NOTABLE_SHEAR_DEGREES = 0.5
+_SAME_SIZE = 1e-3
 
 
 def read_nifti(path: Path) -> Volume:
@@ -34,10 +35,10 @@ def read_nifti(path: Path) -> Volume:
         check_size(path, image.shape)
         grid = _grid_of(image.header, path)
         voxels = _read_voxels(image, path)
-    if voxels.dtype.names:
+    if colour := bool(voxels.dtype.names):
         voxels = structured_to_unstructured(voxels)[..., :3]
     channels = np.moveaxis(voxels.reshape((*grid.shape, -1), order="F"), -1, 0)
-    return Volume(channels, grid, path, suffix_of(path))
+    return Volume(channels, grid, path, suffix_of(path), colour=colour)
 
 
 def write_nifti(channels: np.ndarray, grid: Grid, path: Path) -> None:
@@ -77,10 +78,42 @@ def _grid_of(header: nib.Nifti1Header, path: Path) -> Grid:
     oriented = bool(header["sform_code"] or header["qform_code"])
     steps = tuple(header["pixdim"][1:4].tolist())
     affine = header.get_best_affine() if oriented else Grid.of_pictures(shape, steps).affine
-    affine[:3] *= _MILLIMETRES_PER_UNIT.get(unit, 1.0)
     _check_axes(affine, path)
+    if header["sform_code"]:
+        affine = _reconciled(affine, header, shape, path)
+    affine[:3] *= _MILLIMETRES_PER_UNIT.get(unit, 1.0)
     measured = oriented or bool(unit) or steps != (1, 1, 1)
     return Grid(shape, affine, measured, oriented, geometry)
+
+
+def _reconciled(
+    sform: np.ndarray, header: nib.Nifti1Header, shape: Shape, path: Path
+) -> np.ndarray:
+    """Where the sform's steps are not the voxel size in pixdim, ITK and MONAI go by pixdim."""
+    steps = np.linalg.norm(sform[:3, :3], axis=0)
+    stated = np.abs(header["pixdim"][1:4].astype(float))
+    # In a sheared grid, pixdim may be the distance between the slices' planes.
+    heights = np.abs(np.linalg.qr(sform[:3, :3]).R.diagonal())
+    agrees = np.isclose(stated, [steps, heights], _SAME_SIZE, 0).any(axis=0)
+    # Writers leave the third size at 1 in a single slice.
+    differs = ~agrees & ((np.array(shape) > 1) | (stated != 1))
+    if not differs.any():
+        return sform
+    if (stated == 1).all() or not np.isfinite(stated).all():  # never filled in
+        affine, used = sform, "the sform"
+    elif header["qform_code"]:
+        affine, used = header.get_qform(), "pixdim and the qform"
+    else:
+        affine, used = sform * [*np.where(differs, stated / steps, 1), 1], "pixdim"
+    log.warning(
+        "%s: the voxel size is %s in the header's sform but %s in its pixdim. medtta goes by %s. "
+        "If that is wrong, repair the header; if neither size is real, set `true_spacing: false` "
+        "for the site.",
+        path,
+        *("×".join(f"{step:.4g}" for step in sizes) for sizes in (steps, stated)),
+        used,
+    )
+    return affine
 
 
 def _check_axes(affine: np.ndarray, path: Path) -> None:

@@ -7,8 +7,17 @@ NIFTI = (".nii.gz", ".nii")
 ITK = (".seg.nrrd", ".nrrd", ".nhdr", ".mha", ".mhd")
 JPEG = (".jpg", ".jpeg")
 TIFF = (".tif", ".tiff")
-PICTURES = (".png", ".bmp", *JPEG, *TIFF)
+PICTURES = (".png", ".bmp", *JPEG, *TIFF, ".gif", ".ppm", ".pgm", ".pbm", ".pnm")
 DICOM = (".dcm", ".dicom", ".ima")
+UNSUPPORTED = (
+    *(".hdr", ".img", ".mgh", ".mgz", ".mnc", ".gipl", ".vtk", ".vti", ".par", ".rec", ".brik"),
+    *(".npy", ".npz", ".b2nd", ".h5", ".hdf5", ".hdf", ".mat", ".mrc", ".e2e", ".fda"),
+    *(".webp", ".jp2", ".j2k", ".jxl", ".jfif", ".heic", ".avif", ".tga", ".exr", ".pfm"),
+    *(".svs", ".ndpi", ".mrxs", ".scn", ".vsi", ".czi", ".lif", ".nd2", ".lsm", ".ims", ".btf"),
+    *(".avi", ".mp4", ".mov", ".gz", ".bz2", ".xz", ".zip", ".tar", ".tgz", ".7z", ".rar"),
+)
+"""Kinds that often hold scans or labels, and so deserve a word when they are passed over."""
+READABLE = f"DICOM or one of {', '.join((*NIFTI, *ITK, *PICTURES))}"
 
 
 def suffix_of(path: Path) -> str:
