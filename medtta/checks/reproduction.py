@@ -55,7 +55,10 @@ def check_reproduction(setup: Setup, cases: Sequence[Case], masks: Path, topic: 
 def _paired(setup: Setup, cases: Sequence[Case], masks: Path, topic: Topic) -> list[Pair]:
     """Only masks with something in them can show agreement."""
     scans = {Entry(case.name, case.images[0], case.name): case for case in cases}
-    entries, pairs = list_images(masks), []
+    problems: list[str] = []
+    entries, pairs = list_images(masks, problems=problems), []
+    for problem in problems:
+        topic.add("warning", problem)
     found = labelled(list(scans), entries, problems=[])
     used = {file for source in found.values() for file in files_of(source)}
     if spare := [entry.name for entry in entries if files_of(entry.source)[0] not in used]:
@@ -94,21 +97,36 @@ def _advice(source: Adapter[Any], config: SetupSpec, pairs: Sequence[Pair], curr
     otherwise = "Compare `intensity`, `size`, `spacing` and any post-processing with your pipeline."
     volume, mask = pairs[0][0].read_scan(), pairs[0][1]
     if volume.pictures:
-        return otherwise
-    rough = []
-    for candidate in tqdm(list(_arrangements(declared)), "Orientations", disable=None, leave=False):
-        with suppress(InputError):
-            rough.append((_slab_dice(source, candidate, volume, mask), candidate))
+        turned = not declared.transpose_pictures
+        candidates = [declared.model_copy(update={"transpose_pictures": turned})]
+        tried = "Transposing the pictures does not do"
+    else:
+        candidates = _shortlist(source, declared, volume, mask)
+        tried = "No other orientation or layout does"
     confirmed = []
-    for _, candidate in sorted(rough, key=lambda scored: -scored[0])[:SHORTLIST]:
+    for candidate in candidates:
         with suppress(InputError):
             least = min(_agreement(source, config, candidate, pair) for pair in pairs)
             confirmed.append((least, candidate))
     dice, best = max(confirmed, key=lambda scored: scored[0], default=(current, declared))
     if dice < min(REPRODUCED, current + 0.05):
-        return f"No other orientation or layout does clearly better. {otherwise}"
-    suggestion = f"`orientation: {best.orientation}` with `layout: {best.layout}` gives {dice:.3f}"
-    return f"{suggestion}: set those in `preprocess`. {otherwise * (dice < REPRODUCED)}".strip()
+        return f"{tried} clearly better. {otherwise}"
+    if volume.pictures:
+        keys, them = f"`transpose_pictures: {str(best.transpose_pictures).lower()}`", "that"
+    else:
+        keys, them = f"`orientation: {best.orientation}` with `layout: {best.layout}`", "those"
+    advice = f"{keys} gives {dice:.3f}: set {them} in `preprocess`."
+    return f"{advice} {otherwise}" if dice < REPRODUCED else advice
+
+
+def _shortlist(
+    source: Adapter[Any], declared: Preprocess, volume: Volume, mask: Mask
+) -> list[Preprocess]:
+    rough = []
+    for candidate in tqdm(list(_arrangements(declared)), "Orientations", disable=None, leave=False):
+        with suppress(InputError):
+            rough.append((_slab_dice(source, candidate, volume, mask), candidate))
+    return [candidate for _, candidate in sorted(rough, key=lambda scored: -scored[0])[:SHORTLIST]]
 
 
 def _arrangements(declared: Preprocess) -> Iterator[Preprocess]:

@@ -108,7 +108,7 @@ class Padding(Section):
 
 
 class PreprocessSpec(Section):
-    """Applied in this order: colour, orientation, layout, intensity, size or spacing, pad."""
+    """Applied in this order: pet, colour, orientation, layout, intensity, size or spacing, pad."""
 
     orientation: Orientation | None = None
     """The directions of x, y and z, such as `LPS`, or `native` for the file's own."""
@@ -124,8 +124,12 @@ class PreprocessSpec(Section):
     """Centred margins, added last."""
     colour: Literal["grey", "rgb"] | None = None
     """Convert between one channel and three."""
+    transpose_pictures: bool = False
+    """Hand pictures over as (width, height), as MONAI's `LoadImage` does."""
+    pet: Literal["suv", "stored"] | None = None
+    """Convert DICOM PET to standardised uptake values by body weight, or keep its units."""
 
-    @field_validator("layout", "colour", mode="before")
+    @field_validator("layout", "colour", "pet", mode="before")
     @classmethod
     def _any_spelling(cls, value: object) -> object:
         return value.lower().replace("gray", "grey") if isinstance(value, str) else value

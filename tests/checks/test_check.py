@@ -3,6 +3,9 @@ import numpy as np
 import pytest
 import torch
 from blob_study import SHAPE, write_case, write_nifti, write_study
+from monai.transforms import LoadImage
+from PIL import Image
+from scan_files import noise, picture
 from typer.testing import CliRunner
 
 from medtta.checks.study import check
@@ -101,6 +104,19 @@ def test_the_orientation_that_reproduces_a_users_masks_is_suggested(study, tmp_p
     assert "`orientation: RAS` with `layout: zxy` gives 1.000" in problem
     mended = study({"preprocess.orientation": "RAS", "preprocess.layout": "zxy"})
     assert matching(check(mended, tmp_path / "own").texts("ok"), "reproduces them", "case3 1.000")
+
+
+def test_monais_transposed_pictures_are_found(study, tmp_path):
+    scan = picture(tmp_path / "photos/eye.png", noise(16, 32))
+    loaded = LoadImage(ensure_channel_first=True)(scan).as_tensor()
+    logits = load_model(study().model).network((loaded[None] - loaded.mean()) / loaded.std())
+    (tmp_path / "own").mkdir()
+    Image.fromarray(logits.argmax(1)[0].T.byte().numpy()).save(tmp_path / "own/eye.png")
+    site = {"sites.away": "photos"}
+    (problem,) = check(study(site), tmp_path / "own").texts("problem")
+    assert "`transpose_pictures: true` gives 1.000" in problem
+    mended = study(site | {"preprocess.transpose_pictures": True})
+    assert matching(check(mended, tmp_path / "own").texts("ok"), "reproduces them", "eye 1.000")
 
 
 def test_reproducing_masks_includes_the_configs_post_processing(study, tmp_path):

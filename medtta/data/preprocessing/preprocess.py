@@ -1,5 +1,6 @@
 """Turning, normalising, resizing and padding a scan, as a config's `preprocess` says."""
 
+import logging
 from collections.abc import Mapping
 from typing import Protocol, Self
 
@@ -12,11 +13,14 @@ from medtta.config.validation import validated
 from medtta.data.io.formats.checks import MOST_VALUES
 from medtta.data.io.volume import Axes, Shape, Volume
 from medtta.data.preprocessing import intensity
+from medtta.data.preprocessing.pet import in_suv, warn_unless_suv
 from medtta.data.preprocessing.prepared import Prepared
 from medtta.data.preprocessing.resizing import resized
 from medtta.errors import InputError
 
-_AS_DISPLAYED = Axes((2, 1, 0))
+log = logging.getLogger(__name__)
+
+_AS_DISPLAYED, _TRANSPOSED = Axes((2, 1, 0)), Axes((2, 0, 1))
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # ITU-R BT.601, as Pillow and OpenCV use
 
 
@@ -35,9 +39,11 @@ class Preprocess(PreprocessSpec):
 
     def prepare(self, volume: Volume) -> Prepared:
         """The network's input for this scan, with the way back to the scan's grid."""
+        _warn_of_units(volume, self)
         try:
             axes = _axes(volume, self)
-            channels = _coloured(axes.apply(volume.array), self.colour)
+            voxels = in_suv(volume) if self.pet == "suv" else volume.array
+            channels = _coloured(axes.apply(voxels), self.colour)
             shape = _network_shape(volume, axes, self)
             channels = _normalised(channels, self)
         except InputError as error:
@@ -49,9 +55,23 @@ class Preprocess(PreprocessSpec):
         return Prepared(pad(slices, margins, value=self.pad.value), volume.grid, axes, margins)
 
 
+def _warn_of_units(volume: Volume, settings: Preprocess) -> None:
+    if settings.pet is None:
+        remedy = "Under `preprocess`, set `pet: suv` to convert it, or `pet: stored` to keep it."
+        warn_unless_suv(volume, remedy)
+    expects_8_bits = any(step.range == (0, 255) for step in settings.intensity[:1])
+    if expects_8_bits and (volume.pictures or volume.colour) and volume.array.max() > 255:
+        log.warning(
+            "%s: its values reach %g, and `range: [0, 255]` clips all above 255. The picture has "
+            "over 8 bits: give its own range under `preprocess.intensity`, such as [0, 65535].",
+            volume.path,
+            volume.array.max(),
+        )
+
+
 def _axes(volume: Volume, settings: Preprocess) -> Axes:
     if volume.pictures:
-        return _AS_DISPLAYED
+        return _TRANSPOSED if settings.transpose_pictures else _AS_DISPLAYED
     if settings.orientation is None or settings.layout is None:
         raise InputError(
             "a volume needs `orientation` and `layout` under `preprocess`, since a wrong guess "
