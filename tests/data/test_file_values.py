@@ -137,6 +137,11 @@ def test_binary_labels_keep_their_foreground(tmp_path):
     tifffile.imwrite(tmp_path / "imagej.tif", inside * np.uint8(255), photometric="miniswhite")
     for suffix in (".png", ".gif", ".pbm", ".bmp", ".tif"):
         picture(tmp_path / f"bits{suffix}", inside)
+    for suffix in (".png", ".tif"):
+        picture(
+            tmp_path / f"layer{suffix}",
+            np.where(inside[..., None], 255, np.uint8([255, 255, 255, 0])),
+        )
     for name, colour in {"white": b"\xff\xff\xff", "red": b"\xff\0\0"}.items():
         reordered = Image.fromarray(np.uint8(~inside))
         reordered.putpalette(colour + bytes(3))

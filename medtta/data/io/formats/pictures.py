@@ -109,7 +109,7 @@ def _check_still(path: Path, frames: int) -> None:
 def _png_pixels(image: Image.Image, path: Path, bits: int, indices: bool) -> Pixels:
     if bits == 16:
         image.load()  # unlike libpng here, Pillow notices a truncated file
-        return without_alpha(imagecodecs.png_decode(path.read_bytes()))
+        return without_alpha(imagecodecs.png_decode(path.read_bytes()), indices)
     pixels = _pillow_pixels(image, indices)
     if indices and image.mode == "L" and bits < 8:
         return Pixels(pixels.pages // (255 // (2**bits - 1)))
@@ -127,7 +127,7 @@ def _pillow_pixels(image: Image.Image, indices: bool) -> Pixels:
             return without_alpha(colours)
     if image.mode in ("1", "CMYK", "YCbCr"):
         image = image.convert("L" if image.mode == "1" else "RGB")
-    return without_alpha(np.asarray(image))
+    return without_alpha(np.asarray(image), indices)
 
 
 def _in_numeric_order(files: Sequence[Path]) -> list[Path]:

@@ -16,11 +16,19 @@ class Pixels(NamedTuple):
     """Whether the channels are red, green and blue."""
 
 
-def without_alpha(pixels: np.ndarray) -> Pixels:
+def without_alpha(pixels: np.ndarray, indices: bool = False) -> Pixels:
     """One page of grey or RGB, with or without transparency."""
     pixels = np.atleast_3d(pixels)
+    if indices and pixels.shape[-1] in (2, 4) and drawn_in_alpha(pixels):
+        return Pixels(pixels[None, ..., -1:])
     colour = pixels.shape[-1] > 2
     return Pixels(pixels[None, ..., : 3 if colour else 1], colour)
+
+
+def drawn_in_alpha(pixels: np.ndarray) -> bool:
+    """Whether only the last channel varies, as in a label from a painting program's layer."""
+    varies = np.ptp(pixels, axis=tuple(range(pixels.ndim - 1))) > 0
+    return bool(varies[-1] and not varies[:-1].any())
 
 
 def is_grey(colours: np.ndarray) -> bool:

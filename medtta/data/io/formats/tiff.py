@@ -9,7 +9,14 @@ import numpy as np
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffFile
 
 from medtta.data.io.formats.checks import check_size, damaged
-from medtta.data.io.formats.pixels import ORIENTATION_TAG, Pixels, is_grey, rgb_from_ycbcr, upright
+from medtta.data.io.formats.pixels import (
+    ORIENTATION_TAG,
+    Pixels,
+    drawn_in_alpha,
+    is_grey,
+    rgb_from_ycbcr,
+    upright,
+)
 from medtta.errors import InputError
 
 # tifffile's letters for channels, wavelengths and lifetimes. `S` is a pixel's own samples.
@@ -129,6 +136,13 @@ def _arranged(array: np.ndarray, axes: str, path: Path) -> np.ndarray:
 def _meant(samples: np.ndarray, page: Any, path: Path, indices: bool) -> tuple[np.ndarray, bool]:
     """The samples as values or colours, and whether they are colours."""
     kind, bits = page.photometric, page.bitspersample
+    if (
+        indices
+        and page.extrasamples
+        and page.extrasamples[-1] in _ALPHA
+        and drawn_in_alpha(samples)
+    ):
+        return samples[..., -1:], False
     samples = _opaque(samples, page)
     if kind in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE):
         return _grey(samples, page, indices), False
