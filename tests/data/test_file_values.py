@@ -78,7 +78,7 @@ def test_a_tiff_that_is_not_one_volume_is_refused(tmp_path, writes, cause):
         read_scan(tmp_path / "scan.tif")
 
 
-@pytest.mark.parametrize("kind", ["pillow", "plain", "imagej", "ome"])
+@pytest.mark.parametrize("kind", ["pillow", "plain", "imagej", "ome", "run_on"])
 def test_a_tiff_stack_cut_anywhere_is_refused_or_whole(tmp_path, kind):
     path, pages = tmp_path / "scan.tif", noise(3, 2, 8, 9)
     if kind == "pillow":
@@ -86,7 +86,8 @@ def test_a_tiff_stack_cut_anywhere_is_refused_or_whole(tmp_path, kind):
     elif kind == "plain":
         tifffile.imwrite(path, pages[:, 0], photometric="minisblack", metadata=None)
     else:
-        tifffile.imwrite(path, pages, metadata={"axes": "ZCYX"}, **{kind: True})
+        options = {"imagej": True, "truncate": True} if kind == "run_on" else {kind: True}
+        tifffile.imwrite(path, pages, metadata={"axes": "ZCYX"}, **options)
     whole, expected = path.read_bytes(), pages_of(path)
     for length in range(8, len(whole), 23):
         path.write_bytes(whole[:length])
@@ -94,6 +95,19 @@ def test_a_tiff_stack_cut_anywhere_is_refused_or_whole(tmp_path, kind):
             assert_array_equal(pages_of(path), expected, f"cut at {length} of {len(whole)}")
         except InputError as error:
             assert "truncated" in str(error)
+
+
+def test_metadata_that_does_not_fit_the_pages(tmp_path):
+    path, pages = tmp_path / "scan.tif", noise(6, 8, 9)
+    stack = "ImageJ=1.54f\nimages=4\nslices=4\n"
+    for kept in (pages[:1], pages):  # split off from a stack, and added to one
+        assert_array_equal(pages_of(pillow_stack(path, kept, description=stack)), kept.squeeze())
+    for text in (
+        "ImageJ=1.54f\nimages=4\nchannels=2\nslices=2\n",
+        '<OME><Pixels SizeC="2"/></OME>',
+    ):
+        with pytest.raises(InputError, match="lists 2 channels"):
+            read_scan(pillow_stack(path, pages, description=text))
 
 
 def test_an_ome_tiff_without_all_its_planes_is_refused(tmp_path):
@@ -308,6 +322,11 @@ def test_an_unsupported_file_is_reported_as_that(tmp_path, name):
             find_cases("site", SiteSpec(path=location))
     with pytest.raises(InputError, match=f"{name} is not supported"):
         read_scan(tmp_path)
+
+
+def test_a_dicom_report_is_not_called_damaged():
+    with pytest.raises(InputError, match="DICOM without an image"):
+        read_scan(Path(pydicom.__file__).parent / "data/test_files/test-SR.dcm")
 
 
 def test_unsupported_scans_among_others_are_named_but_companions_are_not(tmp_path, caplog):

@@ -75,6 +75,12 @@ def label_modality(path: Path) -> str | None:
     return modality if modality in _LABEL_MODALITIES else None
 
 
+def is_other_kind(dataset: "Dataset") -> bool:
+    """Whether the file is meant as something else than an image, unlike a truncated one."""
+    kind = dataset.get("SOPClassUID") or dataset.file_meta.get("MediaStorageSOPClassUID")
+    return bool(kind) and "Image Storage" not in kind.name
+
+
 def frame_of_reference(dataset: "Dataset") -> str:
     holder = (dataset.get("StructureSetROISequence") or [None])[0]
     if holder is not None:
@@ -95,8 +101,7 @@ def _describe(path: Path, dataset: "Dataset") -> DicomObject | None:
     modality = str(dataset.get("Modality") or "OT")
     is_label = modality in _LABEL_MODALITIES
     if not is_label and ("Rows" not in dataset or modality == "RTDOSE"):
-        kind = dataset.get("SOPClassUID") or dataset.file_meta.get("MediaStorageSOPClassUID")
-        return DicomObject((path,)) if not kind or "Image Storage" in kind.name else None
+        return None if is_other_kind(dataset) else DicomObject((path,))
     placed = "ImagePositionPatient" in dataset or "PerFrameFunctionalGroupsSequence" in dataset
     return DicomObject(
         (path,),

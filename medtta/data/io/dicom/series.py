@@ -9,6 +9,7 @@ import numpy as np
 from medtta.data.io.dicom.colours import PALETTE, as_rgb, from_palette
 from medtta.data.io.dicom.files import discreetly, read_dataset
 from medtta.data.io.dicom.frames import Frame, frames_of, stacked
+from medtta.data.io.dicom.index import is_other_kind
 from medtta.data.io.dicom.pet import activities
 from medtta.data.io.formats.checks import check_size, parsing
 from medtta.data.io.formats.jpeg import decode_jpeg, jpeg_header
@@ -118,6 +119,10 @@ def _deep_jpeg_frames(path: Path, dataset: "Dataset", count: int) -> np.ndarray:
 def _check_is_scan(path: Path, dataset: "Dataset") -> None:
     if dataset.get("Modality") in ("SEG", "RTSTRUCT"):
         raise InputError(f"{path}: is a segmentation, not a scan. Give it under `labels`.")
+    if "Rows" not in dataset and is_other_kind(dataset):
+        raise InputError(
+            f"{path}: is DICOM without an image, such as a report or a plan. Give a scan's files."
+        )
     if "MOSAIC" in (dataset.get("ImageType") or ()):
         raise InputError(
             f"{path}: is a Siemens mosaic, with a volume's slices tiled in one image. "

@@ -1,6 +1,7 @@
 """TIFF, through tifffile, which knows what ImageJ, OME and microscopes mean by their pages."""
 
 import math
+import re
 import struct
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from medtta.errors import InputError
 # tifffile's letters for channels, wavelengths and lifetimes. `S` is a pixel's own samples.
 _CHANNEL_AXES = "CEH"
 _DESCRIPTION_TAG = 270
+_STATED_CHANNELS = re.compile(r'(?:^channels=|\bSizeC=")(\d+)', re.MULTILINE)
 _ALPHA = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
 _JPEG = (COMPRESSION.JPEG, COMPRESSION.OJPEG)
 
@@ -34,9 +36,10 @@ def read_tiff(path: Path, indices: bool) -> Pixels:
         series = _described_series(file, path)
         if series is not None:
             check_size(path, series.shape)
-            parts = [_shown(series.asarray(), series.axes, series.keyframe, path, indices)]
+            parts = [_shown(series.asarray(), series.axes.upper(), series.keyframe, path, indices)]
         else:
             pages = _full_pages(file, path)
+            _check_no_channels(file, pages, path)
             check_size(path, (len(pages), *pages[0].shape))
             parts = [_shown(page.asarray(), page.axes, page, path, indices) for page in pages]
         first = file.pages.first
@@ -57,10 +60,12 @@ def _check_whole(file: TiffFile, path: Path) -> None:
     lost = _DESCRIPTION_TAG in (tag[0] for tag in tags) and _DESCRIPTION_TAG not in first.tags
     handle.seek(file.pages.next_page_offset or 0)
     (next_page,) = struct.unpack(layout.offsetformat, handle.read(layout.offsetsize))
-    last: Any = file.pages[-1]
-    end = max(map(sum, zip(last.dataoffsets, last.databytecounts, strict=True)))
-    if lost or max(next_page, end) > handle.size:
+    if lost or max(next_page, _end(file.pages[-1])) > handle.size:
         raise damaged(path, "TIFF")
+
+
+def _end(page: Any) -> int:
+    return max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=True)))
 
 
 def _described_series(file: TiffFile, path: Path) -> Any:
@@ -69,9 +74,13 @@ def _described_series(file: TiffFile, path: Path) -> Any:
     largest = max(_area(one.keyframe) for one in present)
     series, *others = [one for one in present if _area(one.keyframe) == largest]
     if series.kind in ("generic", "uniform"):
-        if file.is_imagej and len(file.pages) < (file.imagej_metadata or {}).get("images", 0):
+        # ImageJ runs a large stack on behind its first page; a page that was split off ends there.
+        runs_on = file.pages.first.offset < _end(file.pages.first) < file.filehandle.size
+        if runs_on and len(file.pages) < (file.imagej_metadata or {}).get("images", 0):
             raise damaged(path, "an ImageJ stack")
         return None
+    if series.kind == "imagej" and len(file.pages) * series.keyframe.size > series.size:
+        return None  # another program has added pages
     if series.kind == "shaped" and others and all(len(one) == 1 for one in (series, *others)):
         return None  # tifffile calls each page that was appended a series
     if others:
@@ -100,6 +109,16 @@ def _full_pages(file: TiffFile, path: Path) -> list[Any]:
             "Save each image as a file of its own."
         )
     return [pages[index] for index in full]
+
+
+def _check_no_channels(file: TiffFile, pages: list[Any], path: Path) -> None:
+    described = file.pages.first.description if file.is_ome or file.is_imagej else ""
+    stated = max(map(int, _STATED_CHANNELS.findall(described)), default=1)
+    if len(pages) > 1 and stated > pages[0].samplesperpixel:
+        raise InputError(
+            f"{path}: its metadata lists {stated} channels, but not which of its {len(pages)} "
+            "pages holds which. Save it again as an ImageJ hyperstack or an OME-TIFF."
+        )
 
 
 def _area(page: Any) -> int:
