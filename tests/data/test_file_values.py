@@ -240,6 +240,8 @@ def test_an_sform_that_disagrees_with_pixdim(tmp_path, caplog, sform, pixdim, sp
     (saved,) = Mask(scan.array[0], scan.grid).save(tmp_path / "mask.nii")
     assert read_mask(saved).grid.spacing == spacing
     assert_array_equal(nib.load(saved).affine, nib.load(path).affine)
+    sform_only = nifti(tmp_path / "label.nii", scan.array[0], nib.load(path).affine)
+    assert_array_equal(read_mask(sform_only, scan.grid).array, scan.array[0])
 
 
 def test_rounding_and_a_tilted_gantry_are_no_disagreement(tmp_path, caplog):

@@ -13,7 +13,7 @@ TOLERANCE_VOXELS = 0.25
 
 def rearranged(array: np.ndarray, grid: Grid, target: Grid) -> np.ndarray | None:
     """The same voxels in the target's axis order, or None if the grids differ."""
-    if _positions_unknown(grid, target):
+    if _positions_unknown(grid, target) or grid.shares_sform(target):
         return array if grid.shape == target.shape else None
     placement = _placement(grid, target)
     if placement is None:
