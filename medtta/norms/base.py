@@ -4,6 +4,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
@@ -62,8 +63,9 @@ class Norm(nn.Module):
     def moments(self, x: Tensor) -> Moments:
         raise NotImplementedError
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.activation(self.moments(x).normalise(x, self.weight, self.bias, self.eps))
+    def forward(self, input: Tensor) -> Tensor:  # torch's name, by which a network may pass it
+        normalised = self.moments(input).normalise(input, self.weight, self.bias, self.eps)
+        return self.activation(normalised)
 
     def extra_repr(self) -> str:
         return str(self.num_features)
@@ -72,20 +74,35 @@ class Norm(nn.Module):
 class InstanceNorm(nn.GroupNorm):
     """Instance norm that always has an affine to adapt, and is fast on channels-last maps."""
 
-    def __init__(self, num_features: int, eps: float = 1e-5) -> None:
-        super().__init__(num_features, num_features, eps)
+    def __init__(self, layer: _InstanceNorm) -> None:
+        channels = max(layer.num_features, 1)  # a lazy layer without weights never counts them
+        super().__init__(channels, channels, layer.eps)
+        copy_affine(layer, self)
+        self._unbatched_dims = layer._get_no_batch_dim()
+        self._had_affine = layer.affine
+        self.irregular = False
 
-    def forward(self, x: Tensor) -> Tensor:
-        if not x.is_cpu:
-            return super().forward(x)
-        return Moments.of_samples(x).normalise(x, self.weight, self.bias, self.eps)
+    def forward(self, input: Tensor) -> Tensor:
+        unbatched = input.dim() == self._unbatched_dims
+        if unbatched or input.shape[1] != self.num_channels:
+            # torch allows both. There is then no set of channels to keep statistics for.
+            self.irregular = True
+            weight, bias = (self.weight, self.bias) if self._had_affine else (None, None)
+            batch = input[None] if unbatched else input
+            result = functional.instance_norm(batch, weight=weight, bias=bias, eps=self.eps)
+            return result.reshape(input.shape)
+        if not input.is_cpu:
+            return super().forward(input)
+        return Moments.of_samples(input).normalise(input, self.weight, self.bias, self.eps)
 
 
 def is_norm(layer: nn.Module) -> bool:
     """Whether medtta knows all that this layer does, so that another can take its place."""
+    stock = (Norm, InstanceNorm, _BatchNorm, nn.SyncBatchNorm, _InstanceNorm, nn.GroupNorm)
+    if not isinstance(layer, stock) or (isinstance(layer, InstanceNorm) and layer.irregular):
+        return False
     if isinstance(layer, _BatchNorm) and layer.running_mean is None:
         return False
-    stock = (Norm, InstanceNorm, _BatchNorm, nn.SyncBatchNorm, _InstanceNorm, nn.GroupNorm)
     if type(layer).forward in {kind.forward for kind in stock}:
         return True
     from_timm = type(layer).__module__.startswith("timm.")
@@ -102,7 +119,9 @@ def groups_of(layer: Any) -> int | None:
         return layer.groups
     if isinstance(layer, nn.GroupNorm):
         return layer.num_groups
-    return layer.num_features if layer.running_mean is None else None
+    # Instance norm goes by its flag, and batch norm in eval mode by its buffers.
+    own = isinstance(layer, _InstanceNorm) and not layer.track_running_stats
+    return layer.num_features if own or layer.running_mean is None else None
 
 
 @torch.no_grad()
