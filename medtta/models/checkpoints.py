@@ -4,6 +4,7 @@ import argparse
 import json
 import pickle
 import re
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path, PosixPath
 from typing import Any
@@ -19,6 +20,17 @@ from medtta.errors import InputError
 FORMAT_VERSION = 1
 RECORD_KEY = "medtta"
 SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt")
+GIVE_THE_NETWORK = (
+    "Adapting needs the layers themselves: give the network's `class` and `args` under `model`, "
+    "and let `path` name its `state_dict()` as saved by `torch.save`."
+)
+
+_EXPORTS = {
+    ".onnx": "an ONNX graph",
+    ".pt2": "a torch.export archive",
+    **dict.fromkeys([".engine", ".plan", ".trt"], "a TensorRT engine"),
+    **dict.fromkeys([".keras", ".h5", ".hdf5", ".pb", ".tflite"], "a TensorFlow or Keras model"),
+}
 
 
 @dataclass(frozen=True)
@@ -32,6 +44,12 @@ class Checkpoint:
 
 def read_checkpoint(path: Path, *, trust: bool = False) -> Checkpoint:
     """Read a safetensors or `torch.save` file. Only `trust` allows full unpickling."""
+    refuse_exports(path)
+    if "constants.pkl" in _archived(path) and not trust:
+        raise InputError(
+            f"{path}: is TorchScript, which cannot be adapted. {GIVE_THE_NETWORK} "
+            "With `trust: true` as well, the weights can come from this file."
+        )
     try:
         content = _read_safetensors(path) if _is_safetensors(path) else _unpickle(path, trust)
     except InputError:
@@ -49,6 +67,29 @@ def read_checkpoint(path: Path, *, trust: bool = False) -> Checkpoint:
     if fields["version"] > FORMAT_VERSION:
         raise InputError(f"{path}: was written by a newer medtta. Upgrade medtta to load it.")
     return Checkpoint(path, content, fields["iabn_alpha"])
+
+
+def refuse_exports(path: Path) -> None:
+    """Graphs that were exported for inference, which no other setting could make load."""
+    exported = _archived(path) & {"archive_format", "serialized_exported_program.json"}
+    kind = _EXPORTS.get(".pt2" if exported else path.suffix.lower())
+    # `torch.save` writes under any name.
+    if kind and (exported or not _is_from_torch_save(path)):
+        raise InputError(f"{path}: is {kind}, which cannot be adapted. {GIVE_THE_NETWORK}")
+
+
+def _is_from_torch_save(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) == pickle.PROTO + b"\x02" or "data.pkl" in _archived(path)
+
+
+def _archived(path: Path) -> set[str]:
+    """The names inside a zip file, as torch writes them; none for any other file."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return {name.rpartition("/")[2] for name in archive.namelist()}
+    except (OSError, zipfile.BadZipFile):
+        return set()
 
 
 def write_checkpoint(network: nn.Module, path: Path, *, iabn_alpha: float | None = None) -> None:

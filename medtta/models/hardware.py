@@ -12,6 +12,11 @@ def choose_device(requested: str | torch.device | None) -> torch.device:
         device = torch.device(requested)
     except RuntimeError as error:
         raise InputError(f"device is {requested!r}; expected cpu, cuda or cuda:N.") from error
+    if device.type not in ("cpu", "cuda"):
+        raise InputError(
+            f"device is {requested!r}, for which torch lacks operations that medtta uses, such as "
+            "the statistics of its norm layers. Choose cpu, cuda or cuda:N."
+        )
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise InputError(
             f"device is {requested!r}, but torch finds {torch.cuda.device_count()} GPUs."

@@ -1,23 +1,31 @@
 """One view of any segmentation network: logits, features and output kind, at any input size."""
 
 import hashlib
+import logging
+import operator
+from contextlib import nullcontext
 from copy import deepcopy
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from medtta.errors import InputError
-from medtta.models import probe
+from medtta.models import probe, selection
+from medtta.models.copying import adaptable, copy_of, without_checkpointing
 from medtta.models.hardware import choose_device, uses_bfloat16
 from medtta.models.outputs import Output
 from medtta.norms.convert import with_own_instance_norm
 
+log = logging.getLogger(__name__)
+
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _SIZE_MULTIPLES = (1, 8, 16, 32, 64, 128)
 _MOST_CHANNELS = 256  # masks are uint8
+
+Size = tuple[int, ...]
 
 
 class Network(nn.Module):
@@ -33,21 +41,22 @@ class Network(nn.Module):
         device: str | torch.device | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(module, nn.Module):
-            raise InputError(f"Expected a torch.nn.Module; got {type(module).__name__}.")
         if output not in ("auto", "softmax", "sigmoid"):
             raise InputError(f"output is {output!r}; expected auto, softmax or sigmoid.")
-        module = unwrapped(module)
+        module = adaptable(module)
         _check_layer_name(module, features)
         self.original_keys = list(module.state_dict())
         self.device = choose_device(device)
         self.reduced_precision = uses_bfloat16(precision, self.device)
-        self.module = _copy_of(module)
+        self.module = copy_of(module)
         with_own_instance_norm(self.module)
         self.to(self.device, torch.float32).eval().requires_grad_(False)
         self._lay_out(channels_last=True)
+        self.checkpointing = False  # whether the module's own gradient checkpointing stays on
         self._declared_output = output
         self._output_key = output_key
+        self._place: selection.Place | None = None
+        self._strides: tuple[int, ...] | None = None  # of logits that are smaller than the input
         self._feature_layer = features
         self._activation: str | None = None
         self._output: Output | None = None
@@ -65,8 +74,18 @@ class Network(nn.Module):
         return 2 if first is None else len(first.kernel_size)
 
     def forward(self, batch: Tensor) -> Tensor:
+        logits = self._at_input_size(batch)
+        if torch.is_grad_enabled() and not logits.requires_grad:
+            self._refuse_lost_gradient(batch)
+        return logits
+
+    def _at_input_size(self, batch: Tensor) -> Tensor:
         self.inspect(batch)
-        logits = self._logits(_pad(batch, self._padded_sizes[batch.shape[1:]]))
+        size = self._padded_sizes[batch.shape[1:]]
+        logits = self._logits(_pad(batch, size))
+        if logits.shape[2:] != size:
+            mode = "bilinear" if len(size) == 2 else "trilinear"
+            logits = functional.interpolate(logits.float(), size, mode=mode)
         return logits[:, :, *map(slice, batch.shape[2:])].float().contiguous()
 
     def original_state(self) -> dict[str, Tensor]:
@@ -82,7 +101,8 @@ class Network(nn.Module):
         """The logits, and the feature map that they came from, which may be coarser."""
         self.inspect(batch)
         if self._feature_layer is None:
-            self._feature_layer = probe.find_feature_layer(self.module, self, batch[:1])
+            run = self._at_input_size
+            self._feature_layer = probe.find_feature_layer(self.module, run, batch[:1])
         seen: list[Tensor] = []
         layer = self.module.get_submodule(self._feature_layer)
         with layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
@@ -108,30 +128,83 @@ class Network(nn.Module):
         before = self._channels_last
         for channels_last in dict.fromkeys([before, False]):
             self._lay_out(channels_last)
-            for size in dict.fromkeys(sizes):
-                failure = self._try(_pad(example, size))
-                if failure is None:
-                    self._padded_sizes[batch.shape[1:]] = size
-                    return
-                failures.append(failure)
+            found = self._least_padding(example, list(dict.fromkeys(sizes)))
+            if not isinstance(found, str):
+                self._padded_sizes[batch.shape[1:]] = found
+                return
+            failures.append(found)
         self._lay_out(before)
-        raise InputError(self._explain(example, failures[0]))
+        raise InputError(self._explain(example, failures[-1]))
 
-    def _try(self, example: Tensor) -> str | None:
-        """Run one example: None if that worked, or else what went wrong."""
+    def _least_padding(self, example: Tensor, sizes: list[Size]) -> Size | str:
+        """The first size that gives logits of its own size or, failing that, of a fixed share."""
+        trials: dict[Size, _Trial | str] = {}
+        for size in sizes:
+            trials[size] = trial = self._try(_pad(example, size))
+            if isinstance(trial, _Trial) and trial.fits(size, self._strides):
+                self._accept(trial)
+                return size
+        ran = {size: trial for size, trial in trials.items() if isinstance(trial, _Trial)}
+        if not ran:
+            return str(trials[sizes[0]])
+        even = next((size for size in ran if not any(side % 32 for side in size)), max(ran))
+        if self._output is None and (strides := self._strides_of(example, even, ran[even])):
+            self._strides = strides
+            size = next(size for size, trial in ran.items() if trial.fits(size, strides))
+            self._accept(ran[size])
+            return size
+        return (
+            f"its output has shape {tuple(ran[min(ran)].shape)}, which is not the input's size, "
+            "nor a whole fraction of it that could be upsampled. Wrap it in a module that returns "
+            "(batch, classes, ...) at the input's size; one that crops needs its input padded."
+        )
+
+    def _strides_of(self, example: Tensor, size: Size, trial: "_Trial") -> Size | None:
+        """By how much the network shrinks each axis, unless it crops or has one output size."""
+        coarse = trial.shape[2:]
+        if len(coarse) != len(size) or 0 in coarse or any(map(operator.mod, size, coarse)):
+            return None
+        strides = tuple(map(operator.floordiv, size, coarse))
+        axis = strides.index(max(strides))
+        doubled = (*size[:axis], 2 * size[axis], *size[axis + 1 :])
+        again = self._try(_pad(example, doubled))
+        # A transformer may take one size only.
+        scales = coarse[axis] > 1 if isinstance(again, str) else again.fits(doubled, strides)
+        return strides if scales else None
+
+    def _try(self, example: Tensor) -> "_Trial | str":
+        """Run one example: what came out, or else what went wrong."""
         try:
             with probe.ActivationWatch() as watch:
-                result = self._run(example)
+                result = self._call(example)
         except (InputError, torch.OutOfMemoryError):
             raise
-        except (RuntimeError, ValueError, AssertionError) as error:
-            return str(error).strip().partition("\n")[0]
-        if result.shape[2:] != example.shape[2:]:
-            return f"its output has shape {tuple(result.shape)}, which is not the input's size"
+        except Exception as error:  # the user's own code
+            return str(error).strip().partition("\n")[0] or type(error).__name__
+        place, doubt = self._place, None
+        if place is None:
+            place, doubt = selection.locate(self._call, example, result, self._output_key)
+        logits = selection.at(result, place)
+        if not logits.is_floating_point():
+            raise InputError(
+                f"The network returns {logits.dtype} labels, and adapting needs its logits or "
+                "probabilities. Leave out its last argmax or threshold."
+            )
+        return _Trial(logits.shape, watch.activation_behind(logits), place, doubt)
+
+    def _accept(self, trial: "_Trial") -> None:
         if self._output is None:
-            self._activation = watch.activation_behind(result)
-            self._output = _output_of(result.shape[1], self._declared_output, self._activation)
-        return None
+            self._output = _output_of(trial.shape[1], self._declared_output, trial.activation)
+            self._activation, self._place = trial.activation, trial.place
+            if trial.doubt:
+                log.warning("%s", trial.doubt)
+
+    def _refuse_lost_gradient(self, batch: Tensor) -> None:
+        if batch.requires_grad or any(weight.requires_grad for weight in self.parameters()):
+            raise InputError(
+                "No gradient passes through this network, as when its forward uses torch.no_grad "
+                "or detach. Remove that, or choose a method that takes no gradient steps."
+            )
 
     def _explain(self, example: Tensor, failure: str) -> str:
         first = probe.first_convolution(self.module)
@@ -141,7 +214,8 @@ class Network(nn.Module):
                 f"{example.shape[1]}. Give it the channels that it was trained on; for pictures, "
                 "`preprocess.colour` converts between grey and rgb."
             )
-        return f"The network cannot take an input of shape {tuple(example.shape)}: {failure}"
+        hint = " Try `precision: fp32`." if "bfloat16" in failure.lower() else ""
+        return f"The network cannot take an input of shape {tuple(example.shape)}: {failure}{hint}"
 
     def _logits(self, batch: Tensor) -> Tensor:
         if self._activation is None:
@@ -151,11 +225,16 @@ class Network(nn.Module):
         return watch.logits_behind(result, self._activation)
 
     def _run(self, batch: Tensor) -> Tensor:
+        return selection.at(self._call(batch), self._place or ())
+
+    def _call(self, batch: Tensor) -> Any:
         layout = _CHANNELS_LAST[batch.dim()] if self._channels_last else torch.contiguous_format
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.reduced_precision):
+        with (
+            torch.autocast(self.device.type, torch.bfloat16, enabled=self.reduced_precision),
+            nullcontext() if self.checkpointing else without_checkpointing(),
+        ):
             # A copy, since a network may work on its input in place.
-            result = self.module(batch.clone(memory_format=layout))
-        return probe.select_output(result, self._output_key)
+            return self.module(batch.clone(memory_format=layout))
 
     def _lay_out(self, channels_last: bool) -> None:
         self._channels_last = channels_last
@@ -165,11 +244,17 @@ class Network(nn.Module):
                 weight.data = weight.data.clone(memory_format=layout)
 
 
-def unwrapped(module: nn.Module) -> nn.Module:
-    """The network inside `torch.compile` and the data-parallel wrappers."""
-    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return unwrapped(module.module)
-    return unwrapped(module.get_submodule("_orig_mod")) if hasattr(module, "_orig_mod") else module
+class _Trial(NamedTuple):
+    shape: torch.Size
+    activation: str | None
+    place: selection.Place
+    doubt: str | None
+
+    def fits(self, size: Size, strides: Size | None) -> bool:
+        """Whether the logits are `size` over `strides`, rounded either way."""
+        sides = zip(self.shape[2:], size, strides or (1,) * len(size), strict=False)
+        near = all(abs(coarse * stride - side) < stride for coarse, side, stride in sides)
+        return near and len(self.shape) == len(size) + 2
 
 
 def weights_hash(module: nn.Module) -> str:
@@ -181,20 +266,18 @@ def weights_hash(module: nn.Module) -> str:
     return digest.hexdigest()
 
 
-def _copy_of(module: nn.Module) -> nn.Module:
-    # Weight norm and pruning leave computed tensors on a layer, which deepcopy refuses.
-    held = (value for layer in module.modules() for value in vars(layer).values())
-    computed = (value for value in held if isinstance(value, Tensor) and not value.is_leaf)
-    return deepcopy(module, {id(value): value.detach().clone() for value in computed})
-
-
 def _output_of(channels: int, declared: Any, activation: str | None) -> Output:
     if channels > _MOST_CHANNELS:
-        raise InputError(f"The network has {channels} outputs; the limit is {_MOST_CHANNELS}.")
+        raise InputError(
+            f"The network has {channels} outputs; the limit is {_MOST_CHANNELS}. Wrap it in a "
+            "module that keeps the channels that you need."
+        )
     if declared == "auto":
         declared = activation or ("sigmoid" if channels == 1 else "softmax")
     if activation not in (None, declared):
         raise InputError(f"output is {declared}, but the network ends in a {activation}.")
+    if declared == "sigmoid" and channels == _MOST_CHANNELS:
+        raise InputError(f"The network has {channels} sigmoid outputs; their limit is 255.")
     if declared == "softmax" and channels == 1:
         raise InputError("A softmax over one channel is always 1: set output to sigmoid.")
     return Output(declared, channels)

@@ -1,6 +1,6 @@
 """Learning how an unknown network behaves by running it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,41 +10,6 @@ from torch.nn.modules.conv import _ConvNd
 from torch.overrides import TorchFunctionMode
 
 from medtta.errors import InputError
-
-_USUAL_KEYS = ("logits", "out", "output", "seg", "segmentation", "pred", "mask", "masks")
-
-
-def select_output(result: Any, key: str | int | None) -> Tensor:
-    """The segmentation among what a network returned.
-
-    Of a tuple or list, that is the first map at the highest resolution.
-    """
-    if isinstance(result, Tensor):
-        return result
-    if not isinstance(result, Mapping | list | tuple):
-        raise InputError(
-            f"The network returns a {type(result).__name__}. Wrap it in a module that returns a "
-            "tensor, or a tuple, list or dict of them."
-        )
-    entries = dict(result if isinstance(result, Mapping) else enumerate(result))
-    if key is not None:
-        if key not in entries:
-            raise InputError(f"output_key is {key!r}, but the network returns {list(entries)}.")
-        return select_output(entries[key], None)
-    if named := [name for name in _USUAL_KEYS if name in entries]:
-        return select_output(entries[named[0]], None)
-    maps = {
-        name: select_output(entry, None)
-        for name, entry in entries.items()
-        if isinstance(entry, Tensor | list | tuple)
-    }
-    sizes = {name: entry.shape[2:].numel() for name, entry in maps.items()}
-    finest = [name for name, size in sizes.items() if size == max(sizes.values())]
-    if not finest or (len(finest) > 1 and isinstance(result, Mapping)):
-        raise InputError(
-            f"The network returns {list(entries)}: set output_key to the segmentation's entry."
-        )
-    return maps[finest[0]]
 
 
 class ActivationWatch(TorchFunctionMode):
@@ -84,7 +49,9 @@ class ActivationWatch(TorchFunctionMode):
 
 
 def first_convolution(module: nn.Module) -> _ConvNd | None:
-    return next((layer for layer in module.modules() if isinstance(layer, _ConvNd)), None)
+    """One that reads an image: channel attention and text encoders have 1D ones."""
+    convolutions = (layer for layer in module.modules() if isinstance(layer, _ConvNd))
+    return next((layer for layer in convolutions if len(layer.kernel_size) > 1), None)
 
 
 def find_feature_layer(module: nn.Module, run: Callable[[Tensor], Tensor], example: Tensor) -> str:
@@ -109,7 +76,7 @@ def find_feature_layer(module: nn.Module, run: Callable[[Tensor], Tensor], examp
 
 
 def _feeds(tensor: Tensor, logits: Tensor) -> bool:
-    if not tensor.requires_grad:
+    if not (tensor.requires_grad and logits.requires_grad):
         return False
     (gradient,) = torch.autograd.grad(logits.sum(), tensor, retain_graph=True, allow_unused=True)
     return gradient is not None

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryFile
 from typing import Any
 
+import numpy as np
 import torch
 from monai import losses, transforms
 from torch import Tensor, nn
@@ -40,9 +40,8 @@ def train(
 ) -> None:
     """Train `module` in place on labelled cases, with AdamW under a one-cycle schedule."""
     network = Network(module, **network_options)
-    with TemporaryDirectory() as scratch:
-        examples = _Examples(cases, Path(scratch), network.spatial_dims, patch, context)
-        _fit(network, examples.batches(recipe), recipe)
+    examples = _Examples(cases, network.spatial_dims, patch, context)
+    _fit(network, examples.batches(recipe), recipe)
     trained = network.module.state_dict()
     module.load_state_dict({name: trained[name] for name in network.original_keys})
 
@@ -55,6 +54,7 @@ def _fit(network: Network, batches: Iterator[tuple[Tensor, Tensor]], recipe: Rec
     optimiser = torch.optim.AdamW(weights, recipe.lr)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, recipe.lr, recipe.steps)
     task_loss = _task_loss(network.output)
+    network.checkpointing = True
     network.module.train()
     network.module.training = False  # Deep supervision would change the output's shape.
     progress = trange(recipe.steps, desc="Training", unit="step", disable=None, leave=False)
@@ -82,7 +82,6 @@ class _Examples:
     def __init__(
         self,
         cases: Sequence[SourceCase],
-        scratch: Path,
         spatial_dims: int,
         patch: Sequence[int] | None,
         context: int,
@@ -91,9 +90,7 @@ class _Examples:
         self._all: list[tuple[int, Tensor]] = []
         self._with_foreground: list[tuple[int, Tensor]] = []
         self._size = [0] * spatial_dims
-        for number, case in enumerate(cases):
-            torch.save((case.slices, case.targets), scratch / str(number))
-            slices, targets = torch.load(scratch / str(number), mmap=True)
+        for number, (slices, targets) in enumerate(_mapped(cases)):
             windows = windows_for(slices.shape, spatial_dims, patch, context)
             self._cases.append((windows, slices, targets))
             for index in torch.arange(len(windows)).split(1):
@@ -120,6 +117,25 @@ class _Examples:
         number, index = pool[random.randint(len(pool))]
         windows, slices, targets = self._cases[number]
         return {"image": windows.inputs(slices, index)[0], "label": windows.cut(targets, index)[0]}
+
+
+def _mapped(cases: Sequence[SourceCase]) -> list[tuple[Tensor, Tensor]]:
+    """Each case's slices and targets, as views of one temporary file.
+
+    The system removes that file with its last view. Windows lets nobody delete it sooner.
+    """
+    places = []
+    with TemporaryFile() as file:
+        for case in cases:
+            assert case.targets is not None
+            for array in (case.slices.numpy(), case.targets.numpy()):
+                file.write(bytes(-file.tell() % array.itemsize))
+                places.append((file.tell(), array.dtype, array.shape))
+                file.write(array.tobytes())
+        file.flush()
+        whole = np.memmap(file, mode="r+") if places else b""
+    views = [torch.from_numpy(np.ndarray(shape, kind, whole, at)) for at, kind, shape in places]
+    return list(zip(views[::2], views[1::2], strict=True))
 
 
 def _augmentation(size: Sequence[int], flips: bool) -> transforms.Compose:

@@ -150,6 +150,22 @@ def test_own_checkpoints_load_whole_and_are_refused_truncated(network, tmp_path,
         load_model(spec)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_exported_files_are_refused_for_what_they_are(network, tmp_path):
+    x = torch.zeros(1, 1, 4, 4)
+    torch.jit.trace(network.eval(), x).save(tmp_path / "traced.pt")
+    torch.export.save(torch.export.export(torch.nn.ReLU(), (x,)), tmp_path / "exported.pt")
+    (tmp_path / "model.onnx").write_bytes(b"\x08\x09\x12\x07pytorch")
+    kinds = {"traced.pt": "TorchScript", "exported.pt": "a torch.export", "model.onnx": "an ONNX"}
+    for name, kind in kinds.items():
+        with pytest.raises(InputError, match=f"{name}: is {kind}.*`class` and `args`"):
+            load_model(ModelSpec(path=tmp_path / name))
+    torch.save(network.state_dict(), tmp_path / "misnamed.h5")
+    for name in ("traced.pt", "misnamed.h5"):
+        spec = ModelSpec(path=tmp_path / name, class_name=CLASS, args=ARGS, trust=True)
+        assert_same_weights(load_model(spec).network, network)
+
+
 def test_a_later_format_is_refused(network, load):
     with pytest.raises(InputError, match="newer medtta"):
         load({"state_dict": network.state_dict(), "medtta": json.dumps({"version": 2})})
@@ -179,7 +195,8 @@ def test_a_class_in_the_users_file_may_import_its_neighbours(tmp_path):
     (tmp_path / "parts.py").write_text("import torch\nblock = lambda n: torch.nn.Conv2d(1, n, 3)")
     network = torch.nn.Sequential(torch.nn.Conv2d(1, 3, 3), torch.nn.Conv2d(3, 2, 1))
     safetensors.torch.save_model(network, tmp_path / "net.safetensors")
-    spec = ModelSpec(path="net.safetensors", class_name="my net.py:Net", args={"classes": 2})
-    loaded = load_model(spec.anchored(tmp_path))
+    own = f"{tmp_path / 'my net.py'}:Net"
+    spec = ModelSpec(path=tmp_path / "net.safetensors", class_name=own, args={"classes": 2})
+    loaded = load_model(spec)
     assert_same_weights(loaded.network, network)
     assert tmp_path / "my net.py" in loaded.files

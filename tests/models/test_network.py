@@ -1,15 +1,19 @@
 """One view of any network: its logits, its output kind and its features."""
 
 import math
+import threading
+from collections import namedtuple
+from dataclasses import make_dataclass
 from types import SimpleNamespace
 
 import pytest
 import torch
-from monai.networks.nets import UNet
+from monai.networks.nets import BasicUNetPlusPlus, UNet
 from tiny_networks import EXACT, adapt, scan, tiny
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
+from torch.utils import checkpoint
 
 from medtta import InputError
 from medtta.models.hardware import uses_bfloat16
@@ -52,7 +56,12 @@ def monai_unet(**options):
     ("finish", "key"),
     [
         pytest.param(lambda y: (y, y.mean((2, 3))), None, id="tuple with a classifier"),
-        pytest.param(lambda y: [coarse(y), y, -y], None, id="list by resolution"),
+        pytest.param(lambda y: [coarse(y), y], None, id="list by resolution"),
+        pytest.param(lambda y: (y, y.softmax(1), y.argmax(1, True)), None, id="said thrice"),
+        pytest.param(lambda y: namedtuple("Both", "aux logits")(-y, y), None, id="named tuple"),
+        pytest.param(lambda y: make_dataclass("Both", ["aux", "seg"])(-y, y), None, id="dataclass"),
+        pytest.param(lambda y: [-y, 2 * y, y], -1, id="stated from the end"),
+        pytest.param(lambda y: {"out": [-y, y]}, "out.1", id="stated inside another"),
         pytest.param(lambda y: (None, [y, coarse(y)]), None, id="nested"),
         pytest.param(lambda y: {"aux": -y, "out": y}, None, id="usual key"),
         pytest.param(lambda y: {"low": coarse(y), "high": y}, None, id="finest entry"),
@@ -61,8 +70,82 @@ def monai_unet(**options):
         pytest.param(lambda y: y.view(len(y), -1).view(y.shape), None, id="needs plain layout"),
     ],
 )
-def test_the_segmentation_is_found_in_what_a_network_returns(finish, key):
+def test_the_segmentation_is_found_in_what_a_network_returns(finish, key, caplog):
     assert_near(view(Wrapped(finish), output_key=key)(X), tiny()(X))
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("finish", "rival"),
+    [
+        (lambda y: [coarse(y), y, -y], "2 (3×12×10)"),
+        (lambda y: (y, y[:, :1]), "1 (1×12×10)"),
+        (lambda y: (coarse(y)[:, :2], y), "0 (2×6×5)"),
+        (lambda y: {"out": [y, -y]}, "out.1 (3×12×10)"),
+    ],
+)
+def test_a_map_that_might_as_well_be_the_segmentation_is_named(finish, rival, caplog):
+    assert_near(view(Wrapped(finish))(X), tiny()(X))
+    assert rival in caplog.text and "output_key" in caplog.text
+
+
+def test_of_ever_deeper_heads_the_last_is_the_result():
+    module = BasicUNetPlusPlus(2, 1, 2, features=(2,) * 6, deep_supervision=True).eval()
+    x = scan(0, slices=1, size=(32, 32))
+    assert_near(view(module)(x), module(x)[-1])
+    assert_near(view(module, output_key=0)(x), module(x)[0])
+
+
+@pytest.mark.parametrize(
+    ("shrink", "shape", "mode"),
+    [
+        (nn.Conv2d(1, 3, 4, 4), (16, 24), "bilinear"),
+        (nn.Conv2d(1, 3, 7, 4, 3), (13, 22), "bilinear"),
+        (nn.Conv3d(1, 3, (1, 2, 2), (1, 2, 2)), (3, 8, 6), "trilinear"),
+    ],
+)
+def test_coarse_logits_are_upsampled(shrink, shape, mode):
+    network = view(shrink)
+    for x in (torch.randn(2, 1, *shape), torch.randn(1, 1, *shape[:-1], 32)):
+        assert_near(network(x), functional.interpolate(shrink(x), x.shape[2:], mode=mode))
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("method", ["tent", "note", "auto"])
+def test_gradient_checkpointing_changes_no_result(method, reentrant):
+    class Saving(Wrapped):
+        def forward(self, x):
+            body = checkpoint.checkpoint(self.inner.body, x, use_reentrant=reentrant)
+            return self.inner.head(body)
+
+    before, volume = checkpoint.CheckpointFunction, 2 * scan(1, slices=8) + 1
+    found, expected = (
+        adapt(module, method, batch_size=2).predict_volume(volume)
+        for module in (Saving(None), tiny())
+    )
+    assert_near(found, expected)
+    assert checkpoint.CheckpointFunction is before
+
+
+def test_a_network_that_cuts_its_gradient_predicts_but_is_refused_a_gradient_step():
+    module = Wrapped(torch.Tensor.detach)
+    assert_near(adapt(module, "source")(X), tiny()(X))
+    with pytest.raises(InputError, match="No gradient passes"):
+        adapt(module, "tent")(X)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_compiled_forms_are_refused_by_name():
+    program = torch.export.export(tiny(), (X,))
+    for module, form in [
+        (torch.jit.trace(tiny(), X), "network is TorchScript"),
+        (nn.Sequential(torch.jit.script(tiny())), "`0` is TorchScript"),
+        (program, "torch.export program"),
+        (program.module(), "torch.export graph"),
+    ]:
+        with pytest.raises(InputError, match=form):
+            view(module)
+    assert_near(view(Wrapped(torch.jit.script(nn.Identity())))(X), tiny()(X))
 
 
 @pytest.mark.parametrize(
@@ -219,7 +302,16 @@ def test_auto_precision_takes_bfloat16_only_where_it_is_native(native, monkeypat
         (Wrapped(lambda y: {"a": y}), {"output_key": "c"}, r"returns \['a'\]"),
         (Wrapped(lambda y: SimpleNamespace(mask=y)), {}, "returns.*SimpleNamespace"),
         (Wrapped(lambda y: y.mean((2, 3))), {}, r"shape \(1, 3\), which is not the input's size"),
-        (nn.Conv2d(1, 300, 1), {}, "the limit is 256"),
+        (nn.Conv2d(1, 3, 5), {}, "one that crops"),
+        (Wrapped(lambda y: y[..., 32:-32, 32:-32]), {}, "one that crops"),
+        (Wrapped(nn.AdaptiveAvgPool2d(4)), {}, "nor a whole fraction"),
+        (Wrapped(lambda y: y.argmax(1, keepdim=True)), {}, "Leave out its last argmax"),
+        (Wrapped(lambda y, prompt: y), {}, "missing 1 required.*prompt"),
+        (Wrapped(threading.Lock()), {}, "cannot be copied"),
+        (nn.LazyConv2d(3, 1), {}, "Load its weights first"),
+        (tiny(), {"device": "mps"}, "lacks operations"),
+        (nn.Conv2d(1, 257, 1), {}, "the limit is 256"),
+        (nn.Conv2d(1, 256, 1), {"output": "sigmoid"}, "their limit is 255"),
         (nn.Conv2d(1, 3, 1), {}, "set `features`"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -1,3 +1,6 @@
+import os
+from pathlib import Path
+
 import pytest
 import torch
 from blob_study import NETWORK, write_study
@@ -63,6 +66,21 @@ def test_the_seed_decides_the_weights_and_nothing_is_replaced_unasked(tmp_path):
         train_model(config, BRIEF)
     train_model(config, BRIEF, overwrite=True)
     assert config.model.path.read_bytes() == first
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="lists mapped files")
+def test_no_file_is_deleted_while_it_is_mapped_which_windows_forbids(tmp_path, monkeypatch):
+    unlink = os.unlink
+
+    def as_on_windows(path, **options):
+        if f"/{Path(path).name}\n" in Path("/proc/self/maps").read_text():
+            pytest.fail(f"{path} is still mapped")
+        unlink(path, **options)
+
+    monkeypatch.setattr(os, "unlink", as_on_windows)
+    config = write_study(tmp_path)
+    train_model(config, BRIEF)
+    assert config.model.path.is_file()
 
 
 def test_iabn_is_refused_where_it_would_do_nothing(tmp_path):
