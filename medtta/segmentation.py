@@ -9,6 +9,7 @@ from torch import Tensor
 from medtta.adapter.base import Adapter
 from medtta.data.io.mask import Mask
 from medtta.data.io.reading import ScanFiles, read_scan
+from medtta.data.preprocessing.legend import warn_of_background
 from medtta.data.preprocessing.prepared import Prepared
 from medtta.data.preprocessing.preprocess import Preprocess, Preprocessor
 from medtta.errors import InputError
@@ -58,31 +59,23 @@ def predict(
 ) -> Prediction:
     """Stream a scan through the adapter, deciding each voxel at the scan's own resolution."""
     labels, probability_map, entropy_map = (_Canvas(prepared) for _ in range(3))
-    bits: tuple[int, ...] = ()
     for indices, logits in prepared.restore(adapter.stream(prepared.slices)):
-        decided = adapter.output.decide(logits).numpy()
-        if prepared.painted:
-            decided = _painted(decided, prepared.painted)
-        elif decided.shape[1] > 1:
-            bits = tuple(range(1, decided.shape[1] + 1))
-            decided = np.packbits(decided, axis=1, bitorder="little")
-        labels.put(indices, decided)
+        kind = adapter.output.kind
+        legend = prepared.legend.fitted(kind, adapter.output.channels)
+        labels.put(indices, legend.decide(logits, kind))
         if probabilities:
             probability_map.put(indices, adapter.output.probabilities(logits).numpy())
         if entropy:
             entropy_map.put(indices, adapter.output.entropy(logits).numpy())
+    bits = tuple(legend.labels) if legend.overlapping(kind) else ()
+    mask = Mask(labels.on_grid() if bits else labels.on_grid()[0], prepared.grid, names or {}, bits)
+    if bits and not prepared.legend.drawn:
+        warn_of_background(mask)
     return Prediction(
-        Mask(labels.on_grid() if bits else labels.on_grid()[0], prepared.grid, names or {}, bits),
+        mask,
         probability_map.on_grid() if probabilities else None,
         entropy_map.on_grid()[0] if entropy else None,
     )
-
-
-def _painted(regions: np.ndarray, values: tuple[int, ...]) -> np.ndarray:
-    labels = np.zeros_like(regions[:, :1])
-    for channel, value in enumerate(values):
-        labels[regions[:, channel : channel + 1] != 0] = value
-    return labels
 
 
 class _Canvas:

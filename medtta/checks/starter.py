@@ -11,7 +11,7 @@ from medtta.config.model import ModelSpec
 from medtta.config.sites import SiteSpec
 from medtta.data.cohorts.sites import sites_in, survey
 from medtta.errors import InputError
-from medtta.models.bundles import METADATA, Bundle
+from medtta.models.bundles.bundle import METADATA, Bundle
 from medtta.models.loading import model_files
 from medtta.models.nnunet.folder import results_folder
 
@@ -20,7 +20,9 @@ PLACEHOLDER = "FILL_IN"
 BARE_CHECKPOINT = f"""\
   class: {PLACEHOLDER}  # such as monai.networks.nets.UNet, or networks.py:MyNet
   args: {{}}  # its arguments, such as {{spatial_dims: 2, in_channels: 1, out_channels: 2}}
-  # patch: [96, 96, 96]  # the sliding window, for a 3D network or large images"""
+  # patch: [96, 96, 96]  # the sliding window, for a 3D network or large images
+  # output: sigmoid  # for a multi-label network that returns logits
+  # output_labels: [[1, 3], [1, 2, 3], 3]  # each channel's labels, for regions or a background"""
 NNUNET = """\
   # orientation: LPS  # how the training scans were stored; unset, scans are taken as they are
   # folds: [0]  # unset, the ensemble of all finished folds
@@ -31,6 +33,8 @@ PREPROCESS_HINTS = {
     "layout": "the axes of slices, rows and columns: zyx from SimpleITK, zxy or xyz from nibabel",
     "intensity": "zscore, minmax, {percentiles: [1, 99]}, {window: {level: 40, width: 400}}, ...",
     "spacing": "millimetres, in the order of `layout`",
+    "size": "the size to which the bundle resizes, in the order of `layout`",
+    "transpose_pictures": "MONAI's LoadImage gives a picture as (width, height)",
 }
 RESAMPLING = "  # size: [256, 256]  # if slices were resized; or spacing: [0.8, 0.8], in mm"
 ENDING = """
@@ -56,7 +60,8 @@ def write_starter(model: Path, scans: Path, out: Path) -> list[str]:
     if results_folder(spec):
         lines.append(NNUNET)
     elif (model / METADATA).is_file():
-        lines += [BUNDLE, *_preprocess(*translate_preprocessing(Bundle(spec)))]
+        bundle = Bundle(spec)
+        lines += [BUNDLE, *_preprocess(*translate_preprocessing(bundle, _are_pictures(sites)))]
     else:
         lines += [BARE_CHECKPOINT] if model.is_file() else []
         keys = ["intensity"] if _are_pictures(sites) else ["orientation", "layout", "intensity"]
@@ -79,7 +84,7 @@ def _preprocess(values: dict[str, Any], remarks: list[str]) -> list[str]:
     for key, value in values.items():
         written = PLACEHOLDER if value is None else _yaml(value)
         lines.append(f"  {key}: {written}  # {PREPROCESS_HINTS[key]}")
-    return lines if "spacing" in values else [*lines, RESAMPLING]
+    return lines if values.keys() & {"spacing", "size"} else [*lines, RESAMPLING]
 
 
 def _sites(scans: Path) -> dict[str, SiteSpec]:

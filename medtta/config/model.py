@@ -3,14 +3,23 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    field_validator,
+)
 
 from medtta.config.preprocess import Orientation
-from medtta.config.validation import Code, ConfigPath, Section
+from medtta.config.validation import Code, ConfigPath, Section, as_list
 from medtta.user_code import file_of
 
 Fold = NonNegativeInt | Literal["all"]
 Patch = Annotated[tuple[PositiveInt, ...], Field(min_length=2, max_length=3)]
+Label = Annotated[int, Field(ge=0, le=255)]
+Region = Annotated[tuple[Label, ...], BeforeValidator(as_list), Field(min_length=1)]
 
 ADAPTER_OPTIONS = {"output", "output_key", "features", "patch", "context"}
 
@@ -39,7 +48,10 @@ class ModelSpec(Section):
     output: Literal["auto", "softmax", "sigmoid"] = "auto"
     """How to read the logits. `auto` is sigmoid for one channel or a sigmoid head."""
     output_key: int | str | None = None
-    """The segmentation's entry, where the network returns a tuple, list or dict."""
+    """The segmentation's entry in a tuple, list or dict, as `-1`, `out` or, nested, `out.0`."""
+    output_labels: Annotated[tuple[Region, ...], Field(min_length=1)] | None = None
+    """The label or labels that each output channel covers: `[0, 1, 2]` where the first sigmoid
+    channel is the background, or `[[1, 3], [1, 2, 3], 3]` for nested regions."""
     features: str | None = None
     """The name of the module whose input is the last feature map."""
     patch: Patch | None = None
@@ -58,4 +70,9 @@ class ModelSpec(Section):
 
     def adapter_options(self) -> dict[str, Any]:
         """The keyword arguments of `medtta.adapt` that this spec changes from their defaults."""
-        return self.model_dump(include=ADAPTER_OPTIONS, exclude_defaults=True)
+        options = self.model_dump(include=ADAPTER_OPTIONS, exclude_defaults=True)
+        labels = self.output_labels
+        # A softmax has one label for each channel, and the background among them.
+        if labels and ((0,) not in labels or max(map(len, labels)) > 1):
+            options.setdefault("output", "sigmoid")
+        return options

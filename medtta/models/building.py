@@ -11,15 +11,22 @@ from medtta.errors import InputError
 from medtta.user_code import importing_beside, resolve
 
 NO_DOWNLOAD = {"encoder_weights": None, "pretrained": False}
+# What older bundles and scripts pass to MONAI's networks, and its present name, if it has one.
+RETIRED = {"img_size": None, "dimensions": "spatial_dims", "pos_embed": "proj_type"}
 
 
 def build_network(spec: ModelSpec, *, pretrained: bool = False) -> nn.Module:
     """An untrained network. It fetches encoder weights only if `pretrained` and `args` ask."""
     with importing_beside(spec.class_file):
         constructor = _constructor(spec)
-        offline = inspect.signature(constructor).parameters.keys() & NO_DOWNLOAD.keys()
-        no_download = {key: NO_DOWNLOAD[key] for key in offline}
-        arguments = no_download | spec.args if pretrained else spec.args | no_download
+        accepted = inspect.signature(constructor).parameters
+        no_download = {key: value for key, value in NO_DOWNLOAD.items() if key in accepted}
+        given = dict(spec.args)
+        if constructor.__module__.startswith("monai."):
+            for old in (RETIRED.keys() & given.keys()) - accepted.keys():
+                value = given.pop(old)
+                given |= {new: value} if (new := RETIRED[old]) else {}
+        arguments = no_download | given if pretrained else given | no_download
         try:
             network = constructor(**arguments)
         except Exception as error:

@@ -1,13 +1,17 @@
 """A trained network, with whatever its files say about using it."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 from torch import nn
 
+from medtta.config.model import ModelSpec
+from medtta.data.io.volume import Volume
+from medtta.data.preprocessing.legend import Legend
+from medtta.data.preprocessing.prepared import Prepared
 from medtta.data.preprocessing.preprocess import Preprocessor
 from medtta.errors import InputError
 
@@ -21,6 +25,21 @@ class LoadedModel:
     options: dict[str, Any] = field(default_factory=dict)
     preprocess: Preprocessor | None = None
     classes: dict[int, str] | None = None
+    legend: Legend | None = None
+
+    def with_legend(self, preprocess: Preprocessor, spec: ModelSpec) -> Preprocessor:
+        """`preprocess`, whose scans also know which labels the network's channels stand for."""
+        legend = self.legend or (spec.output_labels and Legend.of_regions(spec.output_labels))
+        return _WithLegend(preprocess, legend) if legend else preprocess
+
+
+@dataclass(frozen=True)
+class _WithLegend:
+    preprocess: Preprocessor
+    legend: Legend
+
+    def prepare(self, volume: Volume) -> Prepared:
+        return replace(self.preprocess.prepare(volume), legend=self.legend)
 
 
 def read_description(file: Path) -> dict[str, Any]:

@@ -10,8 +10,9 @@ from torch import nn
 from medtta.config.model import ModelSpec
 from medtta.errors import InputError
 from medtta.models.building import build_network
-from medtta.models.bundles import METADATA, Bundle
-from medtta.models.checkpoints import SUFFIXES, Checkpoint, read_checkpoint
+from medtta.models.bundles.bundle import METADATA, Bundle
+from medtta.models.bundles.meaning import Meaning
+from medtta.models.checkpoints import SUFFIXES, Checkpoint, read_checkpoint, refuse_exports
 from medtta.models.loaded import LoadedModel, read_description
 from medtta.models.nnunet.folder import ResultsFolder, results_folder
 from medtta.models.weights import load_weights
@@ -53,6 +54,7 @@ def model_files(spec: ModelSpec) -> tuple[Path, ...]:
     elif spec.path.is_dir():
         raise _not_a_model(spec.path)
     else:
+        refuse_exports(spec.path)
         files = (spec.path, spec.class_file) if spec.class_file else (spec.path,)
     for file in files:
         if not file.is_file():
@@ -104,7 +106,12 @@ def _load_file(spec: ModelSpec) -> nn.Module:
 
 def _pickled_network(checkpoint: Checkpoint) -> nn.Module:
     network = checkpoint.content
-    if not isinstance(network, nn.Module) or isinstance(network, torch.jit.ScriptModule):
+    if isinstance(network, torch.jit.ScriptModule):
+        raise InputError(
+            f"{checkpoint.path}: is TorchScript, which cannot be adapted. Add the network's "
+            "`class` and `args` under `model`, and the weights are taken from this file."
+        )
+    if not isinstance(network, nn.Module):
         raise InputError(
             f"{checkpoint.path}: holds weights but not the network's class. Add `class` and "
             "`args` under `model`, such as `class: monai.networks.nets.UNet`."
@@ -113,17 +120,19 @@ def _pickled_network(checkpoint: Checkpoint) -> nn.Module:
 
 
 def _load_bundle(bundle: Bundle) -> LoadedModel:
-    spec, network, options = bundle.spec, bundle.network(), bundle.options()
+    spec, network, meaning = bundle.spec, bundle.network(), Meaning(bundle)
     load_weights(network, read_checkpoint(bundle.weights, trust=spec.trust), spec.weights_key)
-    output = (options | spec.adapter_options()).get("output", "auto")
-    return LoadedModel(network, bundle.files, options, classes=bundle.classes(output))
+    legend, classes = meaning.labels()
+    options = {"patch": bundle.patch(), "output": "sigmoid" if meaning.sigmoid else None}
+    stated = {key: value for key, value in options.items() if value}
+    return LoadedModel(network, bundle.files, stated, classes=classes, legend=legend)
 
 
 def _load_nnunet(folder: ResultsFolder, spec: ModelSpec) -> LoadedModel:
-    if spec.class_name or spec.args or spec.weights_key:
+    if spec.class_name or spec.args or spec.weights_key or spec.output_labels:
         raise InputError(
             f"{spec.path}: an nnU-Net is built from its plans. "
-            "Remove `class`, `args` and `weights_key` from `model`."
+            "Remove `class`, `args`, `weights_key` and `output_labels` from `model`."
         )
     if find_spec("nnunetv2") is None:
         raise InputError(f"{spec.path}: is an nnU-Net. Install medtta with its `nnunet` extra.")

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from medtta.checks.starter import write_starter
 from medtta.cli.main import app
 from medtta.config.loading import load_config
-from medtta.data.preprocessing.preprocess import Preprocess
+from medtta.config.preprocess import PreprocessSpec
 from medtta.errors import InputError
 
 SPLEEN = [
@@ -35,8 +35,8 @@ def write_files(folder, contents):
     return folder
 
 
-def bundle(folder, transforms):
-    config = {"preprocessing": {"transforms": transforms}, "spacing": [1.5, 1.5, 2]}
+def bundle(folder, transforms, **changes):
+    config = {"preprocessing": {"transforms": transforms}, "spacing": [1.5, 1.5, 2]} | changes
     config["inferer"] = {"roi_size": [8, 8, 8]}
     files = {"configs/metadata.json": {}, "configs/inference.json": config, "models/model.pt": 0}
     return write_files(folder, files)
@@ -77,9 +77,22 @@ def test_an_nnunet_needs_nothing_filled_in(tmp_path, scans):
 
 def test_a_bundles_preprocessing_is_carried_over(tmp_path, scans):
     assert write_starter(bundle(tmp_path / "bundle", SPLEEN), scans, tmp_path / "study.yaml") == []
-    assert load_config(tmp_path / "study.yaml").preprocess == Preprocess(
+    assert load_config(tmp_path / "study.yaml").preprocess == PreprocessSpec(
         orientation="RAS", layout="xyz", spacing=(1.5, 1.5, 2), intensity={"range": (-57, 164)}
     )
+
+
+def test_a_spacing_that_is_an_expression_is_worked_out_or_else_asked_for(tmp_path, scans):
+    scaling = {"_target_": "ScaleIntensityd", "minv": -1.0, "maxv": 1.0, "channel_wise": True}
+    chosen = "$[1.5, 1.5, 1.5] if @shown#highres else [3.0] * 3"
+    model = bundle(tmp_path / "a", [*SPLEEN[:3], scaling], spacing=chosen, shown={"highres": False})
+    assert write_starter(model, scans, tmp_path / "a.yaml") == []
+    steps = ["minmax", {"mean": 0.5, "std": 0.5}]
+    assert load_config(tmp_path / "a.yaml").preprocess == PreprocessSpec(
+        orientation="RAS", layout="xyz", spacing=(3, 3, 3), intensity=steps
+    )
+    model = bundle(tmp_path / "b", SPLEEN, spacing="$scripts.spacing()")
+    assert write_starter(model, scans, tmp_path / "b.yaml") == ["spacing"]
 
 
 def test_a_transform_that_cannot_be_carried_over_is_named(tmp_path, scans):

@@ -75,6 +75,8 @@ def assert_agree(ours, theirs):
         (THICK_SLICES, {"labels": REGIONS, "folds": (0, 1)}),
         (THICK_SLICES, {"spacing": (2.9, 1.3, 1.3)}),
         (THIN_SLICES, {"spacing": (2.3, 1.3, 0.8), "transpose": (1, 2, 0)}),
+        ((1.5, 1.5, 1.6), {"spacing": (1.5, 1.5, 1.5)}),
+        ((1.0, 1.0, 2.0), {"spacing": (1.5, 1.5, 1.5)}),
         ((4.0, 1.0, 1.0), {"spacing": (1.5, 1.5, 3.1)}),
         (THIN_SLICES, {"reader": "NibabelIOWithReorient"}),
         (THIN_SLICES, {"reader": "SimpleITKIOWithReorient"}),
@@ -84,6 +86,21 @@ def test_source_gives_the_mask_of_nnunets_own_predictor(tmp_path, steps, plans):
     scan = write_scan(tmp_path / "scan.nii.gz", steps)
     folder = write_results(tmp_path / "model", **plans)
     assert_agree(our_mask(scan, path=folder), their_mask(scan, folder))
+
+
+@pytest.mark.parametrize("reader", ["SimpleITKIO", "NibabelIO", "NibabelIOWithReorient"])
+@pytest.mark.parametrize("pixdim", [(1.0, 1.0, 1.0), (1.2, 1.6, 2.0)])
+def test_a_scan_whose_pixdim_and_sform_disagree_is_resampled_as_by_nnunet(tmp_path, reader, pixdim):
+    image = nibabel.Nifti1Image(voxels(), np.diag([-0.8, 0.9, 3, 1]))
+    image.header.set_zooms(pixdim)
+    image.to_filename(scan := tmp_path / "scan.nii.gz")
+    folder = write_results(tmp_path / "model", (1.5, 1.5, 1.5), reader=reader)
+    planned = load_model(ModelSpec(path=folder)).preprocess
+    theirs, *_ = planned.configuration.preprocessor_class(verbose=False).run_case(
+        [str(scan)], None, planned.plans, planned.configuration, planned.dataset
+    )
+    ours = planned.prepare(read_scan(scan)).slices.transpose(0, 1)
+    np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
 def test_pictures_agree_too(tmp_path):

@@ -1,7 +1,7 @@
 """A scan as the network takes it, with the way back to the scan's own grid."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from medtta.data.io.mask import Mask
 from medtta.data.io.volume import Axes, Grid, Shape
+from medtta.data.preprocessing.legend import Legend
 from medtta.data.preprocessing.resizing import Batch, nearest, resized_batches
 from medtta.errors import InputError
 
@@ -22,8 +23,15 @@ class Prepared:
     axes: Axes
     margins: tuple[int, int, int, int] = (0, 0, 0, 0)
     """Padding on the left, right, top and bottom."""
-    painted: tuple[int, ...] = ()
-    """For sigmoid channels that make one label map: the label that each paints, in turn."""
+    legend: Legend = field(default_factory=Legend)
+    """Which labels the network's channels stand for."""
+    ignored: tuple[int, ...] = ()
+    """Label values that, by the model's own account, mark unlabelled voxels."""
+
+    @property
+    def painted(self) -> tuple[int, ...]:
+        """For sigmoid channels that are painted into one label map: the label that each paints."""
+        return self.legend.drawn if self.legend.order else ()
 
     @property
     def shape(self) -> Shape:
@@ -52,18 +60,24 @@ class Prepared:
     def targets(self, mask: Mask, kind: str, channels: int) -> Tensor:
         """A label on the scan's grid, as uint8 targets for the slices.
 
-        Softmax: (slices, 1, rows, columns) of labels. Sigmoid: channel c is 1 on label c + 1.
+        Softmax: (slices, 1, rows, columns) of channel numbers. Sigmoid: 0 or 1 for each channel.
         """
-        highest = channels - 1 if kind == "softmax" else channels
-        if (found := max(mask.values(), default=0)) > highest:
+        legend = self.legend.fitted(kind, channels)
+        regions = legend.regions or [(label,) for label in legend.drawn]
+        if strays := set(mask.values()).difference(*regions):
             raise InputError(
-                f"A label holds the value {found}, but the network's classes end at {highest}. "
-                "Renumber the labels with the site's `label_map`."
+                f"A label holds the value {max(strays)}, but the network draws only "
+                f"{legend.labels}. Renumber the labels with the site's `label_map`."
             )
         if kind == "softmax":
-            planes = [self.resampled(mask.flattened().array)]
-        else:
-            planes = [self.resampled(mask.select(value)) for value in range(1, channels + 1)]
+            labels = self.resampled(mask.flattened().array).numpy()
+            channel_of = np.zeros(256, np.uint8)
+            channel_of[list(legend.drawn)] = range(channels)
+            return torch.from_numpy(channel_of[labels])[:, None]
+        planes = [
+            self.resampled(~mask.select(legend.labels) if region == (0,) else mask.select(region))
+            for region in regions
+        ]
         return torch.stack(planes, dim=1)
 
     def resampled(self, labels: np.ndarray) -> Tensor:

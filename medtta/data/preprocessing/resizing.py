@@ -65,7 +65,9 @@ def _across_slices(batches: Iterable[Batch], count: int, wanted: int) -> Iterato
             shelf.in_hand = dict(zip(indices.tolist(), slices, strict=True))
             arrived[indices.numpy()] = True
             ready = np.flatnonzero(arrived[below] & arrived[above] & ~done)
-            for numbers in torch.from_numpy(ready).split(_slices_at_once(slices[0].numel())):
+            step = _slices_at_once(slices[0].numel())
+            for start in range(0, len(ready), step):  # `split` would give one empty batch of none
+                numbers = torch.from_numpy(ready[start : start + step])
                 blended = slices.new_empty((len(numbers), *slices.shape[1:]))
                 for new, out in zip(numbers.tolist(), blended, strict=True):
                     torch.lerp(shelf[below[new]], shelf[above[new]], position[new] % 1, out=out)

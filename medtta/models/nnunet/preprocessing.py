@@ -13,7 +13,8 @@ from torch import Tensor
 
 from medtta.data.io.formats.checks import MOST_VALUES
 from medtta.data.io.mask import Mask
-from medtta.data.io.volume import Axes, Volume
+from medtta.data.io.volume import Axes, Grid, Volume
+from medtta.data.preprocessing.legend import Legend
 from medtta.data.preprocessing.prepared import Prepared
 from medtta.data.preprocessing.resizing import Batch, nearest, resized_batches
 from medtta.errors import InputError
@@ -22,6 +23,8 @@ log = logging.getLogger(__name__)
 
 CERTAIN = 20.0  # A logit whose probability rounds to 1 in float32.
 PICTURE_SPACING = (999.0, 1.0, 1.0)  # As nnU-Net's reader of 2D images reports it.
+_AS_STORED = Axes((2, 1, 0))
+_MILLIMETRES = {1: 1000, 3: 0.001}  # in NIfTI's metre and micrometre
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -33,8 +36,6 @@ class PlannedScan(Prepared):
     """Each channel's value beyond the box."""
     coarse_axis: int | None
     """The axis of thick slices, along which nnU-Net repeats voxels and does not blend them."""
-    regions: tuple[tuple[int, ...], ...]
-    ignored: int | None
 
     def restore(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         slab, rows, columns = self.box
@@ -63,10 +64,10 @@ class PlannedScan(Prepared):
         return Prepared.image(replace(self, outside=(0.0,) * slices.shape[1]), slices)
 
     def targets(self, mask: Mask, kind: str, channels: int) -> Tensor:
-        if self.regions:
-            return torch.stack([self.resampled(mask.select(r)) for r in self.regions], dim=1)
+        if regions := self.legend.regions:
+            return torch.stack([self.resampled(mask.select(r)) for r in regions], dim=1)
         labels = mask.flattened().array
-        known = Mask(np.where(labels == self.ignored, 0, labels), mask.grid)
+        known = Mask(np.where(np.isin(labels, self.ignored), 0, labels), mask.grid)
         return super().targets(known, kind, channels)
 
     def resampled(self, labels: np.ndarray) -> Tensor:
@@ -100,7 +101,7 @@ class PlannedPreprocess:
 
     def prepare(self, volume: Volume) -> Prepared:
         order = self._reader_axes(volume)
-        spacing = volume.grid.steps[list(order.order)].tolist()
+        spacing = self._reader_steps(volume.grid, order)[list(order.order)].tolist()
         if self.plans.plans["image_reader_writer"] == "NaturalImage2DIO":
             spacing = list(PICTURE_SPACING)
         forward = self.plans.transpose_forward
@@ -123,12 +124,15 @@ class PlannedPreprocess:
             torch.as_tensor(data, dtype=torch.float32).transpose(0, 1).contiguous(),
             volume.grid,
             axes,
-            painted=tuple(self.labels.regions_class_order) if regions else (),
+            legend=Legend(
+                drawn=tuple(self.labels.regions_class_order) if regions else (),
+                regions=tuple(tuple(np.atleast_1d(region).tolist()) for region in regions),
+                order=tuple(range(len(regions))),
+            ),
             box=tuple(slice(*map(int, ends)) for ends in properties["bbox_used_for_cropping"]),
             outside=(-CERTAIN if regions else CERTAIN, *others),
             coarse_axis=self._coarse_axis(planned, original),
-            regions=tuple(tuple(np.atleast_1d(region).tolist()) for region in regions),
-            ignored=self.labels.ignore_label,
+            ignored=() if self.labels.ignore_label is None else (self.labels.ignore_label,),
         )
 
     def _reader_axes(self, volume: Volume) -> Axes:
@@ -146,6 +150,19 @@ class PlannedPreprocess:
                 )
             turned = Axes.towards(volume.grid, str(self._orientation))
         return Axes(turned.order[::-1], turned.flipped)
+
+    def _reader_steps(self, grid: Grid, order: Axes) -> np.ndarray:
+        """nnU-Net's readers take a NIfTI's spacing from pixdim, whatever its sform says."""
+        header = grid.nifti_geometry
+        if header is None:
+            return grid.steps
+        reader = self.plans.plans["image_reader_writer"]
+        steps = np.abs(header["pixdim"][1:4]).astype(float)
+        if reader == "NibabelIOWithReorient" and order != _AS_STORED:
+            # nibabel rewrites pixdim when it turns a scan.
+            steps = np.linalg.norm(header.get_best_affine()[:3, :3], axis=0)
+        steps *= _MILLIMETRES.get(int(header["xyzt_units"]) % 8, 1)
+        return np.where(steps > 0, steps, grid.steps)
 
     def _note_orientation(self, volume: Volume) -> None:
         if volume.grid.orientation not in self._stored_orientations:

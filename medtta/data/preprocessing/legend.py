@@ -1,0 +1,150 @@
+"""Which labels a network's output channels stand for, and the signs that they were misread."""
+
+import logging
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import permutations
+from typing import Self
+
+import numpy as np
+from torch import Tensor
+
+from medtta.data.io.mask import Mask
+from medtta.errors import InputError
+from medtta.names import class_name, folded
+
+log = logging.getLogger(__name__)
+
+_NEARLY_ALL = 0.9
+
+
+@dataclass(frozen=True)
+class Legend:
+    """Left empty, softmax channel c is label c, and sigmoid channel c is label c + 1."""
+
+    drawn: tuple[int, ...] = ()
+    """The label that each channel draws. 0 is the background."""
+    regions: tuple[tuple[int, ...], ...] = ()
+    """All the labels that each channel covers, where some cover several."""
+    order: tuple[int, ...] = ()
+    """For sigmoid channels that are painted over one another: the channels, in turn."""
+    threshold: float | None = None
+    """The logit above which a sigmoid channel is on, where the model's files state one."""
+
+    @classmethod
+    def of_regions(cls, regions: Sequence[Sequence[int]]) -> Self:
+        """Larger regions are painted first, each with the label that no smaller one covers."""
+        sets = [set(region) for region in regions]
+        own = [region.difference(*(other for other in sets if other < region)) for region in sets]
+        drawn = tuple(min(labels, default=0) for labels in own)
+        nested = any(len(region) > 1 for region in sets)
+        if any(len(labels) != 1 for labels in own) or (nested and any({0} < r for r in sets)):
+            raise InputError(
+                f"`output_labels` is {[sorted(region) for region in sets]}, from which no label "
+                "map follows: each region must add one label to the regions inside it. Merge "
+                "labels that the network cannot tell apart with the site's `label_map`."
+            )
+        if not nested:
+            return cls(drawn)
+        order = sorted((c for c, label in enumerate(drawn) if label), key=lambda c: -len(sets[c]))
+        return cls(drawn, tuple(tuple(sorted(region)) for region in sets), tuple(order))
+
+    def fitted(self, kind: str, channels: int) -> Self:
+        """With a label for each of this output's channels."""
+        first = int(kind == "sigmoid")
+        # A list of the mask's values, which is what some bundles give, fits either kind.
+        counts_up = self.drawn == tuple(range(len(self.drawn)))
+        if not self.drawn or (counts_up and (not first or len(self.drawn) == channels + 1)):
+            return replace(self, drawn=tuple(range(first, first + channels)))
+        if len(self.drawn) != channels:
+            raise InputError(
+                f"The network has {channels} output channel(s), but {len(self.drawn)} are "
+                "described. Give `output_labels` under `model` one entry for each."
+            )
+        if kind == "softmax" and self.order:
+            raise InputError("A softmax cannot hold nested regions: set `output: sigmoid`.")
+        return self
+
+    @property
+    def labels(self) -> list[int]:
+        """Those that a mask can hold, besides the background."""
+        return sorted(set(self.drawn) - {0})
+
+    def overlapping(self, kind: str) -> bool:
+        """Whether each channel is a structure of its own, so that no label map can hold them."""
+        return not (self._competing(kind) or self.order) and len(self.labels) > 1
+
+    def decide(self, logits: Tensor, kind: str) -> np.ndarray:
+        """uint8 (B, 1, ...) labels or, if they overlap, (B, bytes, ...) with a bit for each."""
+        if self._competing(kind):
+            return np.array(self.drawn, np.uint8)[logits.max(1, keepdim=True).indices.numpy()]
+        on = (logits > (self.threshold or 0)).numpy()
+        if self.overlapping(kind):
+            planes = [on[:, np.equal(self.drawn, label)].any(1) for label in self.labels]
+            return np.packbits(np.stack(planes, 1), axis=1, bitorder="little")
+        labels = np.zeros(on[:, :1].shape, np.uint8)
+        for channel in self.order or np.flatnonzero(self.drawn):
+            labels[on[:, channel, None]] = self.drawn[channel]
+        return labels
+
+    def _competing(self, kind: str) -> bool:
+        """Sigmoid channels that include the background were trained to exclude one another."""
+        return kind == "softmax" or (0 in self.drawn and self.threshold is None and not self.order)
+
+
+def names_background(name: str) -> bool:
+    return re.fullmatch(r"back_?ground(_.*)?|bg|bkg|bkgd|unlabell?ed", folded(name)) is not None
+
+
+def names_regions(names: Iterable[str]) -> bool:
+    """Whether these are a whole and its part, as in BraTS."""
+    words = {word for name in names for word in folded(name).split("_")}
+    return bool(words & {"whole", "wt"} and words & {"core", "tc", "enhancing", "et"})
+
+
+def warn_of_background(mask: Mask) -> None:
+    """For sigmoid channels that nothing describes: one may fill all that the others leave."""
+    count = np.zeros(mask.grid.shape, np.uint16)
+    for value in mask.bits:
+        count += mask.select(value)
+    filled = np.count_nonzero(count == 1) > _NEARLY_ALL * count.size
+    for channel, value in enumerate(mask.bits):
+        name = mask.names.get(value, class_name(value))
+        if names_background(name) or (filled and mask.select(value).mean() > 0.5):
+            others = list(range(1, len(mask.bits)))
+            log.warning(
+                "Sigmoid channel %d is taken for the structure %r, but looks like the background. "
+                "If it is, masks and scores are under the wrong labels: set `output_labels: %s` "
+                "under `model`. If not, set `output_labels: %s`.",
+                *(channel, name, [*others[:channel], 0, *others[channel:]], list(mask.bits)),
+            )
+
+
+def warn_of_regions(prediction: Mask, reference: Mask, names: Mapping[int, str]) -> None:
+    """For sigmoid channels that nothing describes: a label map cannot hold nested structures."""
+    if reference.bits or not prediction.overlapping:
+        return
+    if names_regions(names.values()) or _nested(prediction):
+        log.warning(
+            "The network's sigmoid channels seem to be nested regions, but each is scored against "
+            "one label, and the labels never overlap. If they are regions, those scores are "
+            "wrong: under `model`, list the labels that each channel covers, as in "
+            "`output_labels: [[1, 3], [1, 2, 3], 3]`. If not, set `output_labels: %s`.",
+            sorted(names),
+        )
+
+
+def _nested(mask: Mask) -> bool:
+    # Only shared voxels need comparing pair by pair, and they are usually few.
+    seen, shared, sizes = np.zeros(mask.grid.shape, bool), np.zeros(mask.grid.shape, bool), {}
+    for value in mask.bits:
+        inside = mask.select(value)
+        shared |= seen & inside
+        seen |= inside
+        sizes[value] = np.count_nonzero(inside)
+    parts = {value: mask.select(value)[shared] for value in mask.bits}
+    return any(
+        np.count_nonzero(parts[inner] & parts[outer]) > _NEARLY_ALL * sizes[inner]
+        for inner, outer in permutations(mask.bits, 2)
+    )

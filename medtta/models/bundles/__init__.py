@@ -1,0 +1,1 @@
+"""MONAI bundles. Their configs can hold Python, which runs only with `trust: true`."""
