@@ -40,7 +40,7 @@ def test_the_saved_model_has_learnt_the_task(tmp_path, overrides):
     config = write_study(tmp_path, overrides)
     reported = train_model(config, RECIPE)
     reloaded = Setup(config)
-    adapter = reloaded.adapter(config.methods[0])
+    adapter = reloaded.baseline
     assert reported == pytest.approx(case_dice(adapter, reloaded.source_cases("val")[0]))
     assert reported > 0.75
 
