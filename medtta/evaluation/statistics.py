@@ -10,7 +10,8 @@ from scipy import stats
 MIN_PATIENTS = 6
 RESAMPLES = 9999
 _RESAMPLES_AT_ONCE = 1000
-_MOST_PERMUTED = 13
+# Beyond this many changed patients, counting is slow and the normal approximation is close.
+_MOST_COUNTED = 500
 # Differences that are equal but for rounding error must rank as ties.
 _DECIMALS = 12
 
@@ -51,11 +52,24 @@ def holm(p_values: np.ndarray) -> np.ndarray:
 
 
 def _wilcoxon(differences: np.ndarray) -> float:
-    # On a small sample with zeros, scipy tries every sign in turn. Without the zeros, which the
-    # test ignores, it finds the same p-value in a table, many times sooner.
-    if len(differences) <= _MOST_PERMUTED:
-        differences = differences[differences != 0]
-    return float(stats.wilcoxon(differences).pvalue)
+    # Given zeros or ties, scipy turns to an approximation that small samples cannot bear.
+    changes = differences[differences != 0]
+    tied = len(np.unique(np.abs(changes))) < len(changes)
+    if tied and len(changes) <= _MOST_COUNTED:
+        return _exact_with_ties(changes)
+    return float(stats.wilcoxon(changes).pvalue)
+
+
+def _exact_with_ties(changes: np.ndarray) -> float:
+    """The share of all choices of signs whose rank sum is as one-sided as this one."""
+    ranks = (2 * stats.rankdata(np.abs(changes))).astype(int)  # doubled, as ties share halves
+    smaller = min(ranks[changes > 0].sum(), ranks[changes < 0].sum())
+    chances = np.zeros(smaller + 1)  # of each sum up to the one observed
+    chances[0] = 1
+    for rank in ranks:
+        chances[rank:] += chances[:-rank]
+        chances /= 2
+    return min(2 * float(chances.sum()), 1.0)
 
 
 def _bootstrap_interval(differences: np.ndarray) -> tuple[float, float]:

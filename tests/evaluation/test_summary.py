@@ -94,10 +94,28 @@ def test_statistics_agree_with_scipy():
         )
 
 
-@pytest.mark.parametrize(("changed", "unchanged"), [(1, 5), (5, 3), (9, 10)])
-def test_wilcoxon_agrees_with_scipy_where_some_patients_kept_their_mask(changed, unchanged):
-    differences = np.r_[np.random.default_rng(0).normal(0.5, 1, changed), np.zeros(unchanged)]
-    assert paired_test(differences).p == pytest.approx(stats.wilcoxon(differences).pvalue)
+@pytest.mark.parametrize("unchanged", [1, 8, 9, 60, 900])
+@pytest.mark.parametrize(
+    ("changes", "p"),
+    [
+        ([0.1], 1),
+        ([0.1, 0.2, 0.3, 0.4, 0.5], 2 / 2**5),
+        ([0.1] * 5, 2 / 2**5),
+        ([0.1] * 38 + [-0.1] * 22, stats.binomtest(38, 60).pvalue),
+    ],
+)
+def test_unchanged_patients_do_not_move_the_p_value(changes, p, unchanged, monkeypatch):
+    monkeypatch.setattr("medtta.evaluation.statistics.RESAMPLES", 50)
+    assert paired_test(np.r_[changes, np.zeros(4 + unchanged)]).p == pytest.approx(p)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_tied_changes_get_the_p_value_of_trying_every_sign(seed):
+    changes = np.random.default_rng(seed).choice([-0.3, -0.1, 0.1, 0.2, 0.3], 14)
+    ranks = stats.rankdata(np.abs(changes))
+    sums = (np.arange(2**14)[:, None] >> np.arange(14) & 1) @ ranks
+    lean = np.abs(np.r_[ranks[changes > 0].sum(), sums] - ranks.sum() / 2)
+    assert paired_test(changes).p == pytest.approx(np.mean(lean[1:] >= lean[0]))
 
 
 def test_holm_steps_down_and_skips_tests_that_were_not_made():
