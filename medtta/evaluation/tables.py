@@ -31,7 +31,8 @@ def write_table(table: pd.DataFrame, path: str | Path) -> None:
     """Write a table, whole or not at all, so that no spreadsheet runs any of its text."""
     inert = table.astype(object).map(_escaped).rename(columns=_escaped)
     with written_whole(path) as scratch:
-        inert.to_csv(scratch, index=False)
+        # A path that the locale could not decode must not cost the table.
+        inert.to_csv(scratch, index=False, encoding="utf-8", errors="backslashreplace")
 
 
 def read_table(path: str | Path) -> pd.DataFrame:

@@ -52,7 +52,7 @@ def write_report(results: Results, pictures: bool = True, path: Path | None = No
         most_listed=_MOST_ROWS // len(results.methods),
     )
     with written_whole(path) as scratch:
-        scratch.write_text(page, encoding="utf-8")
+        scratch.write_text(page, encoding="utf-8", errors="backslashreplace")
     return path
 
 

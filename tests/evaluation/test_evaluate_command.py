@@ -166,8 +166,12 @@ def test_nothing_paired_is_unusable_input(evaluate, tmp_path):
         evaluate()
 
 
-def test_torch_is_never_imported(one_pair, tmp_path):
-    command = [sys.executable, "-X", "importtime", "-m", "medtta", "evaluate", "pred", "gt"]
+def test_torch_is_never_imported_and_no_file_depends_on_the_locale(one_pair, tmp_path):
+    command = [sys.executable, "-X", "importtime", "-X", "warn_default_encoding", "-m", "medtta"]
+    command += ["evaluate", "pred", "gt", "--out", "t.csv", "--out", "t.md", "--out", "t.tex"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "nibabel" in imported and "torch" not in imported
+    assert not [
+        line for line in done.stderr.splitlines() if "medtta/" in line and "Encoding" in line
+    ]

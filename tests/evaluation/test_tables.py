@@ -59,3 +59,8 @@ def test_the_suffix_chooses_the_export(tmp_path):
         assert (tmp_path / name).read_text() == text
     with pytest.raises(InputError, match=r"\.csv, \.md or \.tex"):
         export(numbers, table, tmp_path / "t.xlsx")
+
+
+def test_a_table_is_utf8_and_survives_a_path_that_the_locale_could_not_decode(tmp_path):
+    write_table(pd.DataFrame({"error": ["肝臓/M\udcfcller"]}, dtype=object), tmp_path / "t.csv")
+    assert (tmp_path / "t.csv").read_bytes().decode().split() == ["error", r"肝臓/M\udcfcller"]
