@@ -1,6 +1,7 @@
 """Writing a mask as a DICOM Segmentation that refers to its series."""
 
 from collections.abc import Mapping
+from colorsys import hsv_to_rgb
 from io import BytesIO
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -27,6 +28,8 @@ _COPIED_UNCHECKED = (
     *("StudyID", "StudyDate", "StudyTime", "ReferringPhysicianName"),
 )
 _LONGEST_TEXT = 64
+# Steps of this share of the colour wheel never repeat, and keep neighbours far apart.
+_GOLDEN_TURN = (3 - 5**0.5) / 2
 
 
 def write_seg(
@@ -133,8 +136,10 @@ def _segment(number: int, name: str) -> "SegmentDescription":
         "medtta", codes.cid7162.ArtificialIntelligence, __version__
     )
     tissue = codes.SCT.Tissue
+    rgb = hsv_to_rgb((0.11 + (number - 1) * _GOLDEN_TURN) % 1, 0.75, 0.95)
+    colour = hd.color.CIELabColor.from_rgb(*(255 * part for part in rgb))
     return hd.seg.SegmentDescription(
-        number, _short_text(name), tissue, tissue, "AUTOMATIC", algorithm
+        number, _short_text(name), tissue, tissue, "AUTOMATIC", algorithm, display_color=colour
     )
 
 
