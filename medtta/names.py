@@ -86,3 +86,8 @@ def names_a_label(name: str) -> bool:
 def names_label_folder(name: str, split: str) -> bool:
     """Such as `masks`, or `labelsTr` for the split `Tr`."""
     return re.fullmatch(rf"({_LABEL_WORDS})_?{split.casefold()}", folded(name)) is not None
+
+
+def names_a_role(name: str) -> bool:
+    """Such as `segmentations` or `pred`, which says neither whose nor of what."""
+    return re.fullmatch(_ROLE_WORDS, folded(name)) is not None

@@ -41,6 +41,21 @@ def evaluate(
     resample: Annotated[
         bool, typer.Option("--resample", help="Resample predictions that lie on another grid.")
     ] = False,
+    ignore_label: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="VALUE", help="A value or structure that marks unlabelled voxels. Repeatable."
+        ),
+    ] = None,
+    label_map: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="OLD=NEW,...", help="Give the labels' values or structures these class numbers."
+        ),
+    ] = None,
+    prediction_map: Annotated[
+        list[str] | None, typer.Option(metavar="OLD=NEW,...", help="The same for the predictions.")
+    ] = None,
 ) -> None:
     """Score any tool's masks against labels. Needs no model."""
     from medtta.config.evaluation import Evaluation
@@ -54,7 +69,15 @@ def evaluate(
     settings = Evaluation(tolerance=tolerance, regions=_parse_regions(region or []))
     named = _parse_classes(classes or [])
     scored = evaluate(
-        predictions, labels, classes=named, settings=settings, voxels=voxels, resample=resample
+        predictions,
+        labels,
+        classes=named,
+        settings=settings,
+        voxels=voxels,
+        resample=resample,
+        ignore_labels=[key.strip() for keys in ignore_label or [] for key in keys.split(",")],
+        label_map=_parse_map(label_map or [], "--label-map"),
+        prediction_map=_parse_map(prediction_map or [], "--prediction-map"),
     )
     table = scored.table()
     typer.echo(table)
@@ -74,6 +97,16 @@ def _parse_classes(arguments: list[str]) -> dict[int, str]:
             raise InputError(f"--class {argument}: give each value and each name once.")
         classes[int(value)] = name
     return {value: name for value, name in classes.items() if value}
+
+
+def _parse_map(arguments: list[str], flag: str) -> dict[str, int]:
+    table: dict[str, int] = {}
+    for entry in (entry for argument in arguments for entry in argument.split(",")):
+        old, _, new = (part.strip() for part in entry.partition("="))
+        if not (old and new.isdecimal()) or old in table:
+            raise InputError(f"{flag} {entry}: write OLD=NEW, such as 4=3, once for each OLD.")
+        table[old] = int(new)
+    return table
 
 
 def _parse_regions(arguments: list[str]) -> dict[str, tuple[int, ...]]:

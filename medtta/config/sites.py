@@ -9,10 +9,35 @@ from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_
 from medtta.config.validation import ConfigPath, Section, as_list
 
 
-class SiteSpec(Section):
-    """A bare string stands for `path`."""
+def _value_or_name(key: object) -> object:
+    return int(key) if isinstance(key, str) and key.removeprefix("-").isdecimal() else key
+
+
+class Renumbering(Section):
+    """What the values in a set of masks mean."""
 
     model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    label_map: dict[str, Annotated[int, Field(ge=0, le=2**16 - 1)]] = {}
+    """From label values, or from structure names, to classes. Class 0 discards."""
+    ignore_labels: Annotated[
+        tuple[Annotated[int | str, BeforeValidator(_value_or_name)], ...], BeforeValidator(as_list)
+    ] = ()
+    """Label values, or structure names, that mark unlabelled voxels. No metric counts those."""
+
+    @model_validator(mode="after")
+    def _check_keys(self) -> Self:
+        if len({key.isdecimal() for key in self.label_map}) > 1:
+            raise ValueError("the keys of `label_map` are all label values or all structure names")
+        if self.label_map.get("0"):
+            raise ValueError("`label_map` cannot turn the background, 0, into a class")
+        if both := [key for key in self.ignore_labels if str(key) in self.label_map]:
+            raise ValueError(f"{both[0]} is in both `label_map` and `ignore_labels`. Keep one")
+        return self
+
+
+class SiteSpec(Renumbering):
+    """A bare string stands for `path`."""
 
     path: ConfigPath | None = None
     """A folder in a known layout, a glob, or a manifest."""
@@ -28,8 +53,6 @@ class SiteSpec(Section):
     """What files that differ only in a final number are."""
     patient: str = ""
     """A regular expression that finds the patient in a case's name."""
-    label_map: dict[str, Annotated[int, Field(ge=0, le=2**16 - 1)]] = {}
-    """From label values, or from structure names, to classes. Class 0 discards."""
     resample_labels: bool = False
     """Resample a label that lies on another grid, by nearest neighbour."""
     true_spacing: bool = True
@@ -53,10 +76,6 @@ class SiteSpec(Section):
     def _check(self) -> Self:
         if bool(self.path) == bool(self.images):
             raise ValueError("give either `path` or `images`")
-        if len({key.isdecimal() for key in self.label_map}) > 1:
-            raise ValueError("the keys of `label_map` are all label values or all structure names")
-        if self.label_map.get("0"):
-            raise ValueError("`label_map` cannot turn the background, 0, into a class")
         return self
 
     @property

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -35,6 +36,9 @@ EMPTY_RULE = (
     "and its distances are 0."
 )
 
+# A class below the first Dice may have another number in the prediction, if one reaches the second.
+_LOST_DICE, _FOUND_DICE = 0.2, 0.5
+
 Measures = dict[str, float | str]
 
 
@@ -43,8 +47,12 @@ def measure(
     reference: np.ndarray,
     spacing: Sequence[float] | None,
     tolerance: float,
+    unlabelled: np.ndarray | None = None,
 ) -> Measures:
-    """Compare two boolean arrays of one shape: in mm, or in voxels where `spacing` is None."""
+    """Compare two boolean arrays of one shape: in mm, or in voxels where `spacing` is None.
+
+    What either holds in the `unlabelled` voxels makes no difference.
+    """
     length, volume = ("voxels", "voxels") if spacing is None else ("mm", "ml")
     steps = np.ones(reference.ndim) if spacing is None else np.array(spacing, dtype=float)
     voxel_volume = 1.0 if spacing is None else float(steps.prod()) / 1000
@@ -52,12 +60,15 @@ def measure(
     # A single slice is a picture: it has an outline, but no top or bottom surface.
     steps = steps[np.array(reference.shape) > 1]
     prediction, reference = prediction.squeeze(), reference.squeeze()
+    if unlabelled is not None:
+        unlabelled = unlabelled.squeeze()
+        prediction, reference = prediction & ~unlabelled, reference & ~unlabelled
     predicted, true = int(np.count_nonzero(prediction)), int(np.count_nonzero(reference))
 
     if predicted and true:
         box = bounding_box(reference)
         shared = int(np.count_nonzero(prediction[box] & reference[box]))
-        distances = SurfaceDistances.between(prediction, reference, steps)
+        distances = SurfaceDistances.between(prediction, reference, steps, unlabelled)
         hd95, assd = distances.hd95(), distances.assd()
         fractions = {
             "dice": 2 * shared / (predicted + true),
@@ -93,14 +104,32 @@ def score_masks(
 ) -> list[Measures]:
     """A row per class, then per region. Both masks must be on the reference's grid."""
     structures = {name: (value,) for value, name in classes.items() if value} | settings.regions
-    spacing = reference.grid.spacing
-    return [
-        {
-            "class": name,
-            **measure(
-                prediction.select(values), reference.select(values), spacing, settings.tolerance
-            ),
-            "region": name in settings.regions,
-        }
-        for name, values in structures.items()
-    ]
+    spacing, unlabelled = reference.grid.spacing, reference.unlabelled
+    if unlabelled is not None:
+        prediction = prediction.unlabelled_at(unlabelled)
+    rows: list[Measures] = []
+    for name, values in structures.items():
+        true, region = reference.select(values), name in settings.regions
+        row = measure(prediction.select(values), true, spacing, settings.tolerance, unlabelled)
+        lost = not region and float(row["dice"]) < _LOST_DICE
+        if lost and (other := _confused_with(true, prediction, reference)):
+            row["confused_with"] = other
+        rows.append({"class": name, **row, "region": region})
+    return rows
+
+
+def _confused_with(true: np.ndarray, prediction: Mask, reference: Mask) -> int | None:
+    """The predicted label that matches this structure, and does not match its own."""
+    there = replace(prediction, stored=prediction.stored[..., true])
+    for value in there.values():
+        covered = np.count_nonzero(there.select(value))
+        if 4 * covered < np.count_nonzero(true):  # too few to reach that Dice
+            continue
+        predicted = prediction.select(value)
+        if _dice(predicted, true) >= _FOUND_DICE > _dice(predicted, reference.select(value)):
+            return value
+    return None
+
+
+def _dice(one: np.ndarray, other: np.ndarray) -> float:
+    return 2 * np.count_nonzero(one & other) / (np.count_nonzero(one) + np.count_nonzero(other))

@@ -18,10 +18,17 @@ class SurfaceDistances:
 
     @classmethod
     def between(
-        cls, prediction: np.ndarray, reference: np.ndarray, spacing: np.ndarray
+        cls,
+        prediction: np.ndarray,
+        reference: np.ndarray,
+        spacing: np.ndarray,
+        unlabelled: np.ndarray | None = None,
     ) -> "SurfaceDistances":
-        """Measure between voxel centres. Neither mask may be empty."""
-        predicted, true = _surface(prediction) * spacing, _surface(reference) * spacing
+        """Measure between voxel centres. Neither mask may be empty, or hold unlabelled voxels."""
+        predicted, true = (_surface(mask, unlabelled) * spacing for mask in (prediction, reference))
+        if not (len(predicted) and len(true)):
+            # Unlabelled voxels enclose a mask, so its edge against them is all there is to measure.
+            return cls.between(prediction, reference, spacing)
         return cls(_nearest(predicted, true), _nearest(true, predicted))
 
     def hd95(self) -> float:
@@ -51,12 +58,16 @@ def bounding_box(mask: np.ndarray) -> tuple[slice, ...]:
     return tuple(box)
 
 
-def _surface(mask: np.ndarray) -> np.ndarray:
-    """The indices of the voxels that share a face with the background or the array's border."""
-    box = bounding_box(mask)
+def _surface(mask: np.ndarray, unlabelled: np.ndarray | None) -> np.ndarray:
+    """The indices of the voxels that share a face with the background or the array's border.
+
+    An unlabelled neighbour makes no surface, since the structure may go on there.
+    """
+    box = tuple(slice(max(side.start - 1, 0), side.stop + 1) for side in bounding_box(mask))
     # Files hold voxels in either memory order, and mixing the two below is many times slower.
     inside = np.ascontiguousarray(mask[box])
-    padded, interior = np.pad(inside, 1), inside.copy()
+    possible = inside if unlabelled is None else inside | np.ascontiguousarray(unlabelled[box])
+    padded, interior = np.pad(possible, 1), inside.copy()
     for axis in range(mask.ndim):
         for shifted in (slice(None, -2), slice(2, None)):
             neighbour = [slice(1, -1)] * mask.ndim

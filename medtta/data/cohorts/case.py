@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from medtta.data.io.labels import read_mask
+from medtta.data.io.labels import ignored_by_dataset, read_mask
 from medtta.data.io.mask import Mask
 from medtta.data.io.reading import read_scan
 from medtta.data.io.sources import ImageSource, files_of
@@ -25,6 +25,7 @@ class Case:
     label_map: dict[str, int] = field(default_factory=dict, hash=False)
     resample_labels: bool = False
     true_spacing: bool = True
+    ignore_labels: tuple[int | str, ...] = ()
 
     @property
     def image_files(self) -> tuple[Path, ...]:
@@ -47,6 +48,7 @@ class Case:
             self._as_declared(grid),
             classes=classes,
             label_map=self.label_map,
+            ignored=(*self.ignore_labels, *ignored_by_dataset(self.label, self.label_map)),
             resample=self.resample_labels,
         )
 

@@ -11,9 +11,9 @@ from medtta.data.cohorts.case import Case
 from medtta.data.cohorts.pairing import gather_structures, pair
 from medtta.data.io.formats.suffixes import PICTURES, suffix_of
 from medtta.data.io.listing import Entry, chosen_series, list_images
-from medtta.data.io.sources import ImageSource, Series, files_of
+from medtta.data.io.sources import ImageSource, Series, Structures, files_of
 from medtta.errors import InputError
-from medtta.names import names_label_folder, some_of, without_role
+from medtta.names import names_a_role, names_label_folder, some_of, without_role
 
 log = logging.getLogger(__name__)
 
@@ -47,11 +47,27 @@ def labelled(
         if scan not in partners or partners[scan] in parts:
             found[scan] = structures
             used.update(parts)
+    found |= _lone_structures(partners, found)
     if labels and (names := [scan.name for scan in scans if scan not in found]):
         problems.append(f"no label was found for {some_of(names)}; these go unscored.")
     if names := [str(label.source) for label in labels if label not in used]:
         problems.append(f"no single scan was found for the labels {some_of(names)}.")
     return found
+
+
+def _lone_structures(
+    partners: dict[Entry, Entry], found: dict[Entry, ImageSource]
+) -> dict[Entry, ImageSource]:
+    """A case's only file is no label map if it is named as a structure of other cases."""
+    apart = [label for label in found.values() if isinstance(label, Structures)]
+    names = {name for label in apart for name, _ in label.parts}
+    return {
+        scan: structures
+        for scan, partner in partners.items()
+        if names and found[scan] == partner.source
+        for structures, _ in gather_structures([scan], [partner]).values()
+        if structures.parts[0][0] in names and not names_a_role(structures.parts[0][0])
+    }
 
 
 def _layout(path: Path, labels: Path | None) -> list[tuple[Path, Path | None]]:
@@ -96,8 +112,9 @@ def _cases(
         if not labels:
             problems.append(f"{labels_at} holds no labels, so nothing is scored.")
     else:
-        labels = [entry for entry in images if entry.is_label and not location.is_file()]
-        images = [entry for entry in images if not entry.is_label or location.is_file()]
+        labels = [] if location.is_file() else _labels_among(images)
+        sources = {label.source for label in labels}
+        images = [entry for entry in images if entry.source not in sources]
     images = chosen_series(_without_stray_pictures(images, problems), spec.series, problems)
     if len(spec.images) > 1:
         scans = _listed_channels(images, spec, problems)
@@ -113,6 +130,17 @@ def _cases(
     return [
         Case("", scan.name, _patient(scan, patients), channels, found.get(scan))
         for scan, channels in scans.items()
+    ]
+
+
+def _labels_among(entries: list[Entry]) -> list[Entry]:
+    """Those named as labels, and those in a folder such as `segmentations` beside a scan."""
+    folders = {entry: files_of(entry.source)[0].parent for entry in entries}
+    with_scans = {folder for entry, folder in folders.items() if not entry.is_label}
+    return [
+        entry
+        for entry, folder in folders.items()
+        if entry.is_label or (folder.parent in with_scans and names_label_folder(folder.name, ""))
     ]
 
 

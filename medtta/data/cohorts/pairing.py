@@ -1,10 +1,11 @@
 """Pairing images with their labels as people name them. A doubtful pair is left unpaired."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from medtta.data.cohorts.structures import StructureFiles
 from medtta.data.io.listing import Entry, list_images
 from medtta.data.io.sources import ImageSource, Structures
 from medtta.names import check_distinct, folded, without_role
@@ -22,22 +23,34 @@ class Pairing:
     """Labels without a prediction."""
 
 
-def pair_masks(predictions: str | Path, labels: str | Path) -> Pairing:
-    """Pair two folders or globs of masks. Two single files are a pair, whatever their names."""
-    predictions, labels = Path(predictions), Path(labels)
-    left, right = list_images(predictions), list_images(labels)
+def pair_masks(
+    predictions: str | Path, labels: str | Path, structures: Collection[str] = ()
+) -> Pairing:
+    """Pair two folders or globs of masks. Two single files are a pair, whatever their names.
+
+    Where the files are named after `structures`, those of one case are one mask.
+    """
+    locations = Path(predictions), Path(labels)
+    left, right = map(list_images, locations)
     check_distinct((entry.name, entry.source) for entry in left)
-    if predictions.is_file() and labels.is_file() and left and right:
+    single = [location.is_file() for location in locations]
+    sides = StructureFiles(locations[0], left), StructureFiles(locations[1], right)
+    if not all(single) and any(side.several_of(structures) for side in sides):
+        left, right = (side.as_cases(structures) for side in sides)
+        single = [
+            one or side.is_one_case(structures) for one, side in zip(single, sides, strict=True)
+        ]
+    if all(single) and len(left) == len(right) == 1:
         partners = {left[0]: right[0]}
     else:
         partners = pair(_without_scans(left), _without_scans(right))
     pairs = {one.name: (one.source, other.source) for one, other in partners.items()}
     left, right = _without(left, partners), _without(right, partners)
-    for one, (structures, used) in gather_structures(left, right).items():
-        pairs[one.name] = one.source, structures
+    for one, (parts, used) in gather_structures(left, right).items():
+        pairs[one.name] = one.source, parts
         left, right = _others(left, [one]), _others(right, used)
-    for other, (structures, used) in gather_structures(right, left).items():
-        pairs[other.name] = structures, other.source
+    for other, (parts, used) in gather_structures(right, left).items():
+        pairs[other.name] = parts, other.source
         left, right = _others(left, used), _others(right, [other])
     return Pairing(dict(sorted(pairs.items())), [e.name for e in left], [e.name for e in right])
 
@@ -64,7 +77,7 @@ def gather_structures(
     for part in parts:
         splits = [(case, rest) for case, rest in _splits(part.name) if case in owners]
         # After `case1`, a number is more likely another case than a structure.
-        if splits and not splits[0][1][0].isdigit():
+        if splits and not splits[0][1][0].isdigit() and not isinstance(part.source, Structures):
             found[owners[splits[0][0]]].append((splits[0][1], part))
     return {
         whole: (Structures(tuple((name, e.source) for name, e in named)), [e for _, e in named])

@@ -117,6 +117,7 @@ def _settled(case: Case, site: str, spec: SiteSpec) -> Case:
         name=checked_name(case.name, "case name"),
         patient=_patient_in(case, spec.patient) if spec.patient else case.patient or case.name,
         label_map=spec.label_map,
+        ignore_labels=spec.ignore_labels,
         resample_labels=spec.resample_labels,
         true_spacing=spec.true_spacing,
     )

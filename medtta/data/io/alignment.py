@@ -1,5 +1,6 @@
 """Bringing voxels from one grid onto another."""
 
+from dataclasses import replace
 from itertools import product
 from types import EllipsisType
 
@@ -54,6 +55,25 @@ def resampled(array: np.ndarray, grid: Grid, target: Grid) -> np.ndarray:
     return affine_transform(array, matrix, output_shape=target.shape, order=0, mode="grid-constant")
 
 
+def corners(grid: Grid) -> np.ndarray:
+    """The centres of the eight corner voxels, in RAS millimetres."""
+    return (grid.affine @ _corner_voxels(grid))[:3].T
+
+
+def extended(grid: Grid, points: np.ndarray) -> Grid:
+    """The grid with as many voxels added on each side as it takes to hold these RAS points."""
+    voxels = np.linalg.solve(grid.affine[:3, :3], (points - grid.affine[:3, 3]).T).round()
+    low = voxels.min(axis=1, initial=0)
+    high = np.maximum(voxels.max(axis=1, initial=0) + 1, grid.shape)
+    affine = grid.affine.copy()
+    affine[:3, 3] += affine[:3, :3] @ low
+    return replace(grid, shape=tuple((high - low).astype(int).tolist()), affine=affine)
+
+
+def _corner_voxels(grid: Grid) -> np.ndarray:
+    return np.array([(*corner, 1) for corner in product(*((0, n - 1) for n in grid.shape))]).T
+
+
 def _box(low: np.ndarray, high: np.ndarray) -> tuple[EllipsisType | slice, ...]:
     return (..., *map(slice, low, high))
 
@@ -75,8 +95,8 @@ def _placement(grid: Grid, target: Grid) -> tuple[Axes, np.ndarray] | None:
     exact = np.zeros((3, 4))
     exact[range(3), order] = signs
     exact[:, 3] = matrix[:3, 3].round()
-    corners = np.array([(*corner, 1) for corner in product(*((0, n - 1) for n in grid.shape))]).T
-    if np.abs((matrix[:3] - exact) @ corners).max() > TOLERANCE_VOXELS:
+    ends = _corner_voxels(grid)
+    if np.abs((matrix[:3] - exact) @ ends).max() > TOLERANCE_VOXELS:
         return None
     axes = Axes(tuple(order.tolist()), tuple(order[signs < 0].tolist()))
-    return axes, (exact @ corners).min(axis=1).astype(int)
+    return axes, (exact @ ends).min(axis=1).astype(int)

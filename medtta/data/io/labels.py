@@ -1,21 +1,25 @@
 """Reading a label or a prediction of any format."""
 
-from collections.abc import Mapping
+import json
+import logging
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from medtta.data.io.alignment import embedded, rearranged, resampled
+from medtta.data.io.alignment import corners, embedded, rearranged, resampled
 from medtta.data.io.dicom.index import label_modality
 from medtta.data.io.formats.suffixes import ITK, JPEG, PICTURES, stem_of, suffix_of
 from medtta.data.io.listing import list_images
 from medtta.data.io.mask import Mask
-from medtta.data.io.numbering import LabelMap, Numbering
+from medtta.data.io.numbering import IGNORE_LABELS, Ignored, LabelMap, Numbering
 from medtta.data.io.reading import located, read_image
 from medtta.data.io.sources import ImageSource, Series, Structures, files_of
 from medtta.data.io.volume import Grid, Volume
 from medtta.errors import InputError
+
+log = logging.getLogger(__name__)
 
 _ROUNDING_ERROR = 0.02
 _HIGHEST_LABEL = 2**32 - 1
@@ -27,26 +31,65 @@ def read_mask(
     *,
     classes: Mapping[int, str] | None = None,
     label_map: LabelMap | None = None,
+    ignored: Ignored = (),
     resample: bool = False,
 ) -> Mask:
     """Read a mask and, given a grid, bring it onto that grid or refuse.
 
     Named structures take the numbers that `label_map`, or else `classes`, gives their names.
+    The voxels of an `ignored` value or structure become the mask's `unlabelled`.
     """
-    numbering = Numbering(classes or {}, label_map or {})
+    numbering = Numbering(classes or {}, label_map or {}, ignored)
     source = _resolved(source)
     if isinstance(source, Structures):
         (name, only), *others = source.parts
-        if others or numbering.knows(name):
-            return numbering.by_name(_read_structures(source, grid, resample), source)
+        if others or numbering.knows(name) or numbering.ignores(name):
+            return numbering.by_name(_read_structures(source, grid, numbering, resample), source)
         numbering.warn_if_taken_on_trust([name], source)
         source = _resolved(only)
-    mask, kind = _read(source, grid)
-    if grid is not None:
-        mask = _moved(mask, grid, source, cropped=kind != "image", resample=resample)
-    if kind == "RTSTRUCT" and len(mask.names) > 1:
-        return numbering.by_name(mask, source)
+    mask, kind = _placed(source, grid, numbering, resample)
+    if kind == "RTSTRUCT":
+        # Contours have no values, and planning templates list many that nobody draws.
+        names = {
+            v: name for v, name in mask.names.items() if v in mask.bits or numbering.knows(name)
+        }
+        named = [key for key in ignored if isinstance(key, str)]
+        mask, numbering = replace(mask, names=names), replace(numbering, ignored=named)
+        if len(names) > 1:
+            return numbering.by_name(mask, source)
     return numbering.apply(mask, source)
+
+
+def ignored_by_dataset(label: ImageSource, label_map: LabelMap) -> list[int]:
+    """The ignore label that nnU-Net's dataset.json gives its `labelsTr`, unless it is mapped."""
+    folder = files_of(label)[0].absolute().parent
+    description = folder.parent / "dataset.json"
+    if not (folder.name.startswith(("labels", "gt_segmentations")) and description.is_file()):
+        return []
+    try:
+        value = int(json.loads(description.read_bytes())["labels"]["ignore"])
+    except (OSError, ValueError, LookupError, TypeError):
+        return []
+    return [] if str(value) in map(str, label_map) else [value]
+
+
+def may_be_cropped(source: ImageSource) -> bool:
+    """DICOM and Slicer segmentations may hold only the part of the grid that they mark."""
+    file = files_of(source)[0]
+    return suffix_of(file) == ".seg.nrrd" or label_modality(file) is not None
+
+
+def extent(source: ImageSource) -> tuple[Grid | None, np.ndarray]:
+    """A mask's own grid, which contours lack, and RAS points that span what it marks."""
+    if isinstance(source, Structures):
+        grids, points = zip(*(extent(part) for _, part in source.parts), strict=True)
+        return next(filter(None, grids), None), np.concatenate(points)
+    if label_modality(path := files_of(source)[0]) == "RTSTRUCT":
+        from medtta.data.io.dicom.rtstruct import contour_points
+
+        return None, contour_points(path)
+    mask, _ = _read(source, None, ())
+    return mask.grid, corners(mask.grid) if mask.stored.any() else np.zeros((0, 3))
 
 
 def _resolved(source: str | ImageSource) -> ImageSource:
@@ -65,7 +108,16 @@ def _resolved(source: str | ImageSource) -> ImageSource:
     return located(source)
 
 
-def _read(source: ImageSource, grid: Grid | None) -> tuple[Mask, str]:
+def _placed(
+    source: ImageSource, grid: Grid | None, numbering: Numbering, resample: bool
+) -> tuple[Mask, str]:
+    mask, kind = _read(source, grid, numbering.ignored_values)
+    if grid is not None:
+        mask = _moved(mask, grid, source, cropped=kind != "image", resample=resample)
+    return mask, kind
+
+
+def _read(source: ImageSource, grid: Grid | None, ignored: Collection[int]) -> tuple[Mask, str]:
     """The mask as stored, and its kind. All but a plain `image` may be cropped."""
     path = files_of(source)[0]
     if modality := label_modality(path):
@@ -83,17 +135,48 @@ def _read(source: ImageSource, grid: Grid | None) -> tuple[Mask, str]:
         return Mask(_without_colour(channels, path), volume.grid), "image"
     if len(channels) > 1:
         return _one_hot_mask(volume), "image"
-    return Mask(_whole_numbers(channels[0], path), volume.grid), "image"
+    kind = "Slicer" if suffix_of(path) == ".seg.nrrd" else "image"
+    return Mask(_whole_numbers(channels[0], path, ignored), volume.grid), kind
 
 
-def _read_structures(source: Structures, grid: Grid | None, resample: bool) -> Mask:
-    grid = grid or read_mask(source.parts[0][1]).grid
-    structures = (
-        (value, read_mask(part, grid, resample=resample).flattened().array != 0)
-        for value, (_, part) in enumerate(source.parts, 1)
-    )
-    names = {value: name for value, (name, _) in enumerate(source.parts, 1)}
-    return Mask.of_structures(structures, grid, names)
+def _read_structures(
+    source: Structures, grid: Grid | None, numbering: Numbering, resample: bool
+) -> Mask:
+    """Only the files that have a use are opened: a hundred others may lie there, or the scan."""
+    parts = dict(enumerate(source.parts, 1))
+    names = {value: name for value, (name, _) in parts.items()}
+    used = [value for value in parts if numbering.knows(names[value])] or list(parts)
+    used += [value for value in parts if numbering.ignores(names[value]) and value not in used]
+    grid = grid or _placed(_resolved(parts[used[0]][1]), None, numbering, resample)[0].grid
+    unlabelled = np.zeros(grid.shape, bool, order="F")
+
+    def structures() -> Iterator[tuple[int, np.ndarray]]:
+        for value in used:
+            name, file = parts[value]
+            part, kind = _placed(_resolved(file), grid, numbering, resample)
+            if kind != "RTSTRUCT":
+                part = part.ignoring(numbering.ignored_values)
+            if part.unlabelled is not None:
+                unlabelled[part.unlabelled] = True
+            inside = part.flattened().stored
+            if numbering.knows(name):
+                _warn_unless_binary(inside, name, file)
+            yield value, inside != 0
+
+    mask = Mask.of_structures(structures(), grid, names)
+    return mask.unlabelled_at(unlabelled) if unlabelled.any() else mask
+
+
+def _warn_unless_binary(labels: np.ndarray, name: str, source: ImageSource) -> None:
+    if len(values := np.unique(labels[labels != 0])) > 1:
+        log.warning(
+            "%s: holds the values %s, which all count as %s. List one that marks unlabelled "
+            "voxels under %s. If this is a label map, take the structure out of its name.",
+            source,
+            values[:20].tolist(),
+            name,
+            IGNORE_LABELS,
+        )
 
 
 def _moved(mask: Mask, grid: Grid, source: ImageSource, *, cropped: bool, resample: bool) -> Mask:
@@ -104,6 +187,9 @@ def _moved(mask: Mask, grid: Grid, source: ImageSource, *, cropped: bool, resamp
             "Pair it with the series on which it was drawn."
         )
     stored = rearranged(mask.stored, mask.grid, grid)
+    if stored is None and cropped and not mask.stored.any():
+        # An empty segmentation has no extent, and its file a made-up geometry.
+        stored = np.zeros((*mask.stored.shape[:-3], *grid.shape), np.uint8)
     if stored is None and cropped:
         stored = embedded(mask.stored, mask.grid, grid)
     if stored is None and resample:
@@ -151,16 +237,21 @@ def _one_hot_mask(volume: Volume) -> Mask:
     return Mask.of_structures(enumerate(channels != 0, 1), volume.grid)
 
 
-def _whole_numbers(array: np.ndarray, path: Path) -> np.ndarray:
+def _whole_numbers(array: np.ndarray, path: Path, ignored: Collection[int] = ()) -> np.ndarray:
     rounded = np.rint(array) if array.dtype.kind == "f" else array
     whole = rounded is array or np.abs(array - rounded).max() <= _ROUNDING_ERROR
-    if not (whole and rounded.min() >= 0 and rounded.max() <= _HIGHEST_LABEL):
+    low, high = rounded.min(), rounded.max()
+    explained = low >= 0 or np.isin(rounded[rounded < 0], list(ignored)).all()
+    if not (whole and explained and high <= _HIGHEST_LABEL):
+        remedy = "Threshold a soft mask, and resample labels by nearest neighbour."
+        if whole and not explained:
+            remedy = f"List a value that marks unlabelled voxels under {IGNORE_LABELS}."
         raise InputError(
             f"{path}: labels are whole numbers from 0 up, and these values, from {array.min():g} "
-            f"to {array.max():g}, are not. Threshold a soft mask, and resample labels by "
-            "nearest neighbour."
+            f"to {array.max():g}, are not. {remedy}"
         )
-    return rounded.astype(np.min_scalar_type(int(rounded.max())), copy=False)
+    smallest = np.result_type(*(np.min_scalar_type(int(end)) for end in (low, high)))
+    return rounded.astype(smallest, copy=False)
 
 
 def _without_artefacts(grey: np.ndarray, path: Path) -> np.ndarray:

@@ -23,6 +23,8 @@ class Mask:
     names: Mapping[int, str] = field(default_factory=dict)
     bits: tuple[int, ...] = ()
     """The label that each bit stands for, lowest bit first."""
+    unlabelled: np.ndarray | None = None
+    """Boolean (X, Y, Z): where nobody said what the voxels are. None if they are all labelled."""
 
     @classmethod
     def of_structures(
@@ -73,6 +75,20 @@ class Mask:
                 plane, bit = divmod(self.bits.index(value), 8)
                 inside |= (self.stored[plane] & (1 << bit)) != 0
         return inside
+
+    def ignoring(self, values: Iterable[int]) -> Self:
+        """The mask without these labels, whose voxels are unlabelled instead."""
+        values = list(values)
+        names = {value: name for value, name in self.names.items() if value not in values}
+        mask = replace(self, names=names)
+        return (
+            mask.unlabelled_at(marked) if values and (marked := self.select(values)).any() else mask
+        )
+
+    def unlabelled_at(self, voxels: np.ndarray) -> Self:
+        """The mask with these voxels unlabelled too, and so in no structure."""
+        unlabelled = voxels if self.unlabelled is None else voxels | self.unlabelled
+        return replace(self, stored=self.stored * ~voxels, unlabelled=unlabelled)
 
     def flattened(self) -> Self:
         """One label for each voxel: where structures overlap, the highest."""

@@ -19,15 +19,22 @@ def read_seg(path: Path, scan: Grid | None) -> Mask:
     """The segments on the slices that the file spans, which may be fewer than the scan's."""
     with discreetly(path):
         dataset = read_dataset(path)
+        names = {int(one.SegmentNumber): str(one.SegmentLabel) for one in dataset.SegmentSequence}
+        if scan is not None and dataset.get("NumberOfFrames") == 0:
+            return Mask(np.zeros(scan.shape, np.uint8), scan, names)
         frames = list(frames_of(path, dataset))
         places, grid = _slices(frames, scan)
         check_size(path, grid.shape)
         pixels = decoded(path, dataset)[..., 0]
-        names = {int(one.SegmentNumber): str(one.SegmentLabel) for one in dataset.SegmentSequence}
         if dataset.SegmentationType == "LABELMAP":
             labels = np.zeros(grid.shape[::-1], pixels.dtype)
+            background = int(dataset.get("PixelPaddingValue") or 0)
+            names.pop(background, None)
+            if background:
+                # A structure that is numbered 0 changes places with the background.
+                pixels = np.where(pixels == 0, background, pixels * (pixels != background))
+                names = {number or background: name for number, name in names.items()}
             labels[places] = pixels
-            names.pop(0, None)
             return Mask(labels.T, grid, names)
         threshold = float(dataset.get("MaximumFractionalValue") or 1) / 2
         owners = np.array(

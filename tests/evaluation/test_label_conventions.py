@@ -1,0 +1,268 @@
+"""Unlabelled voxels, a file for each structure, other numbers, and nothing drawn."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import SimpleITK as sitk
+from scan_files import nifti
+from typer.testing import CliRunner
+
+from medtta.cli.main import app
+from medtta.config.sites import SiteSpec
+from medtta.data.cohorts.sites import survey
+from medtta.errors import InputError
+from medtta.evaluation.folders import evaluate
+from medtta.evaluation.metrics import METRICS, measure
+from medtta.evaluation.tables import read_table
+
+ORGANS = {1: "liver", 2: "left kidney"}
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def organs(first=1, second=2):
+    array = np.zeros((12, 12, 7), np.int16)
+    array[1:5, 1:5], array[7:11, 7:11] = first, second
+    return array
+
+
+def save(path, array):
+    return nifti(Path(f"{path}.nii"), np.int16(array), np.eye(4))
+
+
+def command(*options):
+    arguments = ["evaluate", "pred", "gt", "--out", "scores.csv", *options]
+    assert CliRunner().invoke(app, arguments, catch_exceptions=False).exit_code == 0
+    return read_table("scores.csv")
+
+
+def dice(scores):
+    return scores.set_index(["case", "class"])["dice"].to_dict()
+
+
+@pytest.mark.parametrize("value", [255, 3, -1, -100])
+def test_ignored_slices_count_in_no_metric(value, caplog):
+    truth = np.full_like(organs(), value)
+    truth[..., [2, 4]] = organs(second=0)[..., [2, 4]]
+    guess = np.random.default_rng(0).integers(0, 3, truth.shape)
+    guess[..., [2, 4]] = np.roll(truth, 1, axis=0)[..., [2, 4]]
+    save("gt/a", truth), save("pred/a", guess)
+    save("flat/truth", truth[..., 2:3]), save("flat/guess", guess[..., 2:3])
+    (row,) = command("--ignore-label", str(value)).to_dict("records")
+    (flat,) = evaluate("flat/guess.nii", "flat/truth.nii").scores.to_dict("records")
+    # Each labelled slice has an outline, and no top or bottom.
+    assert {key: row[key] for key in METRICS if key in row} == pytest.approx(
+        {key: flat[key] for key in METRICS if key in flat}
+    )
+    assert (row["dice"], row["assd_mm"], row["reference_volume_ml"]) == (0.75, 0.5, 0.032)
+    assert not caplog.text
+
+
+def test_a_structure_within_a_void_border_is_measured_to_that_border():
+    truth, border, guess = (np.pad(np.ones((n, n), bool), (12 - n) // 2) for n in (4, 8, 6))
+    assert measure(guess, truth, None, 0, border & ~truth)["hd95_voxels"] == 0
+    guess[0, 4:8] = True
+    assert measure(guess, truth, None, 0, border & ~truth)["hd95_voxels"] == 4
+
+
+def test_scribbles_leave_zero_unlabelled():
+    save("gt/a", organs(first=2, second=1)), save("pred/a", organs(second=0) | (organs() == 0))
+    assert dice(command("--ignore-label", "0", "--label-map", "1=0,2=1")) == {("a", "class1"): 1}
+
+
+def test_structure_files_may_mark_unlabelled_voxels_by_value_or_by_name(caplog):
+    save("pred/a", np.ones_like(organs()))
+    save("gt/a/liver", organs(second=255)), save("gt/a/unsure", organs() == 0)
+    assert dice(command("--class", "1=liver", "--ignore-label", "255,unsure")) == {
+        ("a", "liver"): 1
+    }
+    assert not caplog.text
+    command("--class", "1=liver")
+    assert "[1, 255], which all count as liver" in caplog.text
+
+
+def test_nnunets_dataset_names_its_own_ignore_label(caplog):
+    save("raw/labelsTr/a", organs()), save("raw/imagesTr/a_0000", organs())
+    save("pred/a", organs(second=1))
+    Path("raw/dataset.json").write_text(json.dumps({"labels": {"liver": 1, "ignore": 2}}))
+    assert dice(evaluate("pred", "raw/labelsTr").scores) == {("a", "class1"): 1}
+    (case,) = survey("site", SiteSpec(path="raw")).cases
+    label = case.read_label(case.read_scan().grid)
+    assert label.values() == [1] and (label.unlabelled == (organs() == 2)).all()
+    assert not caplog.text
+
+
+def test_a_wholly_unlabelled_case_is_not_scored(caplog):
+    save("gt/a", organs()), save("gt/b", organs() * 0 + 9)
+    save("pred/a", organs()), save("pred/b", organs())
+    assert evaluate("pred", "gt", ignore_labels=[9]).failed == ["b"]
+    assert "every voxel is unlabelled" in caplog.text
+
+
+def test_whole_slices_of_255_are_not_silently_a_structure(caplog):
+    save("gt/a", np.zeros_like(organs()) + 255 * (np.arange(7) % 2)), save("pred/a", organs(1, 0))
+    command()
+    assert "255 fills whole slices" in caplog.text
+
+
+LAYOUTS = [
+    "{case}/{name}",
+    "{case}_{name}",
+    "{case}/segmentations/{name}",
+    "{name}/{case}",
+    "{case}/{case}-{name}_mask",
+]
+
+
+def save_apart(side, layout, **cases):
+    for case, array in cases.items():
+        for value, name in {1: "liver", 2: "Left_Kidney", 3: "aorta"}.items():
+            if (array == value).any() or value == 3:
+                save(f"{side}/{layout.format(case=case, name=name)}", (array == value) * 255)
+
+
+@pytest.mark.parametrize(
+    ("predicted", "true"),
+    [
+        *zip(LAYOUTS, LAYOUTS, strict=True),
+        *zip(LAYOUTS, [*LAYOUTS[1:], None], strict=True),
+        (None, LAYOUTS[2]),
+    ],
+)
+def test_a_file_for_each_structure_on_either_side(predicted, true, caplog):
+    sides = {"pred": (predicted, organs(second=0)), "gt": (true, organs())}
+    for side, (layout, second) in sides.items():
+        if layout:
+            save_apart(side, layout, s01=organs(), s02=second)
+        else:
+            save(f"{side}/s01", organs()), save(f"{side}/s02", second)
+    assert dice(evaluate("pred", "gt", classes=ORGANS).scores) == {
+        ("s01", "liver"): 1,
+        ("s01", "left kidney"): 1,
+        ("s02", "liver"): 1,
+        ("s02", "left kidney"): 0,
+    }
+    assert "Not scored" not in caplog.text
+
+
+def test_one_class_or_one_case_can_be_taken_from_such_folders(caplog):
+    save_apart("pred", LAYOUTS[0], s01=organs(), s02=organs(first=2, second=0))
+    save_apart("gt", LAYOUTS[2], s01=organs(), s02=organs())
+    save("gt/s01/ct", organs() - 1000), save("whole", organs())
+    liver = evaluate("pred", "gt", classes={5: "liver"}).scores
+    assert dice(liver) == {("s01", "liver"): 1, ("s02", "liver"): 0}
+    for predictions in ("pred/s01", "whole.nii"):
+        assert evaluate(predictions, "gt/s01", classes=ORGANS).scores["dice"].tolist() == [1, 1]
+
+
+def test_without_classes_folders_of_binary_files_are_cases_and_flat_names_get_a_word(caplog):
+    for side in ("pred", "gt"):
+        save_apart(side, LAYOUTS[0], s01=organs(), s02=organs())
+        save_apart(f"flat_{side}", LAYOUTS[1], s01=organs(), s02=organs())
+    assert command().groupby("class")["case"].agg(list).to_dict() == {
+        name: ["s01", "s02"] for name in ("liver", "Left_Kidney", "aorta")
+    }
+    assert len(evaluate("flat_pred", "flat_gt").scores) == 6
+    assert "If Left_Kidney, aorta, liver are structures, name them with --class" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "names", [("liver_1", "liver_2"), ("p1_liver", "p2_liver"), ("p1/before", "p1/after")]
+)
+@pytest.mark.parametrize("classes", [ORGANS, None])
+def test_label_maps_are_not_mistaken_for_structures(names, classes, caplog):
+    for name in names:
+        save(f"pred/{name}", organs()), save(f"gt/{name}", organs())
+    scores = evaluate("pred", "gt", classes=classes).scores
+    assert scores["detection"].tolist() == ["present"] * 4 and not caplog.text
+
+
+def test_a_site_finds_the_structures_in_a_folder_beside_each_scan():
+    save_apart("site", LAYOUTS[2], s01=organs())
+    save("site/s01/ct", organs() - 1000)
+    found = survey("site", SiteSpec(path="site"))
+    (case,) = found.cases
+    label = case.read_label(case.read_scan().grid, ORGANS)
+    assert (label.flattened().array == organs()).all() and not found.problems
+
+
+def test_a_cases_only_structure_keeps_its_class():
+    save_apart("site/labels", LAYOUTS[0], s01=organs())
+    save("site/labels/s02/left_kidney", organs() == 2)
+    save("site/images/s01", organs()), save("site/images/s02", organs())
+    case = survey("site", SiteSpec(path="site")).cases[1]
+    assert case.read_label(case.read_scan().grid, ORGANS).values() == [2]
+
+
+def test_without_classes_segments_that_go_unscored_or_share_a_number_are_named(caplog):
+    segments = {
+        "pred/a": ["liver"],
+        "gt/a": ["liver", "lesion"],
+        "pred/b": ["lesion"],
+        "gt/b": ["lesion"],
+    }
+    for path, names in segments.items():
+        image = sitk.GetImageFromArray(organs(second=2 * (len(names) > 1)))
+        for index, name in enumerate(names):
+            for key, value in {"Name": name, "Layer": 0, "LabelValue": index + 1}.items():
+                image.SetMetaData(f"Segment{index}_{key}", str(value))
+        Path(path).parent.mkdir(exist_ok=True)
+        sitk.WriteImage(image, f"{path}.seg.nrrd")
+    command()
+    assert "lesion went unscored" in caplog.text and "class1 is lesion, liver" in caplog.text
+
+
+@pytest.mark.parametrize("named", [[], ["--class", "1=liver", "--class", "2=kidney"]])
+@pytest.mark.parametrize(
+    ("guess", "truth", "remedy", "words"),
+    [
+        ((1, 2), (1, 4), "--label-map 1=1,4=2", "only the labels hold 4 and only the pred"),
+        ((1, 2), (2, 1), "--label-map 1=2,2=1", "lies where the predictions have 2"),
+        ((5, 2), (1, 2), "--prediction-map 5=1 --prediction-map 2=2", "predictions hold 5"),
+    ],
+)
+def test_other_numbers_are_pointed_out_and_can_be_mapped(
+    guess, truth, remedy, words, named, caplog
+):
+    save("pred/a", organs(*guess)), save("gt/a", organs(*truth))
+    command(*named)
+    assert words in caplog.text and remedy.split()[0] in caplog.text
+    caplog.clear()
+    assert command(*named, *remedy.split())["dice"].tolist() == [1, 1]
+    assert not caplog.text
+
+
+def test_a_missed_class_and_an_unscored_one_are_no_reason_for_doubt(caplog):
+    save("pred/a", organs(second=0)), save("gt/a", organs())
+    assert evaluate("pred", "gt", classes=ORGANS).scores["dice"].tolist() == [1, 0]
+    assert evaluate("gt", "gt", classes={1: "liver"}).scores["dice"].tolist() == [1]
+    assert not caplog.text
+
+
+def test_among_grey_levels_255_stays_itself():
+    save("pred/a", organs(0, 255)), save("gt/a", organs(128, 255))
+    assert dice(command()) == {("a", "class128"): 0, ("a", "class255"): 1}
+
+
+@pytest.mark.parametrize(
+    "option", ["--label-map 1", "--label-map 0=1", "--label-map 9=1 --ignore-label 9"]
+)
+def test_a_map_that_makes_no_sense_is_refused(option):
+    with pytest.raises(InputError, match="--label-map"):
+        command(*option.split())
+
+
+def test_labels_with_nothing_drawn_are_scored_and_pointed_out(caplog):
+    save("pred/a", organs(second=0)), save("pred/b", organs(0, 0)), save("gt/b", organs(0, 0))
+    # 3D Slicer saves an empty segmentation as one voxel.
+    sitk.WriteImage(sitk.Image(1, 1, 1, sitk.sitkUInt8), "gt/a.seg.nrrd")
+    assert command()["detection"].tolist() == ["spurious", "absent"]
+    assert "Nothing is drawn in any label" in caplog.text
+    save("gt/b", organs(second=0))
+    evaluate("pred", "gt", classes=ORGANS)
+    assert "No label holds left kidney" in caplog.text
