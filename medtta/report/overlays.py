@@ -1,6 +1,6 @@
 """Outlines of the reference, unadapted and adapted masks on a scan."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
 from itertools import cycle
@@ -29,6 +29,8 @@ _HALO = withStroke(linewidth=2.5, foreground="black")
 _LEGEND_COLUMNS = 5
 _WINDOW_PERCENTILES = (1, 97)
 _WINDOW_SLICES = 16
+# Twice what a panel shows along each side. Matplotlib needs hundreds of bytes for each pixel.
+_MOST_PIXELS = 800
 
 
 @dataclass(frozen=True)
@@ -81,10 +83,10 @@ class Overlay:
             axes.set_title(literal(title), color="white", fontsize=11)
             if self.reference and mask is not self.reference:
                 for inside in self._structures(self.reference, index):
-                    _outline(axes, inside, "white", ":")
+                    self._outline(axes, inside, "white", ":")
             structures = self._structures(mask, index) if mask else []
             for inside, colour in zip(structures, cycle(ON_SCANS)):
-                _outline(axes, inside, colour, "-")
+                self._outline(axes, inside, colour, "-")
         rows, columns = self._frame
         row[0].set_xlim(columns.start - 0.5, columns.stop - 0.5)
         row[0].set_ylim(rows.stop - 0.5, rows.start - 0.5)
@@ -100,20 +102,35 @@ class Overlay:
         return self.view.frame_around(self._marked.max(axis=0))
 
     @cached_property
+    def _block(self) -> tuple[int, ...]:
+        """How many rows and columns of a large picture are drawn as one."""
+        return tuple(-(-(side.stop - side.start) // _MOST_PIXELS) for side in self._frame)
+
+    @cached_property
     def _window(self) -> np.ndarray:
         """One for the whole scan, so that brightness holds still from slice to slice."""
         shown = self.image[:: 1 + len(self.image) // _WINDOW_SLICES, *self._frame]
-        return np.percentile(shown.astype(float), _WINDOW_PERCENTILES)
+        down, across = self._block
+        return np.percentile(shown[:, ::down, ::across].astype(float), _WINDOW_PERCENTILES)
 
     def _differing(self, one: Mask, other: Mask) -> np.ndarray:
         """The number of voxels in each slice on which two masks disagree."""
+        unlabelled = self.reference.unlabelled if self.reference else None
+        if unlabelled is not None:
+            one, other = one.unlabelled_at(unlabelled), other.unlabelled_at(unlabelled)
         differ = (self.view.axes.apply(one.select(v) ^ other.select(v)) for v in self.classes)
         return np.sum([np.count_nonzero(voxels, axis=(1, 2)) for voxels in differ], axis=0)
 
-    def _structures(self, mask: Mask, index: int) -> list[np.ndarray]:
+    def _structures(self, mask: Mask, index: int) -> Iterator[np.ndarray]:
         # Slicing before selecting spares a pass over the whole volume for each class.
         plane = replace(mask, stored=self.view.axes.apply(mask.stored)[..., [index], :, :])
-        return [plane.select(value)[0] for value in self.classes]
+        return (self._blocks(plane.select(value)[0]).max(axis=(1, 3)) for value in self.classes)
+
+    def _blocks(self, plane: np.ndarray) -> np.ndarray:
+        """The slice as (rows, rows of a block, columns, columns of a block)."""
+        down, across = self._block
+        whole = np.pad(plane, [(0, -len(plane) % down), (0, -plane.shape[1] % across)], "edge")
+        return whole.reshape(len(whole) // down, down, -1, across)
 
     def _canvas(self, panels: int) -> tuple[Figure, list[Axes]]:
         keys = [
@@ -134,8 +151,11 @@ class Overlay:
     def _draw_scan(self, axes: Axes, index: int) -> None:
         low, high = self._window
         height, width = self.view.pixel
+        shown = self._blocks(self.image[index]).mean(axis=(1, 3), dtype=np.float32)
+        rows, columns = np.multiply(shown.shape, self._block)
         axes.imshow(
-            self.image[index],
+            shown,
+            extent=(-0.5, columns - 0.5, rows - 0.5, -0.5),
             cmap="gray",
             vmin=low,
             vmax=high,
@@ -148,13 +168,15 @@ class Overlay:
         for letter, (x, y) in zip(self.view.sides, _SIDE_POSITIONS, strict=False):
             write(x, y, letter, color="white", path_effects=[_HALO])
 
-
-def _outline(axes: Axes, inside: np.ndarray, colour: str, dashes: str) -> None:
-    if inside.any():
-        # The margin closes outlines that touch the border.
-        rows, columns = (np.arange(-1, length + 1) for length in inside.shape)
-        outline = axes.contour(columns, rows, np.pad(inside, 1), [0.5], colors=colour)
-        outline.set(linestyle=dashes, linewidth=1.4, path_effects=[_HALO])
+    def _outline(self, axes: Axes, inside: np.ndarray, colour: str, dashes: str) -> None:
+        if inside.any():
+            # The margin closes outlines that touch the border.
+            rows, columns = (
+                (np.arange(-1, count + 1) + 0.5) * size - 0.5
+                for count, size in zip(inside.shape, self._block, strict=True)
+            )
+            outline = axes.contour(columns, rows, np.pad(inside, 1), [0.5], colors=colour)
+            outline.set(linestyle=dashes, linewidth=1.4, path_effects=[_HALO])
 
 
 def plot_overlay(

@@ -1,3 +1,4 @@
+import tracemalloc
 from itertools import permutations, product
 
 import numpy as np
@@ -5,6 +6,7 @@ import pytest
 from made_up_run import box, made_up_run, save
 from matplotlib.contour import ContourSet
 
+from medtta.data.io.mask import Mask
 from medtta.data.io.volume import Grid
 from medtta.errors import InputError
 from medtta.report.overlays import Overlay, plot_overlay, view_slices
@@ -48,6 +50,22 @@ def test_an_overlay_outlines_each_mask_on_the_slice_that_gained_most(results):
     }
     assert {axes.get_aspect() for axes in panels} == {2}
     assert all(axes.yaxis_inverted() and not axes.xaxis_inverted() for axes in panels)
+
+
+def test_a_large_picture_is_drawn_in_little_memory_and_keeps_its_smallest_structure():
+    labels = np.zeros((4000, 4000, 1), np.uint8)
+    labels[1001, 1001] = labels[2000:3000, 2000:3000] = 1
+    mask = Mask(labels, Grid.of_pictures(labels.shape))
+    overlay = Overlay(
+        labels.T, Projection.of(mask.grid), {"Unadapted": mask}, None, {1: "a"}, False
+    )
+    tracemalloc.start()
+    figure = overlay.draw(0)
+    figure._repr_png_()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    corners = figure.axes[1].collections[0].get_paths()[0].get_extents().extents
+    assert peak < 200e6 and corners == pytest.approx([1001, 1001, 3000, 3000], abs=5)
 
 
 def test_a_harmed_case_is_shown_where_it_lost(results, tmp_path):
