@@ -20,6 +20,7 @@ TEXT_COLUMNS = (
     "error",
     "mask",
     "note",
+    "version",
 )
 
 # Spreadsheets take a leading apostrophe to mean text. One already there is escaped too, so that

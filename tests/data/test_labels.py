@@ -92,8 +92,11 @@ def test_a_palette_gives_indices_and_several_colours_are_refused(tmp_path):
 
 def test_one_hot_channels(tmp_path):
     one_hot = np.eye(3, dtype=np.uint8)[LABELS]
-    for channels in (one_hot, one_hot[..., 1:]):
+    for channels in (one_hot, one_hot[..., 1:], one_hot * 255):
         assert_array_equal(read_mask(nifti(tmp_path / "a.nii", channels)).flattened().array, LABELS)
+    for name in ("a.mha", "a.nrrd"):
+        sitk.WriteImage(sitk.GetImageFromArray(one_hot, isVector=True), tmp_path / name)
+        assert_array_equal(read_mask(tmp_path / name).flattened().array.T, LABELS)
 
 
 def test_a_label_map_must_list_every_value(tmp_path):

@@ -102,9 +102,9 @@ def _labels_beside(images: Path, split: str) -> Path | None:
 def _cases(
     location: Path, labels_at: Path | None, spec: SiteSpec, problems: list[str]
 ) -> list[Case]:
-    images = list_images(location, stack=spec.stack)
+    images = list_images(location, stack=spec.stack, problems=problems)
     if labels_at and labels_at != location:
-        labels = list_images(labels_at, stack=spec.stack)
+        labels = list_images(labels_at, stack=spec.stack, problems=problems)
         sources = {label.source for label in labels}
         images = [
             e for e in images if e.source not in sources and not (e.dicom and e.dicom.is_label)

@@ -108,7 +108,7 @@ def evident_structures(predictions: Path, labels: Path, ignored: Ignored) -> lis
     """
     if predictions.is_file() or labels.is_file():
         return []
-    sides = [StructureFiles(path, list_images(path)) for path in (predictions, labels)]
+    sides = [StructureFiles(path, list_images(path, problems=[])) for path in (predictions, labels)]
     for in_folders in (True, False):
         predicted, true = (side.recurring(in_folders=in_folders) for side in sides)
         files = predicted | true if predicted and true else {}

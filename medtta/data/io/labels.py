@@ -10,7 +10,7 @@ import numpy as np
 
 from medtta.data.io.alignment import corners, embedded, rearranged, resampled
 from medtta.data.io.dicom.index import label_modality
-from medtta.data.io.formats.suffixes import ITK, JPEG, PICTURES, stem_of, suffix_of
+from medtta.data.io.formats.suffixes import ITK, JPEG, stem_of, suffix_of
 from medtta.data.io.listing import list_images
 from medtta.data.io.mask import Mask
 from medtta.data.io.numbering import IGNORE_LABELS, Ignored, LabelMap, Numbering
@@ -131,7 +131,7 @@ def _read(source: ImageSource, grid: Grid | None, ignored: Collection[int]) -> t
     channels = volume.array
     if suffix_of(path) in JPEG:
         return Mask(_without_artefacts(channels.max(axis=0), path), volume.grid), "image"
-    if len(channels) > 1 and suffix_of(path) in PICTURES:
+    if len(channels) > 1 and volume.colour:
         return Mask(_without_colour(channels, path), volume.grid), "image"
     if len(channels) > 1:
         return _one_hot_mask(volume), "image"
@@ -227,6 +227,8 @@ def _slicer_mask(volume: Volume) -> Mask | None:
 def _one_hot_mask(volume: Volume) -> Mask:
     """A channel for each structure, after one for the background if they partition the image."""
     channels = _whole_numbers(volume.array, volume.path)
+    if channels.max() == 255 and not (channels % 255).any():
+        channels = channels // 255
     if channels.max() > 1:
         raise InputError(
             f"{volume.path}: this label has {len(channels)} channels that are not all 0 or 1. "
