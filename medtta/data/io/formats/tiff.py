@@ -56,8 +56,10 @@ def _check_whole(file: TiffFile, path: Path) -> None:
     handle, layout, first = file.filehandle, file.tiff, file.pages.first
     handle.seek(first.offset)
     (count,) = struct.unpack(layout.tagnoformat, handle.read(layout.tagnosize))
-    tags = struct.iter_unpack(layout.tagheaderformat, handle.read(count * layout.tagsize))
-    lost = _DESCRIPTION_TAG in (tag[0] for tag in tags) and _DESCRIPTION_TAG not in first.tags
+    tags = struct.iter_unpack(
+        f"{file.byteorder}H{layout.tagsize - 2}x", handle.read(count * layout.tagsize)
+    )
+    lost = (_DESCRIPTION_TAG,) in tags and _DESCRIPTION_TAG not in first.tags
     handle.seek(file.pages.next_page_offset or 0)
     (next_page,) = struct.unpack(layout.offsetformat, handle.read(layout.offsetsize))
     if lost or max(next_page, _end(file.pages[-1])) > handle.size:
