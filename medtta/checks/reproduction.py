@@ -11,7 +11,6 @@ from tqdm import tqdm
 
 from medtta.adapter.base import Adapter
 from medtta.checks.findings import Topic
-from medtta.config.study import SetupSpec
 from medtta.data.cohorts.case import Case
 from medtta.data.cohorts.folders import labelled
 from medtta.data.io.labels import read_mask
@@ -38,9 +37,7 @@ Pair = tuple[Case, Mask]
 
 def check_reproduction(setup: Setup, cases: Sequence[Case], masks: Path, topic: Topic) -> None:
     pairs = _paired(setup, cases, masks, topic)
-    config = setup.spec
-    source = setup.baseline
-    scores = [_agreement(source, config, setup.preprocess, pair) for pair in pairs]
+    scores = [_agreement(setup, setup.preprocess, pair) for pair in pairs]
     listed = ", ".join(
         f"{case.name} {dice:.3f}" for (case, _), dice in zip(pairs, scores, strict=True)
     )
@@ -48,7 +45,7 @@ def check_reproduction(setup: Setup, cases: Sequence[Case], masks: Path, topic: 
         topic.add("ok", f"source reproduces them. Dice: {listed}.")
         return
     worst_first = [pairs[i] for i in sorted(range(len(pairs)), key=scores.__getitem__)]
-    advice = _advice(source, config, worst_first[:CONFIRMING_SCANS], min(scores))
+    advice = _advice(setup, worst_first[:CONFIRMING_SCANS], min(scores))
     topic.add("problem", f"source does not reproduce them. Dice: {listed}. {advice}")
 
 
@@ -76,24 +73,24 @@ def _paired(setup: Setup, cases: Sequence[Case], masks: Path, topic: Topic) -> l
     return pairs
 
 
-def _agreement(
-    source: Adapter[Any], config: SetupSpec, preprocess: Preprocessor, pair: Pair
-) -> float:
+def _agreement(setup: Setup, preprocess: Preprocessor, pair: Pair) -> float:
     case, theirs = pair
-    ours = predict(preprocess.prepare(case.read_scan()), source).mask
-    if config.largest_component:
+    ours = predict(preprocess.prepare(case.read_scan()), setup.baseline).mask
+    if setup.spec.largest_component:
         ours = largest_components(ours)
     structures = ((ours.select(v), theirs.select(v)) for v in {*ours.values(), *theirs.values()})
     return fmean(2 * (a & b).sum() / (a.sum() + b.sum()) for a, b in structures)
 
 
-def _advice(source: Adapter[Any], config: SetupSpec, pairs: Sequence[Pair], current: float) -> str:
-    declared = Preprocess(**dict(config.preprocess)) if config.preprocess else None
-    if declared is None:
+def _advice(setup: Setup, pairs: Sequence[Pair], current: float) -> str:
+    given = setup.spec.preprocess
+    if given is None:
         return (
             "nnU-Net's predictor mirrors by default, takes scans as they are stored and averages "
             "the folds: match it with `mirror`, `orientation` and `folds` under `model`."
         )
+    # Naming the units keeps each candidate from repeating the warning about them.
+    declared = Preprocess(**dict(given) | {"pet": given.pet or "stored"})
     otherwise = "Compare `intensity`, `size`, `spacing` and any post-processing with your pipeline."
     volume, mask = pairs[0][0].read_scan(), pairs[0][1]
     if volume.pictures:
@@ -101,12 +98,13 @@ def _advice(source: Adapter[Any], config: SetupSpec, pairs: Sequence[Pair], curr
         candidates = [declared.model_copy(update={"transpose_pictures": turned})]
         tried = "Transposing the pictures does not do"
     else:
-        candidates = _shortlist(source, declared, volume, mask)
+        candidates = _shortlist(setup, declared, volume, mask)
         tried = "No other orientation or layout does"
     confirmed = []
     for candidate in candidates:
         with suppress(InputError):
-            least = min(_agreement(source, config, candidate, pair) for pair in pairs)
+            preprocess = setup.model.with_legend(candidate, setup.spec.model)
+            least = min(_agreement(setup, preprocess, pair) for pair in pairs)
             confirmed.append((least, candidate))
     dice, best = max(confirmed, key=lambda scored: scored[0], default=(current, declared))
     if dice < min(REPRODUCED, current + 0.05):
@@ -119,13 +117,12 @@ def _advice(source: Adapter[Any], config: SetupSpec, pairs: Sequence[Pair], curr
     return f"{advice} {otherwise}" if dice < REPRODUCED else advice
 
 
-def _shortlist(
-    source: Adapter[Any], declared: Preprocess, volume: Volume, mask: Mask
-) -> list[Preprocess]:
+def _shortlist(setup: Setup, declared: Preprocess, volume: Volume, mask: Mask) -> list[Preprocess]:
     rough = []
     for candidate in tqdm(list(_arrangements(declared)), "Orientations", disable=None, leave=False):
         with suppress(InputError):
-            rough.append((_slab_dice(source, candidate, volume, mask), candidate))
+            preprocess = setup.model.with_legend(candidate, setup.spec.model)
+            rough.append((_slab_dice(setup.baseline, preprocess, volume, mask), candidate))
     return [candidate for _, candidate in sorted(rough, key=lambda scored: -scored[0])[:SHORTLIST]]
 
 
@@ -139,7 +136,7 @@ def _arrangements(declared: Preprocess) -> Iterator[Preprocess]:
             )
 
 
-def _slab_dice(source: Adapter[Any], candidate: Preprocess, volume: Volume, mask: Mask) -> float:
+def _slab_dice(source: Adapter[Any], candidate: Preprocessor, volume: Volume, mask: Mask) -> float:
     """A cheap estimate, from the few slices around the mask's largest section."""
     prepared = candidate.prepare(volume)
     targets = prepared.targets(mask, source.output.kind, source.output.channels)
