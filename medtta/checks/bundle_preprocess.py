@@ -26,11 +26,11 @@ def translate_preprocessing(bundle: Bundle, pictures: bool) -> tuple[dict[str, A
     # MONAI keeps a volume's x, y, z in order. How a 2D bundle slices it is up to its inferer.
     values: dict[str, Any] = {"orientation": "native", "layout": "xyz" if _is_3d(bundle) else None}
     if pictures:
-        values = {}
+        values = {"transpose_pictures": _transposes(dict(transforms).get("LoadImage"))}
     steps, skipped = [], []
     for name, arguments in transforms:
         one_channel = {"channel_wise": True} if image.get("num_channels") == 1 else {}
-        setting = _setting(name, arguments | one_channel)
+        setting = _setting(name, arguments | one_channel, 2 if pictures else 3)
         if setting and _is_valid(setting):
             steps += setting.pop("intensity", [])
             values |= setting
@@ -45,6 +45,13 @@ def translate_preprocessing(bundle: Bundle, pictures: bool) -> tuple[dict[str, A
     return values, remarks
 
 
+def _transposes(loading: dict[str, Any] | None) -> bool | None:
+    """Pillow's reader does unless told not to. What another reader does is left to the user."""
+    if loading is None or loading.get("reader") not in (None, "PILReader", "pilreader"):
+        return None
+    return bool(loading.get("reverse_indexing", True))
+
+
 def _is_3d(bundle: Bundle) -> bool:
     try:
         return len(bundle.patch() or ()) == 3
@@ -52,13 +59,13 @@ def _is_3d(bundle: Bundle) -> bool:
         return False
 
 
-def _setting(name: str, arguments: dict[str, Any]) -> dict[str, Any] | None:
+def _setting(name: str, arguments: dict[str, Any], dims: int) -> dict[str, Any] | None:
     match name, arguments:
         case "Orientation", {"axcodes": str(code)}:
             return {"orientation": code}
         case "Spacing", {"pixdim": [_, _, _] as spacing}:
             return {"spacing": spacing}
-        case "Resize", {"spatial_size": [_, _, _] as size}:
+        case "Resize", {"spatial_size": list(size)} if len(size) == dims:
             return {"size": size}
         case "ScaleIntensityRange", {"a_min": a, "a_max": b, "b_min": c, "b_max": d, "clip": True}:
             return _stretched({"range": [a, b]}, c, d)

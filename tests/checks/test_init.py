@@ -59,12 +59,19 @@ def test_what_a_checkpoint_does_not_state_is_never_guessed(tmp_path, scans):
         write_starter(model, scans, out)
 
 
-def test_pictures_need_no_orientation(tmp_path):
+def test_pictures_need_no_orientation_and_a_bundle_transposes_them(tmp_path):
     (tmp_path / "best.pt").touch()
     (tmp_path / "echo").mkdir()
     Image.fromarray(np.eye(8, dtype=np.uint8)).save(tmp_path / "echo" / "a.png")
     unknown = write_starter(tmp_path / "best.pt", tmp_path / "echo", tmp_path / "study.yaml")
     assert unknown == ["class", "intensity"]
+    model = bundle(
+        tmp_path / "bundle", [SPLEEN[0], {"_target_": "Resized", "spatial_size": [6, 4]}]
+    )
+    assert write_starter(model, tmp_path / "echo", tmp_path / "bundle.yaml") == []
+    assert load_config(tmp_path / "bundle.yaml").preprocess == PreprocessSpec(
+        transpose_pictures=True, size=(6, 4), intensity="none"
+    )
 
 
 def test_an_nnunet_needs_nothing_filled_in(tmp_path, scans):

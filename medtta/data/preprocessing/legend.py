@@ -94,7 +94,10 @@ class Legend:
 
 
 def names_background(name: str) -> bool:
-    return re.fullmatch(r"back_?ground(_.*)?|bg|bkg|bkgd|unlabell?ed", folded(name)) is not None
+    return (
+        re.fullmatch(r"back_?ground(_class|_label)?|bg|bkg|bkgd|unlabell?ed", folded(name))
+        is not None
+    )
 
 
 def names_regions(names: Iterable[str]) -> bool:

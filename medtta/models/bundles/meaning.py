@@ -60,14 +60,16 @@ class Meaning:
                 self._warn(f"its postprocessing has a {name} that medtta does not repeat")
         backgrounds = [names_background(name) for name in names]
         if any(backgrounds) and len(names) > 1:
-            labels = iter(range(1, len(names)))
-            return Legend(tuple(0 if background else next(labels) for background in backgrounds))
+            labels = list(range(1, len(names)))
+            labels.insert(backgrounds.index(True), 0)
+            return Legend(tuple(labels))
         if len(names) > 1 and kind == "auto" and not self._softmax:
             self._warn(f"it names no activation, and its first channel is {names[0]!r}")
         # One value for each channel, with gaps between them: those are the labels.
         listed = sorted(self._names())
         gaps = listed and listed[-1] - listed[0] >= len(listed) and listed[-1] < 256
-        if gaps and len(listed) == self._described.get("num_channels"):
+        whole = len(listed) == self._described.get("num_channels")
+        if gaps and whole and (kind == "sigmoid" or listed[0] == 0):
             return Legend(tuple(listed))
         return Legend()
 

@@ -15,6 +15,7 @@ from medtta.data.io.formats.checks import MOST_VALUES
 from medtta.data.io.mask import Mask
 from medtta.data.io.volume import Axes, Grid, Volume
 from medtta.data.preprocessing.legend import Legend
+from medtta.data.preprocessing.pet import warn_unless_suv
 from medtta.data.preprocessing.prepared import Prepared
 from medtta.data.preprocessing.resizing import Batch, nearest, resized_batches
 from medtta.errors import InputError
@@ -176,6 +177,7 @@ class PlannedPreprocess:
             )
 
     def _check(self, volume: Volume, growth: float) -> None:
+        warn_unless_suv(volume, "Convert it to SUV first if this nnU-Net's training scans were.")
         if len(volume.array) != self.channels:
             raise InputError(
                 f"{volume.path}: has {len(volume.array)} channel(s), but this nnU-Net takes "
