@@ -63,9 +63,12 @@ class Norm(nn.Module):
     def moments(self, x: Tensor) -> Moments:
         raise NotImplementedError
 
-    def forward(self, input: Tensor) -> Tensor:  # torch's name, by which a network may pass it
-        normalised = self.moments(input).normalise(input, self.weight, self.bias, self.eps)
-        return self.activation(normalised)
+    def __call__(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        # A network may pass the map under torch's name for it, `input`.
+        return super().__call__(*args, *kwargs.values())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.activation(self.moments(x).normalise(x, self.weight, self.bias, self.eps))
 
     def extra_repr(self) -> str:
         return str(self.num_features)

@@ -10,12 +10,12 @@ from medtta.norms.moments import Moments
 class BatchStatistics(Norm):
     """Batch norm on the batch's own statistics, with the source's left intact."""
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         # A pooled 1×1 map has too few values to estimate anything from.
-        pooled = input[0, 0].numel() == 1
-        mean, var = self.source if pooled else (None, None)
+        pooled_map = x[0, 0].numel() == 1
+        mean, var = self.source if pooled_map else (None, None)
         return self.activation(
-            functional.batch_norm(input, mean, var, self.weight, self.bias, not pooled, 0, self.eps)
+            functional.batch_norm(x, mean, var, self.weight, self.bias, not pooled_map, 0, self.eps)
         )
 
 
