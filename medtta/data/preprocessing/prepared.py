@@ -1,5 +1,6 @@
 """A scan as the network takes it, with the way back to the scan's own grid."""
 
+import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -13,6 +14,8 @@ from medtta.data.io.volume import Axes, Grid, Shape
 from medtta.data.preprocessing.legend import Legend
 from medtta.data.preprocessing.resizing import Batch, nearest, resized_batches
 from medtta.errors import InputError
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,12 +65,16 @@ class Prepared:
 
         Softmax: (slices, 1, rows, columns) of channel numbers. Sigmoid: 0 or 1 for each channel.
         """
+        mask = mask.ignoring(self.ignored)
+        if mask.unlabelled is not None:
+            log.warning("Training, calibration and tuning count unlabelled voxels as background.")
         legend = self.legend.fitted(kind, channels)
         regions = legend.regions or [(label,) for label in legend.drawn]
         if strays := set(mask.values()).difference(*regions):
             raise InputError(
                 f"A label holds the value {max(strays)}, but the network draws only "
-                f"{legend.labels}. Renumber the labels with the site's `label_map`."
+                f"{legend.labels}. Renumber the labels with the site's `label_map`, or list the "
+                "value under `ignore_labels`."
             )
         if kind == "softmax":
             labels = self.resampled(mask.flattened().array).numpy()

@@ -12,7 +12,6 @@ from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager
 from torch import Tensor
 
 from medtta.data.io.formats.checks import MOST_VALUES
-from medtta.data.io.mask import Mask
 from medtta.data.io.volume import Axes, Grid, Volume
 from medtta.data.preprocessing.legend import Legend
 from medtta.data.preprocessing.pet import warn_unless_suv
@@ -63,13 +62,6 @@ class PlannedScan(Prepared):
 
     def image(self, slices: Tensor) -> np.ndarray:
         return Prepared.image(replace(self, outside=(0.0,) * slices.shape[1]), slices)
-
-    def targets(self, mask: Mask, kind: str, channels: int) -> Tensor:
-        if regions := self.legend.regions:
-            return torch.stack([self.resampled(mask.select(r)) for r in regions], dim=1)
-        labels = mask.flattened().array
-        known = Mask(np.where(np.isin(labels, self.ignored), 0, labels), mask.grid)
-        return super().targets(known, kind, channels)
 
     def resampled(self, labels: np.ndarray) -> Tensor:
         shape = (len(self.slices), *self.slices.shape[2:])
