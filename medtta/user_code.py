@@ -1,13 +1,28 @@
-"""Importing the code that a config names, as `file.py:name` or `package.module:name`."""
+"""Importing the code that a config names, as `file.py:name` or `package.module:name`.
 
+What runs is what is on disk: Python alone would keep to the version that it first imported.
+"""
+
+import ast
 import hashlib
+import importlib
+import logging
 import pkgutil
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from importlib.util import cache_from_source, find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+_LOCK = threading.RLock()
+_last_read: dict[Path, bytes] = {}
+# Logging knows when it was imported, which for any user of torch is about when Python started.
+_now = logging.makeLogRecord({})
+_STARTED = _now.created - _now.relativeCreated / 1000
 
 
 def file_of(reference: str | None) -> Path | None:
@@ -16,33 +31,177 @@ def file_of(reference: str | None) -> Path | None:
 
 
 def resolve(reference: str) -> Any:
-    """What the reference names. A file is run again whenever its content has changed."""
-    if file := file_of(reference):
-        return getattr(_imported(file.resolve()), reference.rpartition(":")[2])
-    return pkgutil.resolve_name(reference)
+    """What the reference names. Code is run again whenever its `sources` have changed."""
+    with _LOCK:
+        if file := file_of(reference):
+            return getattr(_imported(file), reference.rpartition(":")[2])
+        refresh(reference)
+        return pkgutil.resolve_name(reference)
+
+
+def refresh(module: str) -> bool:
+    """Unload a module of the user's if it was edited since its import, and say whether it was."""
+    with _LOCK:
+        return _forget_outdated(sources(module))
 
 
 @contextmanager
 def importing_beside(file: Path | None) -> Iterator[None]:
-    """Let a user's code import this file's neighbours, as it could when it ran as a script."""
-    folders = [str(file.absolute().parent)] if file else []
-    sys.path[:0] = folders
-    try:
-        yield
-    finally:
-        for folder in folders:
-            sys.path.remove(folder)
+    """Let a user's code import this file's or folder's neighbours, as a script could."""
+    folders = _folders_of(file) if file else []
+    with _LOCK:
+        if file:
+            is_file = file.suffix == ".py"
+            files = sources(f"{file}:")[1:] if is_file else sorted(file.resolve().rglob("*.py"))
+            _forget_outdated(files, folders[0])
+        sys.path[:0] = map(str, folders)
+        try:
+            yield
+        finally:
+            for folder in folders:
+                sys.path.remove(str(folder))
+
+
+def sources(reference: str, *, installed: bool = False) -> list[Path]:
+    """The file that a reference names, then the user's files that it imports, however indirectly.
+
+    A module of an installed package has none, unless `installed` asks for that package's.
+    """
+    roots = [root for root in (Path(entry).resolve() for entry in sys.path) if _is_own(root)]
+    homes: dict[str, list[Path]] = {"medtta": [], "__main__": []}
+    if file := file_of(reference):
+        found, roots = [file.resolve()], [*_folders_of(file), *roots]
+    else:
+        name = reference.replace(":", ".")
+        package = name.partition(".")[0]
+        homes.setdefault(package, [home for home in _homes(package) if installed or _is_own(home)])
+        found = _files_of(name, homes[package])
+    for source in found:  # which grows meanwhile
+        for level, name in _imports(_content(source)):
+            if level:
+                files = _files_of(name, source.parents[level - 1 : level])
+            else:
+                files = _files_of(name, homes.get(name.partition(".")[0], roots))
+            found += [file for file in files if file not in found]
+    return found
+
+
+def is_own_module(name: str) -> bool:
+    """Whether it is the user's, not Python's, medtta's or an installed package's."""
+    package, file = name.partition(".")[0], _file_of_module(sys.modules.get(name))
+    if package == "medtta" or package in sys.stdlib_module_names:
+        return False
+    return file is None or _is_own(file)
+
+
+def _folders_of(file: Path) -> list[Path]:
+    """Two, if the file is a link."""
+    return list(dict.fromkeys([file.resolve().parent, file.parent.resolve()]))
+
+
+def _is_own(path: Path) -> bool:
+    standard_library = Path(logging.__file__).resolve().parents[1]
+    installed = {"site-packages", "dist-packages"} & set(path.parts)
+    return not (installed or path.is_relative_to(standard_library))
+
+
+def _homes(package: str) -> list[Path]:
+    with suppress(ImportError, ValueError):
+        if package and (spec := find_spec(package)):
+            places = spec.submodule_search_locations or filter(None, [spec.origin])
+            return [Path(place).resolve().parent for place in places]
+    return []
+
+
+def _files_of(name: str, roots: Sequence[Path]) -> list[Path]:
+    """What importing this dotted name would run, from the first root that has it."""
+    parts = name.split(".")
+    for root in roots:
+        stems = [root.joinpath(*parts[: depth + 1]) for depth in range(len(parts))]
+        files = (file for stem in stems for file in (stem / "__init__.py", Path(f"{stem}.py")))
+        if found := [file.resolve() for file in files if file.is_file()]:
+            return found
+    return []
+
+
+@lru_cache(maxsize=1024)
+def _imports(code: bytes) -> list[tuple[int, str]]:
+    """Each import's number of leading dots, and its dotted name."""
+    found = []
+    with suppress(SyntaxError, ValueError):
+        for node in ast.walk(ast.parse(code)):
+            if isinstance(node, ast.Import):
+                found += [(0, alias.name) for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                prefix = f"{node.module}." if node.module else ""
+                found += [(node.level, prefix + alias.name) for alias in node.names]
+    return found
+
+
+def _content(file: Path) -> bytes:
+    # Importing a file that cannot be read gives the cause.
+    with suppress(OSError):
+        return file.read_bytes()
+    return b""
+
+
+def _file_of_module(module: object) -> Path | None:
+    file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+    return Path(file).resolve() if isinstance(file, str) else None
+
+
+def _forget_outdated(files: Sequence[Path], folder: Path | None = None) -> bool:
+    """Unload the user's modules if one was edited, or has the name of a file in this folder."""
+    now = {file: _content(file) for file in files}
+    edited = [
+        file
+        for file, code in now.items()
+        if (code != _last_read[file] if file in _last_read else file.stat().st_mtime > _STARTED)
+    ]
+    _last_read.update(now)
+    if edited:
+        importlib.invalidate_caches()
+    for file in edited:
+        # Cached bytecode passes for current after an edit of equal length within one second.
+        with suppress(OSError):
+            Path(cache_from_source(str(file))).unlink()
+    names = {_module_name(file, folder) for file in files if folder and file.is_relative_to(folder)}
+    loaded = _loaded_modules() if files else []
+    if not any(file in edited or (name in names and file not in now) for name, file in loaded):
+        return False
+    # Each may hold on to what it took from another, so all of them go.
+    for name in dict(loaded):
+        del sys.modules[name]
+        parent, _, child = name.rpartition(".")
+        getattr(sys.modules.get(parent), "__dict__", {}).pop(child, None)
+    return True
+
+
+def _module_name(file: Path, folder: Path) -> str:
+    return ".".join(file.relative_to(folder).with_suffix("").parts).removesuffix(".__init__")
+
+
+def _loaded_modules() -> list[tuple[str, Path]]:
+    """Those that came from a file which a config has led to, by an ordinary import."""
+    stems = {file.parent.name if file.stem == "__init__" else file.stem for file in _last_read}
+    return [
+        (name, file)
+        for name, module in list(sys.modules.items())
+        if name.rpartition(".")[2] in stems and not name.startswith(("_medtta_user_", "__main__"))
+        if (file := _file_of_module(module)) and file in _last_read
+    ]
 
 
 def _imported(file: Path) -> ModuleType:
     """Inside a private package, so that relative imports work and names never clash."""
-    code = file.read_bytes()
-    package = f"_medtta_user_{hashlib.sha256(bytes(file.parent) + code).hexdigest()[:12]}"
+    code, folder = file.read_bytes(), file.resolve().parent
+    everything = [bytes(folder), code, *map(_content, sources(f"{file}:"))]
+    package = f"_medtta_user_{hashlib.sha256(b'|'.join(everything)).hexdigest()[:12]}"
     name = f"{package}.{file.stem}"
     if name not in sys.modules:
-        sys.modules.setdefault(package, ModuleType(package)).__path__ = [str(file.parent)]
+        sys.modules.setdefault(package, ModuleType(package)).__path__ = [str(folder)]
         module = sys.modules[name] = ModuleType(name)
-        module.__file__, module.__package__ = str(file), package
+        module.__file__, module.__package__ = str(file.resolve()), package
         try:
             with importing_beside(file):
                 exec(compile(code, file, "exec"), vars(module))

@@ -20,7 +20,7 @@ from medtta.data.preprocessing.preprocess import Preprocess, Preprocessor
 from medtta.names import some_of
 from medtta.runs.calibrating import calibration_for
 from medtta.runs.failures import blamed_on, reading
-from medtta.runs.plan.preflight import classes_of, try_method
+from medtta.runs.plan.preflight import Classes, classes_of, try_method
 from medtta.runs.plan.resolving import Plan, resolve_plan
 from medtta.runs.plan.schedule import Cohort
 from medtta.runs.plan.setup import Setup
@@ -40,6 +40,7 @@ class SiteCheck:
     evaluation: Evaluation
     usable: list[Case] = field(default_factory=list)
     appearances: dict[str, Appearance] = field(default_factory=dict)
+    _drawn: Classes | None = None
     _orientations: Counter[str] = field(default_factory=Counter)
     _label_values: dict[str, set[int]] = field(default_factory=dict)
 
@@ -53,6 +54,8 @@ class SiteCheck:
                     self._check_case(case)
             self._check_label_values()
             self._summarise(len(found.cases))
+            if self._drawn:
+                self._drawn.check_file_names(found.cases)
 
     def _check_case(self, case: Case) -> None:
         volume = case.read_scan()
@@ -71,7 +74,8 @@ class SiteCheck:
                 output = self.setup.output(prepared)
             self.usable.append(case)
             with self.topic.catching():
-                self.classes = classes_of(self.setup, prepared, output).names
+                self._drawn = classes_of(self.setup, prepared, output)
+                self.classes = self._drawn.names
                 self.evaluation.check(self.classes)
 
     def _check_label_values(self) -> None:

@@ -156,9 +156,9 @@ class Config(SetupSpec):
     @classmethod
     def _named_sites_or_one_path(cls, sites: Any, info: ValidationInfo) -> Any:
         # Checked here, so that a mistake is not reported once for each of the two forms.
-        if isinstance(sites, str | Path):
+        if sites and isinstance(sites, str | Path):
             return sites
-        return Sites.model_validate({} if sites is None else sites, context=info.context).root
+        return Sites.model_validate(sites or {}, context=info.context).root
 
     @field_validator("methods")
     @classmethod

@@ -5,7 +5,14 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_args
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, ValidationInfo
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidationError,
+    ValidationInfo,
+)
 from pydantic_core import ErrorDetails
 
 from medtta.errors import InputError
@@ -71,5 +78,12 @@ def _anchored_code(reference: str, info: ValidationInfo) -> str:
     return f"{anchored(file, info)}:{reference.rpartition(':')[2]}" if file else reference
 
 
-ConfigPath = Annotated[Path, AfterValidator(anchored)]
+def _not_empty(path: object) -> object:
+    # An empty path would stand for the config's own folder.
+    if path is None or (isinstance(path, str) and not path.strip()):
+        raise ValueError("is empty. Give a path, or remove the key")
+    return path
+
+
+ConfigPath = Annotated[Path, BeforeValidator(_not_empty), AfterValidator(anchored)]
 Code = Annotated[str, AfterValidator(_anchored_code)]

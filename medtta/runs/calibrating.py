@@ -8,7 +8,7 @@ from medtta.adapter.calibration import Calibration
 from medtta.config.study import Config
 from medtta.errors import InputError
 from medtta.runs.failures import memory_explained
-from medtta.runs.plan.fingerprints import Fingerprints
+from medtta.runs.plan.fingerprints import Fingerprints, check_unchanged, with_code
 from medtta.runs.plan.resolving import Method
 from medtta.runs.plan.setup import Setup
 from medtta.source.calibration import calibrate
@@ -40,12 +40,21 @@ def calibration_files(
         return ()
     if spec.calibration:
         return (spec.calibration,)
-    cache = caches / fingerprints.calibration
+    cache = caches / with_code(fingerprints.calibration, fingerprints.code_of())
+    for file in sorted(cache.glob(f"*{SUFFIX}")):
+        try:
+            Calibration.load(file)
+        except InputError:
+            logger.warning("%s: is damaged, and so is measured again.", file)
+            file.unlink()
     # Named for the parts that were asked for, since unlabelled scans cannot give them all.
     attempted = {part for file in cache.glob(f"*{SUFFIX}") for part in file.stem.split("+")}
     if missing := sorted(wanted - attempted):
         logger.info("Calibrating on the source scans: %s.", ", ".join(missing))
-        _measure(setup, frozenset(missing)).save(cache / ("+".join(missing) + SUFFIX))
+        measured = _measure(setup, frozenset(missing))
+        fingerprints.check_source()
+        check_unchanged(fingerprints.reread_files)
+        measured.save(cache / ("+".join(missing) + SUFFIX))
     return tuple(sorted(cache.glob(f"*{SUFFIX}")))
 
 

@@ -23,11 +23,11 @@ from medtta.runs.execution.streaming import adapting_tasks
 from medtta.runs.execution.workbench import Job, Workbench, load_calibration
 from medtta.runs.failures import memory_explained
 from medtta.runs.plan import preflight
-from medtta.runs.plan.fingerprints import Fingerprints
+from medtta.runs.plan.fingerprints import Fingerprints, check_scan, check_unchanged, snapshot
 from medtta.runs.plan.resolving import Plan, resolve_plan
 from medtta.runs.plan.schedule import Slot, Visit, lanes, site_order, visits_of
 from medtta.runs.plan.setup import Setup
-from medtta.runs.store import changes
+from medtta.runs.store.changes import Changes
 from medtta.runs.store.folder import RunFolder
 from medtta.runs.store.record import Record, write_tables
 from medtta.version import __version__
@@ -67,8 +67,7 @@ def run(
         method.settings()
     if not plan.sites:
         raise InputError("The config has no `sites`. Add one, as in `sites: {milan: scans/milan}`.")
-    code = {f"The method {name}": kind for name, kind in plan.assigned_classes().items()}
-    with memory_explained(), worker_pool(workers, scheduler, code) as pool:
+    with memory_explained(), worker_pool(workers, scheduler, plan.live_code()) as pool:
         results = _run(loaded, plan, pool, overwrite)
     # One message for a bad scan, however many methods met it.
     problems = results.cases.query("status != 'ok'")[["site", "case", "status", "error"]]
@@ -80,16 +79,17 @@ def run(
 def _run(config: Config, plan: Plan, pool: Executor | None, overwrite: bool) -> Results:
     """Checks all that it can before it touches the folder, and the folder before it computes."""
     cohort = {name: find_cases(name, spec) for name, spec in plan.sites.items()}
-    setup, fingerprints, folder = Setup(plan.setup), Fingerprints(plan.setup), RunFolder(config.out)
+    fingerprints, folder = Fingerprints(plan.setup, plan.methods), RunFolder(config.out)
+    setup = Setup(plan.setup)
+    fingerprints.loaded(setup.model.network)
     probe, output = preflight.first_usable(setup, cohort)
     classes = preflight.classes_of(setup, probe, output)
     config.evaluation.check(classes.names)
+    for cases in cohort.values():
+        classes.check_file_names(cases)
     with folder.locked():
-        # Outdated results are refused as early as can be, and removed as late as can be.
-        records, every_lane = folder.records(), lanes(plan.methods, plan.seeds)
-        outdated = list(changes.changed_inputs(records.values(), every_lane, cohort, fingerprints))
-        if not overwrite:
-            changes.refuse(folder, outdated)
+        changes = Changes(folder, overwrite)
+        changes.find_in_inputs(lanes(plan.methods, plan.seeds), cohort, fingerprints, setup.read)
         files = calibration_files(setup, plan.methods, fingerprints, folder.state / "calibration")
         calibration = load_calibration(files)
         tryouts = {
@@ -101,10 +101,9 @@ def _run(config: Config, plan: Plan, pool: Executor | None, overwrite: bool) -> 
         del probe, calibration
         resets = {label: tryout.reset for label, tryout in tryouts.items()}
         visits = list(visits_of(plan, cohort, resets, fingerprints))
-        outdated += changes.changed_histories(records, visits)
-        if not overwrite:
-            changes.refuse(folder, outdated)
-        changes.discard(folder, outdated)
+        changes.find_in_results(visits, classes.with_own_files)
+        check_unchanged(fingerprints.model_files)
+        changes.apply(visits, classes.names)
 
         provenance = Provenance(
             versions={"medtta": __version__, "python": platform.python_version()}
@@ -125,10 +124,23 @@ def _run(config: Config, plan: Plan, pool: Executor | None, overwrite: bool) -> 
         # run.json marks a run's folder from the start, but stays true to any tables there.
         if not (folder.root / "cases.csv").exists():
             provenance.save(folder.root)
-        weights, code = provenance.checkpoint_hash, plan.assigned_classes()
-        job = Job(plan.setup, config.save, config.evaluation, folder, classes, files, weights, code)
+        job = Job(
+            setup=plan.setup,
+            save=config.save,
+            evaluation=config.evaluation,
+            folder=folder,
+            classes=classes,
+            calibration_files=files,
+            model_files=fingerprints.model_files,
+            reread_files=snapshot(files) | fingerprints.reread_files,
+            assigned_classes=plan.assigned_classes(),
+        )
         bench = Workbench(job, setup)
-        execute("Adapting", adapting_tasks(job, visits, split=pool is not None), bench, pool)
+        tasks = adapting_tasks(job, visits, split=pool is not None)
+        execute("Adapting", tasks, bench, pool)
+        # A scan may have been replaced after its last turn.
+        for case, inputs in {visit.case: visit.inputs for visit in visits if tasks}.items():
+            check_scan(case, inputs)
         execute("Scoring", scoring_tasks(job, visits), bench, pool)
         del bench
 
@@ -159,7 +171,7 @@ def _log_surprises(save: list[Extra], visits: list[Visit], records: Mapping[Slot
     if earlier := {records[slot].version for slot in listed} - {__version__}:
         logger.warning(
             "Some results were made by medtta %s, whose methods may differ from this version's. "
-            "Use a new --out to compute them all alike.",
+            "cases.csv gives each row's `version`. Use a new --out to compute them all alike.",
             ", ".join(sorted(earlier)),
         )
     saved = {name.partition("/")[0] for slot in listed for name in records[slot].files}

@@ -66,8 +66,9 @@ def test_a_dask_cluster_that_loses_a_worker_gives_the_results_of_a_serial_run(st
 
 
 def test_a_worker_refuses_a_checkpoint_that_changed_during_the_run(study):
-    job = Job(load_config(study.config), [], None, RunFolder(study.out), None, (), "earlier", {})
-    with pytest.raises(InputError, match="changed after the run began"):
+    files = {study.folder / "model.pt": "earlier"}
+    job = Job(load_config(study.config), [], None, RunFolder(study.out), None, (), files, {}, {})
+    with pytest.raises(InputError, match="changed or removed during the run"):
         _ = Workbench(job).setup
 
 

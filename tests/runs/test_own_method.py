@@ -1,5 +1,3 @@
-import sys
-
 import pytest
 from tiny_study import TinyStudy, images, outcome, stamps
 from typer.testing import CliRunner
@@ -66,10 +64,8 @@ def test_an_edit_is_noticed(mine, monkeypatch, name):
     monkeypatch.syspath_prepend(mine.folder)
     mine.run({"methods": name})
     (mine.folder / "mine.py").write_text(MINE.replace("/ 50", "/ 5"))
-    sys.modules.pop("mine", None)
     with pytest.raises(InputError, match=r"the method's .*: 5 result\(s\), such as Mine/"):
         mine.run({"methods": name})
-    sys.modules.pop("mine", None)
 
 
 def test_check_and_tune_take_it_by_its_label(mine):

@@ -179,16 +179,6 @@ def test_changed_inputs_are_refused_until_overwriting_is_asked_for(study, change
     assert outcome(study.out).items() >= fresh_outcome(study, overrides).items()
 
 
-def test_an_intensity_function_counts_by_its_code(study):
-    steps = study.folder / "steps.py"
-    overrides = {"preprocess.intensity": {"function": "steps.py:scale"}, "methods": "source"}
-    steps.write_text("def scale(image): return image * 2")
-    study.run(overrides)
-    steps.write_text("def scale(image): return image * 3")
-    with pytest.raises(InputError, match="`preprocess`"):
-        study.run(overrides)
-
-
 def test_results_of_another_version_are_kept_and_pointed_out(study, monkeypatch, caplog):
     study.run(methods=["source"])
     monkeypatch.setattr("medtta.runs.study.__version__", "99.0")

@@ -97,16 +97,18 @@ class TinyStudy:
         return medtta.run(self.config, overrides=overrides, **options)
 
 
-def images(out):
-    """The voxels of every mask and map, by path."""
+def images(out, only=None):
+    """The voxels of every mask and map, by path; or of those in `only`."""
     files = [*out.glob("masks/*/*/*.nii.gz"), *out.glob("probabilities/*/*/*.nii.gz")]
-    return {file.relative_to(out).as_posix(): load(file).tobytes() for file in files}
+    named = {file.relative_to(out).as_posix(): file for file in files}
+    return {name: load(named[name]).tobytes() for name in named if only is None or name in only}
 
 
-def outcome(out):
+def outcome(out, only=None):
     """Everything in a run's folder that must not depend on how the run went."""
     cases = medtta.load_results(out).cases.drop(columns="seconds")
-    return images(out) | {"cases": cases.to_csv(), "scores": (out / "scores.csv").read_text()}
+    scores = [file.read_text() for file in out.glob("scores.csv")]
+    return images(out, only) | {"cases": cases.to_csv(), "scores": scores}
 
 
 def stamps(out):

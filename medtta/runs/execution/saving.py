@@ -16,16 +16,25 @@ from medtta.runs.execution.workbench import Job
 from medtta.runs.store.record import Record
 
 
+def has_mask(job: Job, record: Record) -> bool:
+    """Whether the mask is there, with each overlapping class under its present name."""
+    wanted = [job.folder.root / record.mask]
+    if job.classes.overlapping:
+        wanted = [structure_path(wanted[0], name) for name in job.classes.names.values()]
+    written = set(map(job.folder.relative, wanted)) <= set(record.checksums or ())
+    return written and wanted == job.folder.masks(record) and all(map(Path.exists, wanted))
+
+
 def is_finished(job: Job, record: Record | None) -> bool:
     """Whether everything that the config asks for is there."""
-    if record is None or record.error:
+    if record is None or record.error or record.extras_error:
         return False
-    files, mask = job.folder.files(record), job.folder.root / record.mask
-    structures = {structure_path(mask, name) for name in job.classes.names.values()}
+    has_names = any(name.startswith("dicom_seg/") for name in record.files)
     return (
-        extras_for(job, record) == set(record.extras)
-        and (structures if job.classes.overlapping else {mask}) <= set(files)
-        and all(file.exists() for file in files)
+        has_mask(job, record)
+        and extras_for(job, record) == set(record.extras)
+        and all(map(Path.exists, job.folder.files(record)))
+        and (record.classes == job.classes.names or not has_names)
     )
 
 
@@ -56,6 +65,8 @@ def save_result(
     made = {
         "mask": folder.relative(path),
         "files": tuple(map(folder.relative, [*mask.files(path), *writers])),
+        "checksums": {},
+        "classes": job.classes.names,
         "extras": tuple(sorted(extras)),
         "columns": result.columns,
     }
@@ -69,4 +80,5 @@ def save_result(
             # A full disk concerns every case; a series that no SEG can refer to, only this one.
             if isinstance(error.__cause__, OSError):
                 raise
-            folder.write(record.model_copy(update={"extras_error": str(error)}))
+            record = record.model_copy(update={"extras_error": str(error)})
+    folder.write(folder.sealed(record))

@@ -7,6 +7,7 @@ from functools import partial
 from medtta.data.cohorts.case import Case
 from medtta.data.io.formats.suffixes import is_dicom
 from medtta.data.io.mask import Mask
+from medtta.data.io.sources import Structures
 from medtta.data.io.volume import Grid
 from medtta.errors import InputError
 from medtta.evaluation.metrics import score_masks
@@ -14,10 +15,11 @@ from medtta.report.stored import read_saved_mask
 from medtta.runs.execution.executors import Task, Tick
 from medtta.runs.execution.workbench import Job, Workbench
 from medtta.runs.failures import reading
-from medtta.runs.plan.fingerprints import digest, digest_label
+from medtta.runs.plan.fingerprints import ChangedError, digest, digest_label
 from medtta.runs.plan.preflight import Classes
 from medtta.runs.plan.schedule import Visit
 from medtta.runs.store.record import Record
+from medtta.version import __version__
 
 
 def scoring_tasks(job: Job, visits: Sequence[Visit]) -> dict[Task, int]:
@@ -28,10 +30,16 @@ def scoring_tasks(job: Job, visits: Sequence[Visit]) -> dict[Task, int]:
             made.setdefault(visit.case, []).append(records[visit.slot])
     tasks: dict[Task, int] = {}
     for case, results in made.items():
-        basis = digest(digest_label(case), job.classes.scored, job.evaluation)
+        basis = _basis(job, case)
         if unscored := [record for record in results if record.scored_against != basis]:
             tasks[partial(_score_case, case, basis, unscored)] = 1
     return tasks
+
+
+def _basis(job: Job, case: Case) -> str:
+    # Scores are quick to make again, and a new version may read a label better.
+    structures = list(dict(case.label.parts)) if isinstance(case.label, Structures) else []
+    return digest(digest_label(case), structures, job.classes.scored, job.evaluation, __version__)
 
 
 def _score_case(
@@ -40,7 +48,7 @@ def _score_case(
     """Score each method's mask of one case, reading its label once."""
     job = bench.job
     classes = job.classes.scored
-    reference = None
+    reference, outcomes = None, []
     for record in records:
         try:
             path = job.folder.root / record.mask
@@ -50,7 +58,11 @@ def _score_case(
             outcome = {"scores": scores, "scored_against": basis, "label_error": ""}
         except InputError as error:
             outcome = {"scores": [], "scored_against": "", "label_error": str(error)}
-        job.folder.write(record.model_copy(update=outcome))
+        outcomes.append(record.model_copy(update=outcome))
+    if _basis(job, case) != basis:
+        raise ChangedError.of(case.label)
+    for record in outcomes:
+        job.folder.write(record)
     tick(1)
 
 

@@ -5,17 +5,18 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Self
 
 from medtta.config.study import Extra
-from medtta.data.cohorts.case import Case
 from medtta.errors import InputError
 from medtta.runs.execution.executors import Task, Tick
-from medtta.runs.execution.saving import extras_for, is_finished, save_result
+from medtta.runs.execution.saving import extras_for, has_mask, is_finished, save_result
 from medtta.runs.execution.segmenting import Segmented, segment_scan
 from medtta.runs.execution.workbench import Job, Workbench
+from medtta.runs.plan.fingerprints import ChangedError, digest_files, with_code
 from medtta.runs.plan.schedule import Visit, streams_of
 from medtta.runs.plan.setup import Scan
 from medtta.runs.store.record import Record
@@ -53,15 +54,15 @@ class _StreamRun:
 
     def __init__(self, bench: Workbench, visits: Sequence[Visit]) -> None:
         job, first = bench.job, visits[0]
-        self._job, self._setup, self._visits = job, bench.setup, visits
+        self._job, self._read, self._visits = job, bench.read, visits
         self._adapter = bench.adapter(first.lane)
         self._learns = first.reset != "case"
         self._records = [job.folder.record(visit.slot) for visit in visits]
         self._finished = [is_finished(job, record) for record in self._records]
-        self._files = _Overlap(bench.setup.read)
+        self._files = _Overlap(bench.read)
         scope = f"sites/{first.slot.site}" if first.reset == "site" else "all"
         self._saves = job.folder.state / "adapters" / first.lane.name / scope
-        self._learnt_from: list[Case] = []
+        self._learnt_from: list[Visit] = []
         self._histories = [""]
         self._held: str | None = None
         """The history that the adapter in memory reflects; None if unknown."""
@@ -79,9 +80,18 @@ class _StreamRun:
 
     def _attempt(self, index: int, visit: Visit) -> None:
         job, previous = self._job, self._records[index]
-        record = Record(slot=visit.slot, inputs=visit.inputs, history=self._histories[-1])
+        record = Record(
+            slot=visit.slot, inputs=visit.inputs, code=visit.code, history=self._histories[-1]
+        )
         extras = extras_for(job, previous)
         result = self._segment(index, extras)
+        if isinstance(result, str) and previous and has_mask(job, previous):
+            # Only an extra file was lacking, which is no reason to lose the mask.
+            self._files.write(
+                partial(job.folder.write, previous.model_copy(update={"extras_error": result}))
+            )
+            self._advance(visit)
+            return
         if self._learns and isinstance(result, str) != bool(previous and previous.error):
             self._forget_after(index)
         if previous and not previous.error:
@@ -102,9 +112,11 @@ class _StreamRun:
     def _segment(self, index: int, extras: set[Extra]) -> Segmented | str:
         """The result, or why there is none. A failed case leaves no trace in the adapter."""
         later = range(index + 1, len(self._visits))
-        upcoming = next((self._visits[i].case for i in later if not self._finished[i]), None)
+        upcoming = next((self._visits[i] for i in later if not self._finished[i]), None)
         try:
-            scan = self._files.read(self._visits[index].case, upcoming)
+            scan = self._files.read(self._visits[index], upcoming)
+        except ChangedError:
+            raise
         except InputError as error:
             return str(error)
         if self._held != self._histories[-1]:
@@ -118,7 +130,7 @@ class _StreamRun:
 
     def _advance(self, visit: Visit) -> None:
         if self._learns:
-            self._learnt_from.append(visit.case)
+            self._learnt_from.append(visit)
             self._histories.append(visit.added_to(self._histories[-1]))
 
     def _forget_after(self, index: int) -> None:
@@ -139,14 +151,14 @@ class _StreamRun:
             )
 
     def _save_state(self) -> None:
-        path = self._state_file(-1)
-        if self._held != self._histories[-1] or path.exists():
+        if self._held != self._histories[-1] or self._saved_at(-1):
             return
         # The earlier saves go, so every result so far must be on disk.
         self._files.finish_writing()
         self._job.folder.check_ownership()
-        started = time.monotonic()
-        self._adapter.save(path)
+        started, name = time.monotonic(), self._state_name(-1)
+        self._adapter.save(path := self._saves / f"{name}.safetensors")
+        path = path.replace(path.with_stem(f"{name}.{digest_files([path])}"))
         for earlier in set(self._saves.glob("*.safetensors")) - {path}:
             earlier.unlink(missing_ok=True)
         now = time.monotonic()
@@ -154,24 +166,39 @@ class _StreamRun:
 
     def _restore(self) -> None:
         steps = reversed(range(1, len(self._histories)))
-        saved = next((step for step in steps if self._state_file(step).exists()), 0)
-        self._adapter.reset()
-        if saved:
-            self._adapter.load(self._state_file(saved))
-        for case in self._learnt_from[saved:]:
-            segment_scan(self._setup.read(case), self._adapter, self._job.classes.names)
+        saved = next((step for step in steps if self._loads(step)), 0)
+        if not saved:
+            self._adapter.reset()
+        for visit in self._learnt_from[saved:]:
+            segment_scan(self._read(visit), self._adapter, self._job.classes.names)
 
-    def _state_file(self, step: int) -> Path:
-        return self._saves / f"{self._histories[step]}.safetensors"
+    def _loads(self, step: int) -> bool:
+        """A saved state only spares time, so one that is unusable is done without."""
+        if path := self._saved_at(step):
+            checksum = path.stem.partition(".")[2]  # 0.1.0 gave none
+            with suppress(InputError):
+                if checksum in ("", digest_files([path])):
+                    self._adapter.reset()
+                    self._adapter.load(path)
+                    return True
+            logger.warning("%s: cannot be used, so the earlier cases are learnt again.", path)
+            path.unlink()
+        return False
+
+    def _saved_at(self, step: int) -> Path | None:
+        return next(self._saves.glob(f"{self._state_name(step)}.*"), None)
+
+    def _state_name(self, step: int) -> str:
+        return with_code(self._histories[step], self._visits[0].code)
 
 
 class _Overlap:
     """Reads the next scan and writes the last mask while the network works, one of each at most."""
 
-    def __init__(self, read: Callable[[Case], Scan]) -> None:
+    def __init__(self, read: Callable[[Visit], Scan]) -> None:
         self._read = read
         self._threads = ThreadPoolExecutor(max_workers=2, thread_name_prefix="medtta-files")
-        self._reading: tuple[Case, Future[Scan]] | None = None
+        self._reading: tuple[Visit, Future[Scan]] | None = None
         self._writing: Future[None] | None = None
 
     def __enter__(self) -> Self:
@@ -182,9 +209,9 @@ class _Overlap:
         if error_type is None:
             self.finish_writing()
 
-    def read(self, case: Case, upcoming: Case | None) -> Scan:
+    def read(self, visit: Visit, upcoming: Visit | None) -> Scan:
         ahead, self._reading = self._reading, None
-        scan = ahead[1].result() if ahead and ahead[0] is case else self._read(case)
+        scan = ahead[1].result() if ahead and ahead[0] is visit else self._read(visit)
         if upcoming and math.prod(scan.prepared.grid.shape) < LARGE_VOXELS:
             self._reading = upcoming, self._threads.submit(self._read, upcoming)
         return scan

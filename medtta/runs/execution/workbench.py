@@ -10,11 +10,10 @@ from medtta.adapter.base import Adapter
 from medtta.adapter.calibration import Calibration
 from medtta.config.evaluation import Evaluation
 from medtta.config.study import Extra, SetupSpec
-from medtta.errors import InputError
-from medtta.models.network import weights_hash
+from medtta.runs.plan.fingerprints import Snapshot, check_scan, check_unchanged
 from medtta.runs.plan.preflight import Classes
-from medtta.runs.plan.schedule import Lane
-from medtta.runs.plan.setup import Setup
+from medtta.runs.plan.schedule import Lane, Visit
+from medtta.runs.plan.setup import Scan, Setup
 from medtta.runs.store.folder import RunFolder
 
 
@@ -28,7 +27,8 @@ class Job:
     folder: RunFolder
     classes: Classes
     calibration_files: tuple[Path, ...]
-    weights_hash: str
+    model_files: Snapshot
+    reread_files: Snapshot
     assigned_classes: dict[str, type[Adapter[Any]]]
 
 
@@ -43,21 +43,31 @@ class Workbench:
     @property
     def setup(self) -> Setup:
         if self._setup is None:
-            setup = Setup(self.job.setup)
-            if weights_hash(setup.model.network) != self.job.weights_hash:
-                raise InputError(
-                    f"{setup.spec.model.path}: changed after the run began. "
-                    "Restore it, or run a copy that nothing writes to."
-                )
+            try:
+                setup = Setup(self.job.setup)
+            finally:
+                check_unchanged(self.job.model_files)
             self._setup = setup
         return self._setup
+
+    def read(self, visit: Visit) -> Scan:
+        """The very scan that was fingerprinted, through the very code."""
+        try:
+            return self.setup.read(visit.case)
+        finally:
+            check_scan(visit.case, visit.inputs)
+            check_unchanged(self.job.reread_files)
 
     def adapter(self, lane: Lane) -> Adapter[Any]:
         """In whatever state the last task left it."""
         if lane.name not in self._adapters:
             self._adapters.clear()
-            calibration = load_calibration(self.job.calibration_files)
-            self._adapters[lane.name] = self.setup.adapter(lane.method, lane.seed, calibration)
+            try:
+                calibration = load_calibration(self.job.calibration_files)
+                adapter = self.setup.adapter(lane.method, lane.seed, calibration)
+            finally:
+                check_unchanged(self.job.reread_files)
+            self._adapters[lane.name] = adapter
         return self._adapters[lane.name]
 
 

@@ -1,19 +1,21 @@
 """Trying every method on the first usable scan, so that a study fails before any work."""
 
 import logging
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
 from medtta.adapter.base import Adapter
 from medtta.adapter.calibration import Calibration
 from medtta.config.study import Reset
+from medtta.data.cohorts.case import Case
 from medtta.data.preprocessing.prepared import Prepared
 from medtta.errors import InputError
 from medtta.models.outputs import Output
-from medtta.names import class_name
+from medtta.names import class_name, file_safe
 from medtta.runs.failures import blamed_on
 from medtta.runs.plan.resolving import Method
 from medtta.runs.plan.schedule import Cohort
@@ -31,6 +33,22 @@ class Classes:
     scored: dict[int, str]
     """Those that the config names, or all of them where it names none."""
     overlapping: bool
+
+    @property
+    def with_own_files(self) -> list[str]:
+        return list(self.names.values()) if self.overlapping else []
+
+    def check_file_names(self, cases: Iterable[Case]) -> None:
+        """Refuse the cases of a site if two masks would share a `<case>_<class>` file."""
+        owners: dict[str, str] = {}
+        for case, name in product(cases, self.with_own_files):
+            stem, mask = f"{case.name}_{file_safe(name)}", f"the class {name} of {case.name}"
+            if stem.casefold() in owners:
+                raise InputError(
+                    f"Site {case.site}: {owners[stem.casefold()]} and {mask} would both be saved "
+                    f"as {stem}. Rename one of the cases, or one of the `classes`."
+                )
+            owners[stem.casefold()] = mask
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,18 @@ class Plan:
         """What this process has put in METHODS, which another would not find by its name."""
         return {m.name: m.kind for m in self.methods if m.name in METHODS and not m.built_in}
 
+    def live_code(self) -> dict[str, object]:
+        """The objects that a worker must be sent, each under the name that a message gives it."""
+        steps = self.setup.preprocess.intensity if self.setup.preprocess else ()
+        functions = [step.function for step in steps if callable(step.function)]
+        code: dict[str, object] = {f"The method {n}": c for n, c in self.assigned_classes().items()}
+        code |= {f"The intensity function {getattr(f, '__name__', f)}": f for f in functions}
+        return code | {
+            f"`model.args.{key}`": value
+            for key, value in self.setup.model.args.items()
+            if callable(value)
+        }
+
 
 def resolve_plan(config: Config) -> Plan:
     sites, reset = config.sites, config.reset or "site"

@@ -43,6 +43,7 @@ class Visit:
     round: int
     slot: Slot
     inputs: dict[str, str]
+    code: dict[str, str]
 
     def added_to(self, history: str) -> str:
         """The digest of what a method has learnt from, once it has seen this scan too."""
@@ -75,13 +76,13 @@ def visits_of(
     for lane in lanes(plan.methods, plan.seeds):
         reset = resets[lane.method.label]
         inputs = fingerprints.shared | fingerprints.of_method(lane.method, lane.seed)
-        order = site_order(plan, lane.seed)
+        order, code = site_order(plan, lane.seed), fingerprints.code_of(lane.method)
         turns = ((case, round_) for site, round_ in order for case in cohort[site])
         for position, (case, round_) in enumerate(turns):
             earlier_round = round_ if reset == "never" and round_ < plan.rounds else None
             slot = Slot(lane.name, case.site, case.name, earlier_round)
             yield Visit(
-                lane, reset, position, case, round_, slot, inputs | fingerprints.of_case(case)
+                lane, reset, position, case, round_, slot, inputs | fingerprints.of_case(case), code
             )
 
 

@@ -9,6 +9,7 @@ from typing import Any, Literal, overload
 from medtta.adapter.base import Adapter
 from medtta.adapter.calibration import Calibration
 from medtta.adapter.registry import adapt
+from medtta.config.model import ModelSpec
 from medtta.config.study import SetupSpec
 from medtta.data.cohorts.case import Case
 from medtta.data.cohorts.sites import find_cases
@@ -22,6 +23,7 @@ from medtta.names import BASELINE
 from medtta.runs.failures import blamed_on, reading
 from medtta.runs.plan.resolving import Method
 from medtta.source.cases import SourceCase
+from medtta.user_code import is_own_module, refresh
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +40,7 @@ class Setup:
 
     def __init__(self, spec: SetupSpec, model: LoadedModel | None = None) -> None:
         self.spec = spec
-        self.model = model or load_model(spec.model)
+        self.model = model or _load(spec.model)
         self.classes = spec.classes or self.model.classes
         declared = Preprocess(**dict(spec.preprocess)) if spec.preprocess else None
         preprocess = declared or self.model.preprocess
@@ -99,6 +101,15 @@ class Setup:
     @cached_property
     def baseline(self) -> Adapter[Any]:
         return self.adapter(Method(BASELINE, BASELINE))
+
+
+def _load(spec: ModelSpec) -> LoadedModel:
+    """Only loading a pickled network shows which code it needs, and so whether that was edited."""
+    model = load_model(spec)
+    modules = {type(layer).__module__ for layer in model.network.modules()}
+    pickled = spec.class_name is None and spec.path.is_file()
+    edited = [name for name in modules if pickled and is_own_module(name) and refresh(name)]
+    return load_model(spec) if edited else model
 
 
 class SourceCases(Sequence[SourceCase]):

@@ -1,9 +1,17 @@
 """Results in a folder that the present study would not have produced."""
 
+import gzip
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 
+from medtta.data.cohorts.case import Case
+from medtta.data.io.formats.suffixes import stem_of
+from medtta.data.io.reading import read_image
 from medtta.errors import InputError
+from medtta.names import file_safe, some_of
+from medtta.runs.failures import reading
 from medtta.runs.plan.fingerprints import Fingerprints
 from medtta.runs.plan.schedule import Cohort, Lane, Slot, Visit, streams_of
 from medtta.runs.store.folder import RunFolder
@@ -12,62 +20,166 @@ from medtta.runs.store.record import Record
 logger = logging.getLogger(__name__)
 
 _HISTORY = "what the method learnt beforehand (the earlier cases, their order or `reset`)"
-Outdated = tuple[Record, str]
-"""A result, and what has changed since it was made."""
 
 
-def changed_inputs(
-    records: Iterable[Record], lanes: Iterable[Lane], cohort: Cohort, fingerprints: Fingerprints
-) -> Iterator[Outdated]:
-    """Results of methods and sites that the config no longer lists count too: they share masks/."""
-    methods = {lane.name: fingerprints.of_method(lane.method, lane.seed) for lane in lanes}
-    scans = {
-        (site, case.name): fingerprints.of_case(case) for site in cohort for case in cohort[site]
-    }
-    for record in records:
-        lane, site, case, _ = record.slot
-        expected = fingerprints.shared | methods.get(lane, {}) | scans.get((site, case), {})
-        changed = [name for name in expected if record.inputs.get(name) != expected[name]]
-        if changed and not record.error:
-            yield record, changed[0]
+class Changes:
+    """Finds outdated results and refuses them at once, or with `overwrite` removes them at last."""
+
+    def __init__(self, folder: RunFolder, overwrite: bool) -> None:
+        self._folder, self._overwrite = folder, overwrite
+        self._records = folder.records()
+        self._made = {slot: record for slot, record in self._records.items() if not record.error}
+        self._outdated: dict[Slot, str] = {}
+        """What has changed since each was made."""
+        self._damaged: list[Path] = []
+
+    def find_in_inputs(
+        self,
+        lanes: Sequence[Lane],
+        cohort: Cohort,
+        fingerprints: Fingerprints,
+        read: Callable[[Case], object],
+    ) -> None:
+        """Methods and sites that the config no longer lists count too: they share masks/."""
+        methods = {lane.name: fingerprints.of_method(lane.method, lane.seed) for lane in lanes}
+        code = {lane.name: fingerprints.code_of(lane.method) for lane in lanes}
+        cases = {(case.site, case.name): case for site in cohort.values() for case in site}
+        replaced: dict[Case, None] = {}
+        for slot, record in self._made.items():
+            case = cases.get((slot.site, slot.case))
+            scan = fingerprints.of_case(case) if case else {}
+            now = fingerprints.shared | methods.get(slot.lane, {}) | scan
+            changed = [name for name in now if record.inputs.get(name) != now[name]]
+            now = code.get(slot.lane, fingerprints.code_of())
+            changed += [name for name in now if record.code.get(name, now[name]) != now[name]]
+            if changed:
+                self._outdated[slot] = changed[0]
+            if case and scan.keys() & changed and self._has_files(slot):
+                replaced[case] = None
+        _refuse_lost_scans(replaced, read)
+        self._refuse()
+
+    def find_in_results(self, visits: Sequence[Visit], structures: Collection[str]) -> None:
+        """`structures` names the classes that have a file each, if any do."""
+        listed = {visit.slot for visit in visits}
+        self._find_other_histories(visits)
+        self._find_shared_files(visits, structures)
+        for slot, record in self._made.items():
+            for file in self._altered(record) if slot in listed else ():
+                if file in self._folder.masks(record) and _opens(file):
+                    self._outdated.setdefault(slot, "the mask's own file, edited or replaced")
+                else:
+                    self._damaged.append(file)
+        self._refuse()
+
+    def apply(self, visits: Iterable[Visit], classes: Mapping[int, str]) -> None:
+        for slot in self._outdated:
+            self._folder.forget(self._made.pop(slot))
+        if self._outdated:
+            logger.info("Removed %d result(s) that were out of date.", len(self._outdated))
+        if self._damaged:
+            names = some_of([self._folder.relative(file) for file in self._damaged])
+            logger.warning("Damaged or altered, and so made again: %s.", names)
+            self._folder.remove(self._damaged)
+        # What 0.1.0 did not record is taken as it is now, so that later changes are noticed.
+        for slot, code in {visit.slot: visit.code for visit in visits}.items():
+            if (record := self._made.get(slot)) and record.checksums is None:
+                known = {"code": code, "classes": dict(classes)}
+                self._folder.write(self._folder.sealed(record.model_copy(update=known)))
+
+    def _find_other_histories(self, visits: Sequence[Visit]) -> None:
+        """Assumes that a case which failed will fail again, and that a new one will not."""
+        unlisted = self._made.keys() - {visit.slot for visit in visits}
+        for stream in streams_of(visits):
+            places, history = {visit.slot[:2] for visit in stream}, ""
+            gone = sorted({s.case for s in unlisted if s[:2] in places})
+            cause = f"{_HISTORY}, as {some_of(gone)} is missing" if gone else _HISTORY
+            for visit in stream:
+                record = self._records.get(visit.slot)
+                if record and record.error:
+                    continue
+                if record and record.history != history:
+                    self._outdated.setdefault(visit.slot, cause)
+                history = visit.added_to(history)
+
+    def _find_shared_files(self, visits: Sequence[Visit], structures: Collection[str]) -> None:
+        """A case that is no longer listed can hold a file name that another one needs."""
+        owners = {
+            (*slot[:2], f"{slot.case}_{file_safe(name)}".casefold()): slot.case
+            for slot in (visit.slot for visit in visits)
+            for name in structures
+        }
+        for slot, record in self._made.items() if structures else ():
+            for file in self._folder.masks(record):
+                owner = owners.get((*slot[:2], stem_of(file).casefold()), slot.case)
+                if owner != slot.case:
+                    self._outdated.setdefault(slot, f"the case {owner} needs the same file name")
+                    # 0.1.0 let one of the two overwrite the other.
+                    rival = self._made.get(slot._replace(case=owner))
+                    if rival and file in self._folder.masks(rival):
+                        self._outdated.setdefault(rival.slot, self._outdated[slot])
+
+    def _altered(self, record: Record) -> Iterator[Path]:
+        now = self._folder.sealed(record).checksums or {}
+        for name, checksum in now.items():
+            file = self._folder.root / name
+            if record.checksums is None:
+                if not (_opens if file in self._folder.masks(record) else _is_whole)(file):
+                    yield file
+            elif record.checksums.get(name, checksum) != checksum:
+                yield file
+
+    def _has_files(self, slot: Slot) -> bool:
+        return any(file.exists() for file in self._folder.files(self._made[slot]))
+
+    def _refuse(self) -> None:
+        """Stop if an outdated result still has a file that carrying on would replace."""
+        examples: dict[str, list[str]] = {}
+        for slot in filter(self._has_files, self._outdated):
+            examples.setdefault(self._outdated[slot], []).append("/".join(slot[:3]))
+        if examples and not self._overwrite:
+            causes = (
+                f"  {cause}: {len(names)} result(s), such as {names[0]}"
+                for cause, names in examples.items()
+            )
+            raise InputError(
+                f"{self._folder.root}: holds results that are out of date. What has changed:\n"
+                + "\n".join(causes)
+                + "\nChoose another --out to keep them, or add --overwrite to replace them."
+            )
 
 
-def changed_histories(
-    records: Mapping[Slot, Record], visits: Iterable[Visit]
-) -> Iterator[Outdated]:
-    """Assumes that a case which failed will fail again, and that a new one will not."""
-    for stream in streams_of(visits):
-        history = ""
-        for visit in stream:
-            record = records.get(visit.slot)
-            if record and record.error:
-                continue
-            if record and record.history != history:
-                yield record, _HISTORY
-            history = visit.added_to(history)
-
-
-def refuse(folder: RunFolder, outdated: Iterable[Outdated]) -> None:
-    """Stop if any of these results still has a file that carrying on would replace."""
-    examples: dict[str, list[str]] = {}
-    for record, cause in outdated:
-        if any(file.exists() for file in folder.files(record)):
-            examples.setdefault(cause, []).append("/".join(record.slot[:3]))
-    if examples:
-        causes = (
-            f"  {cause}: {len(names)} result(s), such as {names[0]}"
-            for cause, names in examples.items()
-        )
+def _refuse_lost_scans(cases: Iterable[Case], read: Callable[[Case], object]) -> None:
+    """Masks that could not be made again are kept, even under `overwrite`."""
+    problems = []
+    for case in cases:
+        try:
+            read(case)
+        except InputError as error:
+            absent = [file for file in case.image_files if not file.exists()]
+            why = f"{absent[0]} is missing." if absent else error
+            problems.append(f"  {case.site}/{case.name}: {why}")
+    if problems:
         raise InputError(
-            f"{folder.root}: holds results whose inputs have since changed.\n"
-            + "\n".join(causes)
-            + "\nChoose another --out to keep them, or add --overwrite to replace them."
+            f"{len(problems)} scan(s) that have masks can no longer be read:\n"
+            + "\n".join(problems[:10])
+            + "\nTheir masks are kept. Restore the scans, or take them out of their site."
         )
 
 
-def discard(folder: RunFolder, outdated: Iterable[Outdated]) -> None:
-    records = {record.slot: record for record, _ in outdated}
-    for record in records.values():
-        folder.forget(record)
-    if records:
-        logger.info("Removed %d result(s) whose inputs have changed.", len(records))
+def _opens(mask: Path) -> bool:
+    try:
+        with reading(mask):
+            read_image(mask, indices=True)
+    except InputError:
+        return False
+    return True
+
+
+def _is_whole(extra: Path) -> bool:
+    """As far as can be told without a checksum. A map may be too large to read at once."""
+    try:
+        with reading(extra), (gzip.open if extra.suffix == ".gz" else open)(extra, "rb") as file:
+            return file.seek(0, os.SEEK_END) > 0
+    except InputError:
+        return False

@@ -1,8 +1,9 @@
 """A run's folder: where each file lies, and who may write there."""
 
 import json
+import logging
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,9 +14,13 @@ from filelock import FileLock, Timeout
 
 from medtta.atomic import PARTIAL_PREFIX, write_text
 from medtta.config.study import Extra
+from medtta.data.io.sources import files_of
 from medtta.errors import InputError
+from medtta.runs.plan.fingerprints import digest_files
 from medtta.runs.plan.schedule import Slot
 from medtta.runs.store.record import Record
+
+logger = logging.getLogger(__name__)
 
 TABLES = ("cases.csv", "scores.csv", "summary.csv", "report.html")
 IMAGE_FOLDERS = ("masks", *get_args(Extra))
@@ -65,12 +70,12 @@ class RunFolder:
         return path.relative_to(self.root).as_posix()
 
     def records(self) -> dict[Slot, Record]:
-        found = map(_read_record, sorted(self.state.glob("records/*/*/*/*.json")))
-        return {record.slot: record for record in found}
+        found = map(self._read_record, sorted(self.state.glob("records/*/*/*/*.json")))
+        return {record.slot: record for record in found if record}
 
     def record(self, slot: Slot) -> Record | None:
         path = self._record_path(slot)
-        return _read_record(path) if path.exists() else None
+        return self._read_record(path) if path.exists() else None
 
     def write(self, record: Record) -> None:
         self.check_ownership()
@@ -79,11 +84,25 @@ class RunFolder:
     def files(self, record: Record) -> list[Path]:
         return [self.root / name for name in record.files]
 
+    def masks(self, record: Record) -> list[Path]:
+        """The mask's file, or those of its overlapping classes, in the order of their values."""
+        return [
+            file for file in self.files(record) if file.parent == (self.root / record.mask).parent
+        ]
+
+    def sealed(self, record: Record) -> Record:
+        """The record, with the checksums that its files have now."""
+        files = {name: self.root / name for name in record.files}
+        sums = {name: digest_files(files_of(file)) for name, file in files.items() if file.exists()}
+        return record.model_copy(update={"checksums": sums})
+
     def forget(self, record: Record) -> None:
-        """Remove a result, and the tables that count it."""
+        self.remove([*self.files(record), self._record_path(record.slot)])
+
+    def remove(self, files: Iterable[Path]) -> None:
+        """Remove parts of results, and the tables that count them."""
         self.check_ownership()
-        tables = [self.root / name for name in TABLES]
-        for path in (*tables, *self.files(record), self._record_path(record.slot)):
+        for path in (*(self.root / name for name in TABLES), *files):
             path.unlink(missing_ok=True)
 
     def check_ownership(self) -> None:
@@ -97,6 +116,22 @@ class RunFolder:
     def _record_path(self, slot: Slot) -> Path:
         round_name = str(slot.earlier_round or "last")
         return self.state / "records" / round_name / slot.lane / slot.site / f"{slot.case}.json"
+
+    def _read_record(self, path: Path) -> Record | None:
+        content = None
+        try:
+            content = json.loads(path.read_bytes())
+            record = Record.model_validate(content)
+            if path.samefile(self._record_path(record.slot)):
+                return record
+        except (FileNotFoundError, ValueError):
+            if isinstance(content, dict) and content.get("format", 1) != 1:
+                raise InputError(f"{path}: written by a newer medtta. Upgrade medtta.") from None
+        except OSError as error:
+            raise InputError(f"{path}: cannot be read ({error.strerror}).") from error
+        logger.warning("%s: is damaged, so its case is computed again.", path)
+        self.remove([path])
+        return None
 
     def _refuse_foreign_files(self) -> None:
         ours = ("run.json", *TABLES, *IMAGE_FOLDERS)
@@ -112,13 +147,3 @@ class RunFolder:
         below = (self.root / name for name in ("state", *IMAGE_FOLDERS))
         for scratch in [*self.root.glob(pattern), *(p for f in below for p in f.rglob(pattern))]:
             shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _read_record(path: Path) -> Record:
-    try:
-        return Record.model_validate(json.loads(path.read_bytes()))
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"{path}: damaged, or written by a newer medtta. Upgrade medtta, or delete this file "
-            "to have its case computed again."
-        ) from error

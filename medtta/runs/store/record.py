@@ -36,7 +36,7 @@ class Columns(BaseModel):
 class Record(BaseModel):
     """Written before the files that it lists, so that no mask exists without its provenance.
 
-    A result is finished once all of those files exist.
+    A result is finished once all of those files exist, and it holds their checksums.
     """
 
     model_config = ConfigDict(frozen=True)
@@ -47,6 +47,8 @@ class Record(BaseModel):
     slot: Slot
     inputs: dict[str, str]
     """A digest of each thing that decided the mask."""
+    code: dict[str, str] = {}
+    """The same for the user's code. Apart from `inputs`, since 0.1.0 did not record it."""
     history: str
     """A digest of the scans that the method had learnt from by then."""
 
@@ -54,6 +56,10 @@ class Record(BaseModel):
     """Why there is no mask."""
     mask: str = ""
     files: tuple[str, ...] = ()
+    checksums: dict[str, str] | None = None
+    """Of those files, once they are written. None in 0.1.0's records."""
+    classes: dict[int, str] = {}
+    """The names under which the files were written."""
     extras: tuple[Extra, ...] = ()
     extras_error: str = ""
     """Why the mask lacks a file that `save` asked for."""
@@ -90,7 +96,11 @@ def write_tables(
         }
         status, error = record.status(labelled=case.label is not None)
         mask = record.mask if visit.round == visits[-1].round else ""
-        made = record.columns.cells(classes) | {"mask": mask, "error": error}
+        made = record.columns.cells(classes) | {
+            "mask": mask,
+            "error": error,
+            "version": record.version,
+        }
         cases.append(key | {"position": visit.position, "status": status} | made)
         if case.label:
             scores += [key | row for row in record.scores]
