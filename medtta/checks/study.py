@@ -81,13 +81,14 @@ class SiteCheck:
     def _check_label_values(self) -> None:
         if not (self.classes and self._label_values):
             return
-        known = set(self.classes)
+        known = {*self.classes, *(self._drawn.ignored if self._drawn else ())}
         present = set().union(*self._label_values.values())
         if strays := [name for name, values in self._label_values.items() if values - known]:
             self.topic.add(
                 "problem",
                 f"the labels of {some_of(strays)} hold {sorted(present - known)}, but the classes "
-                f"are {sorted(known)}. Renumber them with the site's `label_map`.",
+                f"are {sorted(self.classes)}. Renumber them with the site's `label_map` or, if "
+                "they mark unlabelled voxels, list them under `ignore_labels`.",
             )
         if absent := [name for value, name in self.classes.items() if value not in present]:
             self.topic.add(

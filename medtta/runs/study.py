@@ -12,6 +12,7 @@ from medtta.config.loading import ConfigSource, load_config
 from medtta.config.study import Config, Extra
 from medtta.data.cohorts.sites import find_cases
 from medtta.errors import InputError
+from medtta.evaluation.doubts import log_run_doubts
 from medtta.evaluation.tables import write_table
 from medtta.models.network import weights_hash
 from medtta.report.page import write_report
@@ -59,8 +60,8 @@ def run(
     if sites:
         folders = {name: Path(folder).expanduser().absolute() for name, folder in sites.items()}
         overrides = {"sites": folders} | overrides
-    if out:
-        overrides["out"] = Path(out).expanduser().absolute()
+    if out is not None:
+        overrides["out"] = Path(out).expanduser().absolute() if str(out).strip() else ""
     loaded = load_config(config, overrides, [methods] if isinstance(methods, str) else methods)
     plan = resolve_plan(loaded)
     for method in plan.methods:
@@ -69,6 +70,7 @@ def run(
         raise InputError("The config has no `sites`. Add one, as in `sites: {milan: scans/milan}`.")
     with memory_explained(), worker_pool(workers, scheduler, plan.live_code()) as pool:
         results = _run(loaded, plan, pool, overwrite)
+    log_run_doubts(results.scores)
     # One message for a bad scan, however many methods met it.
     problems = results.cases.query("status != 'ok'")[["site", "case", "status", "error"]]
     for problem in problems.drop_duplicates().itertuples(index=False):

@@ -43,7 +43,9 @@ def train_model(
         train(network, cases, recipe, **setup.model.options, **hardware)
     write_checkpoint(network, spec.path, iabn_alpha=IABN_ALPHA if iabn else None)
     logger.info("Wrote %s.", spec.path)
-    return fmean(case_dice(setup.baseline, case) for case in validation) if validation else None
+    # The first setup's adapter holds a copy of the network as it was before training.
+    trained = Setup(config, setup.model).baseline
+    return fmean(case_dice(trained, case) for case in validation) if validation else None
 
 
 def _check_destination(spec: ModelSpec, overwrite: bool) -> None:

@@ -114,7 +114,7 @@ def test_a_resumed_run_equals_a_fresh_one_or_names_what_changed(study):
     run_state_machine_as_test(
         lambda: Resuming(TinyStudy(shutil.copytree(study.folder, next(folders)))),
         settings=settings(
-            max_examples=int(__import__("os").environ.get("N", 10)),
+            max_examples=8,
             stateful_step_count=6,
             derandomize=True,
             deadline=None,

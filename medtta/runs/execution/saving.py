@@ -17,7 +17,9 @@ from medtta.runs.store.record import Record
 
 
 def has_mask(job: Job, record: Record) -> bool:
-    """Whether the mask is there, with each overlapping class under its present name."""
+    """Whether the mask is there, with today's label values and each class's file named rightly."""
+    if record.columns.volumes.keys() != job.classes.names.keys():
+        return False
     wanted = [job.folder.root / record.mask]
     if job.classes.overlapping:
         wanted = [structure_path(wanted[0], name) for name in job.classes.names.values()]

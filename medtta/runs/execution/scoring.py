@@ -6,10 +6,13 @@ from functools import partial
 
 from medtta.data.cohorts.case import Case
 from medtta.data.io.formats.suffixes import is_dicom
+from medtta.data.io.labels import ignored_by_dataset
 from medtta.data.io.mask import Mask
 from medtta.data.io.sources import Structures
 from medtta.data.io.volume import Grid
+from medtta.data.preprocessing.legend import warn_of_regions
 from medtta.errors import InputError
+from medtta.evaluation.doubts import check_reference
 from medtta.evaluation.metrics import score_masks
 from medtta.report.stored import read_saved_mask
 from medtta.runs.execution.executors import Task, Tick
@@ -37,9 +40,11 @@ def scoring_tasks(job: Job, visits: Sequence[Visit]) -> dict[Task, int]:
 
 
 def _basis(job: Job, case: Case) -> str:
-    # Scores are quick to make again, and a new version may read a label better.
+    assert case.label
     structures = list(dict(case.label.parts)) if isinstance(case.label, Structures) else []
-    return digest(digest_label(case), structures, job.classes.scored, job.evaluation, __version__)
+    meaning = structures, ignored_by_dataset(case.label, case.label_map), job.classes.scored
+    # Scores are quick to make again, and a new version may read a label better.
+    return digest(digest_label(case), meaning, job.evaluation, __version__)
 
 
 def _score_case(
@@ -54,6 +59,8 @@ def _score_case(
             path = job.folder.root / record.mask
             prediction = read_saved_mask(path, classes, job.classes.overlapping)
             reference = reference or _reference(case, prediction.grid, job.classes)
+            if job.classes.assumed:
+                warn_of_regions(prediction, reference, job.classes.names)
             scores = score_masks(prediction, reference, classes, job.evaluation)
             outcome = {"scores": scores, "scored_against": basis, "label_error": ""}
         except InputError as error:
@@ -71,10 +78,6 @@ def _reference(case: Case, grid: Grid, classes: Classes) -> Mask:
         if any(map(is_dicom, case.label_files)):
             # A saved mask does not say in which DICOM frame of reference its scan lies.
             grid = replace(grid, frame_of_reference=case.read_scan().grid.frame_of_reference)
-        label = case.read_label(grid, classes.scored)
-    if strays := [value for value in label.values() if value not in classes.names]:
-        raise InputError(
-            f"{case.label}: holds the values {strays[:20]}, but the network draws only "
-            f"{list(classes.names)}. Renumber or discard them with the site's `label_map`."
-        )
+        label = case.read_label(grid, classes.scored).ignoring(classes.ignored)
+    check_reference(label, case.label, classes.names)
     return label

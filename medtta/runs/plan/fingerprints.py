@@ -87,7 +87,9 @@ def check_scan(case: Case, inputs: Mapping[str, str]) -> None:
 def digest_label(case: Case) -> str:
     # With a file for each structure, the names say which is which.
     names = [file.name for file in case.label_files]
-    return digest(digest_files(case.label_files), names, case.label_map, case.resample_labels)
+    ignored = [case.ignore_labels] if case.ignore_labels else []
+    files = digest_files(case.label_files)
+    return digest(files, names, case.label_map, case.resample_labels, *ignored)
 
 
 class Fingerprints:

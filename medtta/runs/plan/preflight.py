@@ -33,6 +33,10 @@ class Classes:
     scored: dict[int, str]
     """Those that the config names, or all of them where it names none."""
     overlapping: bool
+    assumed: bool
+    """Whether nothing says which labels the network's channels stand for."""
+    ignored: tuple[int, ...]
+    """The values that mark unlabelled voxels, where the model names any."""
 
     @property
     def with_own_files(self) -> list[str]:
@@ -76,8 +80,8 @@ def first_usable(setup: Setup, cohort: Cohort) -> tuple[Prepared, Output]:
 
 
 def classes_of(setup: Setup, prepared: Prepared, output: Output) -> Classes:
-    highest = output.channels - (output.kind == "softmax")
-    values = sorted(set(prepared.painted)) or list(range(1, highest + 1))
+    legend = prepared.legend.fitted(output.kind, output.channels)
+    values = legend.labels
     given = setup.classes or {}
     if impossible := sorted(set(given) - set(values)):
         raise InputError(
@@ -85,8 +89,13 @@ def classes_of(setup: Setup, prepared: Prepared, output: Output) -> Classes:
             "Use its numbers here, and a site's `label_map` for labels that are numbered otherwise."
         )
     names = {value: given.get(value, class_name(value)) for value in values}
-    overlapping = output.kind == "sigmoid" and output.channels > 1 and not prepared.painted
-    return Classes(names, given or names, overlapping)
+    return Classes(
+        names,
+        given or names,
+        legend.overlapping(output.kind),
+        not prepared.legend.drawn,
+        prepared.ignored,
+    )
 
 
 def try_method(

@@ -55,7 +55,7 @@ class Setup:
                 "training scans were prepared, as in {orientation: LPS, layout: zyx, intensity: "
                 "zscore}: a guess would give wrong masks without any sign."
             )
-        self.preprocess: Preprocessor = preprocess
+        self.preprocess: Preprocessor = self.model.with_legend(preprocess, spec.model)
 
     def adapter(
         self, method: Method, seed: int = 0, calibration: Path | Calibration | None = None
