@@ -31,14 +31,6 @@ def pause(image):
 pytestmark = pytest.mark.usefixtures("one_thread")
 
 
-def test_local_workers_give_the_results_of_a_serial_run(study):
-    study.scan("site_b", "case_a").write_bytes(b"not a scan")
-    study.run(out=study.folder / "serial")
-    results = study.run(workers=2)
-    assert list(results.cases["status"]).count("failed") == 2
-    assert outcome(study.out) == outcome(study.folder / "serial")
-
-
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
 def test_a_dask_cluster_that_loses_a_worker_gives_the_results_of_a_serial_run(study):
     distributed = pytest.importorskip("distributed")

@@ -1,9 +1,11 @@
+import sys
+
 import pytest
 from tiny_study import TinyStudy, images, outcome, stamps
 from typer.testing import CliRunner
 
 from medtta import InputError
-from medtta.adapter.registry import METHODS
+from medtta.adapter.registry import ENTRY_POINTS, METHODS
 from medtta.cli.main import app
 from medtta.config.loading import load_config
 from medtta.methods.tent import Tent
@@ -46,12 +48,14 @@ def mine(study):
 def test_it_resumes_exactly_after_a_move_and_runs_with_two_workers(mine, monkeypatch):
     monkeypatch.setitem(METHODS, "assigned", Assigned)
     both = {"methods": [*LISTED["methods"], "assigned"]}
+    mine.scan("site_b", "case_a").write_bytes(b"not a scan")
     mine.run(both)
     before = stamps(mine.out)
     moved = TinyStudy(mine.folder.rename(mine.folder.with_name("moved")))
     moved.add_case("site_a", "case_z", seed=7)
     moved.run(both)
-    moved.run(both, out=moved.folder / "fresh", workers=2)
+    results = moved.run(both, out=moved.folder / "fresh", workers=2)
+    assert list(results.cases["status"]).count("failed") == 3
     assert before.items() < stamps(moved.out).items()
     assert outcome(moved.out) == outcome(moved.folder / "fresh")
     moved.run(LISTED | {"reset": "case"}, out=moved.folder / "forgetful")
@@ -59,9 +63,13 @@ def test_it_resumes_exactly_after_a_move_and_runs_with_two_workers(mine, monkeyp
     assert images(moved.folder / "forgetful")[key] != images(moved.out)[key]
 
 
-@pytest.mark.parametrize("name", ["mine.py:Mine", "mine:Mine"])
+@pytest.mark.parametrize("name", ["mine.py:Mine", "mine:Mine", "Mine"])
 def test_an_edit_is_noticed(mine, monkeypatch, name):
+    (package := mine.folder / "mine-1.dist-info").mkdir()
+    (package / "METADATA").write_text("Name: mine")
+    (package / "entry_points.txt").write_text(f"[{ENTRY_POINTS}]\nMine = mine:Mine")
     monkeypatch.syspath_prepend(mine.folder)
+    monkeypatch.delitem(sys.modules, "mine", raising=False)
     mine.run({"methods": name})
     (mine.folder / "mine.py").write_text(MINE.replace("/ 50", "/ 5"))
     with pytest.raises(InputError, match=r"the method's .*: 5 result\(s\), such as Mine/"):

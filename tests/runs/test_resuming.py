@@ -10,7 +10,7 @@ import pytest
 import torch
 from tiny_study import LEARNER, Threshold, TinyStudy, images, outcome, stamps
 
-from medtta import InputError, __version__
+from medtta import InputError
 from medtta.runs import study as study_module
 from medtta.runs.execution import streaming
 from medtta.runs.store.folder import RunFolder
@@ -177,13 +177,6 @@ def test_changed_inputs_are_refused_until_overwriting_is_asked_for(study, change
     assert (stamps(study.out), outcome(study.out)) == before
     study.run(overrides, overwrite=True)
     assert outcome(study.out).items() >= fresh_outcome(study, overrides).items()
-
-
-def test_results_of_another_version_are_kept_and_pointed_out(study, monkeypatch, caplog):
-    study.run(methods=["source"])
-    monkeypatch.setattr("medtta.runs.study.__version__", "99.0")
-    study.run(methods=["source"])
-    assert f"made by medtta {__version__}" in caplog.text
 
 
 def test_masks_of_an_old_model_do_not_outlive_overwriting(study):

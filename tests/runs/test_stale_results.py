@@ -280,6 +280,15 @@ def test_a_missing_scan_is_called_missing_and_keeps_its_mask(study, overwrite):
     assert stamps(study.out) == before
 
 
+def test_a_scan_that_the_network_can_no_longer_take_keeps_its_mask(study):
+    study.run(SMALL)
+    before, scan = stamps(study.out), study.scan("site_b", "case_b")
+    save(np.stack([load(scan)] * 2, axis=-1), scan)
+    with pytest.raises(InputError, match=r"(?s)can no longer be used.*site_b/case_b"):
+        study.run(SMALL, overwrite=True)
+    assert stamps(study.out) == before
+
+
 def test_a_mask_survives_a_failure_to_add_its_map(study, monkeypatch):
     study.run(SMALL | {"save": []})
     before = stamps(study.out)
@@ -290,7 +299,7 @@ def test_a_mask_survives_a_failure_to_add_its_map(study, monkeypatch):
     assert set(study.run(SMALL | {"save": []}).cases["status"]) == {"ok"}
 
 
-def test_each_row_and_the_report_name_the_version(study, with_report):
+def test_each_row_and_the_report_name_the_version(study, with_report, caplog):
     overrides = SMALL | {"report.pictures": False}
     study.run(overrides)
     assert "versions of medtta" not in (study.out / "report.html").read_text(encoding="utf-8")
@@ -299,6 +308,7 @@ def test_each_row_and_the_report_name_the_version(study, with_report):
     assert list(study.run(overrides).cases["version"]) == ["0.1.0", "0.1.0", __version__]
     page = (study.out / "report.html").read_text(encoding="utf-8")
     assert "mix versions of medtta" in page
+    assert "made by medtta 0.1.0" in caplog.text
     assert f"2 rows by 0.1.0, 1 row by {__version__}." in page
 
 

@@ -1,7 +1,6 @@
 """Whatever happens to a run's files between resumes, it ends as a fresh run or names the cause."""
 
 import itertools
-import re
 import shutil
 
 from hypothesis import HealthCheck, Phase, settings
@@ -84,7 +83,7 @@ class Resuming(RuleBasedStateMachine):
             self.compare_with_a_fresh_run(overwrite)
             return
         assert any(cause in refusal for cause in self.causes), refusal
-        assert not overwrite or re.search("no longer be read|no scans|can be used|case_", refusal)
+        assert not overwrite or "--overwrite" not in refusal
 
     def compare_with_a_fresh_run(self, overwrite):
         fresh = self.study.folder / "fresh"
@@ -92,7 +91,8 @@ class Resuming(RuleBasedStateMachine):
         self.study.run(OVERRIDES, out=fresh)
         expected = outcome(fresh)
         assert outcome(self.study.out, only=expected) == expected
-        if not overwrite:
+        # Only a new model or function is a reason to drop a mask that cannot be made again.
+        if not (overwrite and self.causes & {"the model", "a function of `preprocess`"}):
             assert self.good.keys() <= self.masks().keys()
         self.good = self.masks()
 

@@ -16,7 +16,6 @@ from medtta.data.preprocessing.prepared import Prepared
 from medtta.errors import InputError
 from medtta.models.outputs import Output
 from medtta.names import class_name, file_safe
-from medtta.runs.failures import blamed_on
 from medtta.runs.plan.resolving import Method
 from medtta.runs.plan.schedule import Cohort
 from medtta.runs.plan.setup import Setup
@@ -70,9 +69,7 @@ def first_usable(setup: Setup, cohort: Cohort) -> tuple[Prepared, Output]:
     errors = []
     for case in chain(*cohort.values()):
         try:
-            prepared = setup.read(case).prepared
-            with blamed_on(case):
-                return prepared, setup.output(prepared)
+            return setup.probe(case)
         except InputError as error:
             errors.append(str(error))
     others = f"\nNone of the other {len(errors) - 1} scan(s) can be used either."

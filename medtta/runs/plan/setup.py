@@ -81,6 +81,12 @@ class Setup:
         self.baseline.inspect(prepared.slices)
         return self.baseline.output
 
+    def probe(self, case: Case) -> tuple[Prepared, Output]:
+        """Read a case, and make sure that the network can take it."""
+        prepared = self.read(case).prepared
+        with blamed_on(case):
+            return prepared, self.output(prepared)
+
     def source_cases(
         self, split: Literal["train", "val"] = "train", *, labelled: bool = False
     ) -> "SourceCases":

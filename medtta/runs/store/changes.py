@@ -38,7 +38,7 @@ class Changes:
         lanes: Sequence[Lane],
         cohort: Cohort,
         fingerprints: Fingerprints,
-        read: Callable[[Case], object],
+        probe: Callable[[Case], object],
     ) -> None:
         """Methods and sites that the config no longer lists count too: they share masks/."""
         methods = {lane.name: fingerprints.of_method(lane.method, lane.seed) for lane in lanes}
@@ -56,7 +56,7 @@ class Changes:
                 self._outdated[slot] = changed[0]
             if case and scan.keys() & changed and self._has_files(slot):
                 replaced[case] = None
-        _refuse_lost_scans(replaced, read)
+        _refuse_lost_scans(replaced, probe)
         self._refuse()
 
     def find_in_results(self, visits: Sequence[Visit], structures: Collection[str]) -> None:
@@ -149,19 +149,19 @@ class Changes:
             )
 
 
-def _refuse_lost_scans(cases: Iterable[Case], read: Callable[[Case], object]) -> None:
+def _refuse_lost_scans(cases: Iterable[Case], probe: Callable[[Case], object]) -> None:
     """Masks that could not be made again are kept, even under `overwrite`."""
     problems = []
     for case in cases:
         try:
-            read(case)
+            probe(case)
         except InputError as error:
             absent = [file for file in case.image_files if not file.exists()]
             why = f"{absent[0]} is missing." if absent else error
             problems.append(f"  {case.site}/{case.name}: {why}")
     if problems:
         raise InputError(
-            f"{len(problems)} scan(s) that have masks can no longer be read:\n"
+            f"{len(problems)} scan(s) that have masks can no longer be used:\n"
             + "\n".join(problems[:10])
             + "\nTheir masks are kept. Restore the scans, or take them out of their site."
         )
