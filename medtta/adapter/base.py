@@ -1,5 +1,6 @@
 """The bookkeeping of an adapter, so that a method's own file is mostly its formula."""
 
+import json
 from collections import deque
 from collections.abc import Callable, Sequence
 from copy import deepcopy
@@ -213,7 +214,10 @@ class Adapter(MethodInterface[S]):
         state.restore(earlier)
 
     def _identity(self) -> dict[str, str]:
+        patch = self.conditions.patch and list(self.conditions.patch)
+        reading = {"patch": [patch], "context": [self.conditions.context], **self.network.reading()}
         return {
+            "reading": json.dumps(reading),
             "method": self.name,
             "weights": self.conditions.weights_hash,
             "calibration": self.calibration.digest(),

@@ -144,7 +144,7 @@ class GradientAdapter(Adapter[G]):
 
 def trainable_parameters(module: nn.Module, which: str) -> dict[str, nn.Parameter]:
     """The norm layers' affines, or all weights. TTN's α stays as it was calibrated."""
-    norms = (Norm, _NormBase, nn.GroupNorm, nn.LayerNorm)
+    norms = (Norm, _NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
     chosen = {}
     for name, parameter in module.named_parameters():
         path, _, attribute = name.rpartition(".")
@@ -153,5 +153,5 @@ def trainable_parameters(module: nn.Module, which: str) -> dict[str, nn.Paramete
         if not frozen and (which == "all" or isinstance(layer, norms)):
             chosen[name] = parameter
     if not chosen:
-        raise InputError("This network has no norm layers to train. Set `parameters: all`.")
+        raise InputError("This network has no norm layers with weights. Set `parameters: all`.")
     return chosen

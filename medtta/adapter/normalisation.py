@@ -107,7 +107,10 @@ def layers_with_source(
         elif measured:
             found[name] = layer, measured.pooled
     if not norm_layers(module):
-        raise InputError(f"{method} needs batch, instance or group norm; this network has none.")
+        raise InputError(
+            f"{method} needs instance norm, group norm, or batch norm with running statistics; "
+            "this network has none."
+        )
     if not found:
         raise InputError(
             f"{method} needs source statistics, which this network's instance or group norm does "
@@ -119,6 +122,6 @@ def layers_with_source(
 def require_batch_norm(module: nn.Module, method: str) -> None:
     if not batch_norm_layers(module):
         raise InputError(
-            f"{method} changes batch norm's statistics, and this network has no batch norm, so it "
-            "would equal source. Use tsd or auto instead."
+            f"{method} changes batch norm's statistics, and this network has no batch norm with "
+            "running statistics, so it would equal source. Use tsd or auto instead."
         )

@@ -79,7 +79,8 @@ def adapt(
         calibration: the file that `medtta calibrate` wrote for these weights.
         output: "softmax" or "sigmoid". By default, one channel or a sigmoid head means sigmoid;
             a multi-label network that returns logits must say "sigmoid".
-        output_key: the segmentation's entry, where the network returns a tuple, list or dict.
+        output_key: the segmentation's entry, where the network returns a tuple, list or dict,
+            such as -1 or "out.0".
         features: the name of the module whose input is the feature map.
         patch: the size of a sliding window, (h, w) or (d, h, w).
         context: how many slices on either side a 2.5D network takes as channels.

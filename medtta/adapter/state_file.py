@@ -122,15 +122,20 @@ def _check_identity(path: str | Path, header: dict[str, str], identity: dict[str
         raise InputError(f"{path}: saved for other weights. Load it with its own checkpoint.")
     if header.get("calibration") != identity["calibration"]:
         raise InputError(f"{path}: saved with another calibration. Load it with that one.")
-    # Settings added by a later release are absent from the file, and so do not count.
-    then = {"method": header["method"], **json.loads(header["settings"])}
-    now = {"method": identity["method"], **json.loads(identity["settings"])}
-    for key, value in then.items():
-        if now.get(key) != value:
+    # What a later release adds is absent from the file, and so does not count.
+    then, now = (_choices(source) for source in (header, identity))
+    for key, values in then.items():
+        if not any(value in now.get(key, [None]) for value in values):
+            value, ours = values[0], now.get(key, [None])[0]
             raise InputError(
-                f"{path}: saved with {key}={value!r}, but this adapter has {now.get(key)!r}. "
+                f"{path}: saved with {key}={value!r}, but this adapter has {ours!r}. "
                 "Make the adapter as it was made then."
             )
+
+
+def _choices(identity: dict[str, str]) -> dict[str, list[Any]]:
+    settings = {"method": identity["method"], **json.loads(identity["settings"])}
+    return {key: [x] for key, x in settings.items()} | json.loads(identity.get("reading", "{}"))
 
 
 def _from_version_1(stored: dict[str, Tensor], initial: State) -> tuple[Any, dict[str, str]]:

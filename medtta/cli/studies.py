@@ -20,7 +20,7 @@ def run(
         list[str] | None,
         typer.Option(metavar="NAME=DIR", help="Use instead of the config's sites. Repeatable."),
     ] = None,
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="The run's folder.")] = None,
+    out: Annotated[str | None, typer.Option(metavar="DIR", help="The run's folder.")] = None,
     assignments: Assignments = None,
     workers: Annotated[
         int, typer.Option(metavar="N", min=1, help="Local processes; they share out the GPUs.")

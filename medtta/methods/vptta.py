@@ -6,6 +6,7 @@ from torch.nn.functional import cosine_similarity
 from medtta.adapter.base import Adapter
 from medtta.adapter.normalisation import use_blends
 from medtta.adapter.settings import Settings
+from medtta.errors import InputError
 from medtta.models.probe import first_convolution
 
 _MEMORY = 40
@@ -89,4 +90,6 @@ class VPTTA(Adapter[VPTTASettings]):
                 blended = layer.blended(own)
                 deviations = (blended.var + layer.eps).sqrt() - (own.var + layer.eps).sqrt()
                 gaps.append((blended.mean - own.mean).abs().mean() + deviations.abs().mean())
+        if not gaps:
+            raise InputError("vptta needs batch norm on feature maps, and this network runs none.")
         return torch.stack(gaps).mean()

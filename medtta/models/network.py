@@ -55,6 +55,7 @@ class Network(nn.Module):
         self.checkpointing = False  # whether the module's own gradient checkpointing stays on
         self._declared_output = output
         self._output_key = output_key
+        self._given = {"output_key": [output_key], "features": [features]}
         self._place: selection.Place | None = None
         self._strides: tuple[int, ...] | None = None  # of logits that are smaller than the input
         self._feature_layer = features
@@ -67,6 +68,14 @@ class Network(nn.Module):
         if self._output is None:
             raise InputError("The network's output kind is known only once it has seen an image.")
         return self._output
+
+    def reading(self) -> dict[str, Any]:
+        """How its output is read, as lists of what would have done alike, the given one first."""
+        outputs = [self._declared_output]
+        if self._output:
+            automatic = _output_of(self._output.channels, "auto", self._activation)
+            outputs += [self._output.kind, *["auto"] * (automatic == self._output)]
+        return {"output": outputs, **self._given}
 
     @property
     def spatial_dims(self) -> int:

@@ -27,11 +27,24 @@ def saved(tmp_path):
         (1, "tent", {}, "saved for other weights"),
         (0, "pl", {}, "saved with method='tent', but this adapter has 'pl'"),
         (0, "tent", {"lr": 0.02}, "saved with lr=0.01, but this adapter has 0.02"),
+        (0, "tent", {"patch": (8, 8)}, r"saved with patch=None, but this adapter has \[8, 8\]"),
+        (0, "tent", {"output": "sigmoid"}, "saved with output='auto', but this adapter has 'sig"),
+        (0, "tent", {"context": 1}, "saved with context=0"),
+        (0, "tent", {"features": "head"}, "saved with features=None"),
     ],
 )
 def test_a_state_is_refused_by_another_adapter(saved, seed, method, changes, message):
     with pytest.raises(InputError, match=f"site.safetensors: {message}"):
         adapt(tiny(seed=seed), method, **LEARNING | changes).load(saved)
+
+
+def test_an_output_kind_counts_by_what_it_means_and_not_by_how_it_was_given(saved):
+    adapt(tiny(), "tent", output="softmax", **LEARNING).load(saved)
+    adapter = adapt(tiny(), "tent", output="sigmoid", **LEARNING)
+    adapter(X)
+    adapter.save(saved)
+    with pytest.raises(InputError, match="saved with output='sigmoid'"):
+        adapt(tiny(), "tent", **LEARNING).load(saved)
 
 
 def test_a_state_is_refused_without_the_calibration_that_it_was_learnt_on(tmp_path):

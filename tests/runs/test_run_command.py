@@ -1,4 +1,5 @@
 import logging
+import os
 import subprocess
 import sys
 
@@ -48,6 +49,7 @@ def test_a_failed_case_gives_status_1_and_one_message(study, command):
     ("arguments", "message"),
     [
         (["--set", "metods=tsd"], "Did you mean `methods`?"),
+        (["--out", ""], "empty"),
         (["--site", "scans"], "NAME=DIR"),
         (["--site", "a=x", "--site", "a=y"], "given twice"),
         (["--site", "../a=x"], "cannot be a file name"),
@@ -71,6 +73,16 @@ def test_methods_lists_the_registry(command):
     status, listing, _ = command("methods")
     assert status == 0
     assert [line.split()[0] for line in listing.splitlines()] == list(METHODS)
+
+
+def test_a_methods_settings_are_described_even_on_a_windows_console(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from medtta.methods.tsd import TSD\nclass Mine(TSD): summary = 'Tunes α'", "utf-8"
+    )
+    arguments = [sys.executable, "-m", "medtta", "methods", f"{tmp_path}/mine.py:Mine"]
+    printed = subprocess.check_output(arguments, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
+    assert rb"Tunes \u03b1" in printed
+    assert b"lr (default: 0.0007) Adam's learning rate." in b" ".join(printed.split())
 
 
 def test_help_imports_nothing_heavy():
