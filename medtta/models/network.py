@@ -17,6 +17,7 @@ from medtta.models import probe, selection
 from medtta.models.copying import adaptable, copy_of, without_checkpointing
 from medtta.models.hardware import choose_device, uses_bfloat16
 from medtta.models.outputs import Output
+from medtta.norms.base import InstanceNorm
 from medtta.norms.convert import with_own_instance_norm
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,9 @@ class Network(nn.Module):
         self.reduced_precision = uses_bfloat16(precision, self.device)
         self.module = copy_of(module)
         with_own_instance_norm(self.module)
+        for layer in self.module.modules():
+            if isinstance(layer, nn.GroupNorm) and not isinstance(layer, InstanceNorm):
+                layer.register_forward_pre_hook(_contiguous_for_learning)
         self.to(self.device, torch.float32).eval().requires_grad_(False)
         self._lay_out(channels_last=True)
         self.checkpointing = False  # whether the module's own gradient checkpointing stays on
@@ -251,6 +255,14 @@ class Network(nn.Module):
             if weight.dim() in _CHANNELS_LAST:
                 layout = _CHANNELS_LAST[weight.dim()] if channels_last else torch.contiguous_format
                 weight.data = weight.data.clone(memory_format=layout)
+
+
+def _contiguous_for_learning(layer: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+    """torch 2.6 crashes if only the affine of a channels-last group norm needs a gradient."""
+    learns = torch.is_grad_enabled() and any(weight.requires_grad for weight in layer.parameters())
+    if learns and inputs and inputs[0].is_cpu and not inputs[0].requires_grad:
+        return inputs[0].contiguous(), *inputs[1:]
+    return None
 
 
 class _Trial(NamedTuple):
