@@ -13,7 +13,13 @@ from PIL import Image, UnidentifiedImageError
 
 from medtta.data.io.formats.checks import check_size, parsing
 from medtta.data.io.formats.jpeg import decode_jpeg, jpeg_header
-from medtta.data.io.formats.pixels import ORIENTATION_TAG, Pixels, is_grey, upright, without_alpha
+from medtta.data.io.formats.pixels import (
+    ORIENTATION_TAG,
+    StoredPixels,
+    is_grey,
+    upright,
+    without_alpha,
+)
 from medtta.data.io.formats.suffixes import TIFF, split_number, suffix_of
 from medtta.data.io.formats.tiff import read_tiff
 from medtta.data.io.volume import Grid, Volume
@@ -65,7 +71,7 @@ def write_picture(channels: np.ndarray, path: Path) -> None:
     first.save(path, save_all=bool(rest), append_images=rest)
 
 
-def _pixels(path: Path, indices: bool) -> Pixels:
+def _pixels(path: Path, indices: bool) -> StoredPixels:
     """By the file's content, since pictures are often saved under another format's suffix."""
     with path.open("rb") as file:
         start = file.read(32)
@@ -95,7 +101,7 @@ def _pixels(path: Path, indices: bool) -> Pixels:
             pages, colour = _png_pixels(image, path, start[_PNG_BITS_OFFSET], indices)
         else:
             pages, colour = _pillow_pixels(image, indices)
-        return Pixels(upright(pages, image.getexif().get(ORIENTATION_TAG, 1)), colour)
+        return StoredPixels(upright(pages, image.getexif().get(ORIENTATION_TAG, 1)), colour)
 
 
 def _check_still(path: Path, frames: int) -> None:
@@ -106,17 +112,17 @@ def _check_still(path: Path, frames: int) -> None:
         )
 
 
-def _png_pixels(image: Image.Image, path: Path, bits: int, indices: bool) -> Pixels:
+def _png_pixels(image: Image.Image, path: Path, bits: int, indices: bool) -> StoredPixels:
     if bits == 16:
         image.load()  # unlike libpng here, Pillow notices a truncated file
         return without_alpha(imagecodecs.png_decode(path.read_bytes()), indices)
     pixels = _pillow_pixels(image, indices)
     if indices and image.mode == "L" and bits < 8:
-        return Pixels(pixels.pages // (255 // (2**bits - 1)))
+        return StoredPixels(pixels.pages // (255 // (2**bits - 1)))
     return pixels
 
 
-def _pillow_pixels(image: Image.Image, indices: bool) -> Pixels:
+def _pillow_pixels(image: Image.Image, indices: bool) -> StoredPixels:
     if image.mode in ("P", "PA") and (image.format == "GIF" or not indices):
         colours = np.asarray(image.convert("RGBA"))[..., :3]
         # Writers reorder a GIF's palette, so its indices count only if 0 can be the background.

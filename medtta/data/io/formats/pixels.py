@@ -9,20 +9,20 @@ ORIENTATION_TAG = 274
 _YCBCR_TO_RGB = np.array([[1, 0, 1.402], [1, -0.344136, -0.714136], [1, 1.772, 0]], np.float32)
 
 
-class Pixels(NamedTuple):
+class StoredPixels(NamedTuple):
     pages: np.ndarray
     """(pages, rows, columns, channels)."""
     colour: bool = False
     """Whether the channels are red, green and blue."""
 
 
-def without_alpha(pixels: np.ndarray, indices: bool = False) -> Pixels:
+def without_alpha(pixels: np.ndarray, indices: bool = False) -> StoredPixels:
     """One page of grey or RGB, with or without transparency."""
     pixels = np.atleast_3d(pixels)
     if indices and pixels.shape[-1] in (2, 4) and drawn_in_alpha(pixels):
-        return Pixels(pixels[None, ..., -1:])
+        return StoredPixels(pixels[None, ..., -1:])
     colour = pixels.shape[-1] > 2
-    return Pixels(pixels[None, ..., : 3 if colour else 1], colour)
+    return StoredPixels(pixels[None, ..., : 3 if colour else 1], colour)
 
 
 def drawn_in_alpha(pixels: np.ndarray) -> bool:

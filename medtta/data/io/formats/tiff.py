@@ -12,7 +12,7 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffFile
 from medtta.data.io.formats.checks import check_size, damaged
 from medtta.data.io.formats.pixels import (
     ORIENTATION_TAG,
-    Pixels,
+    StoredPixels,
     drawn_in_alpha,
     is_grey,
     rgb_from_ycbcr,
@@ -28,7 +28,7 @@ _ALPHA = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
 _JPEG = (COMPRESSION.JPEG, COMPRESSION.OJPEG)
 
 
-def read_tiff(path: Path, indices: bool) -> Pixels:
+def read_tiff(path: Path, indices: bool) -> StoredPixels:
     """The full-size image, without thumbnails, lower pyramid levels and transparency."""
     # Other files would escape the digest by which a run notices a changed scan.
     with TiffFile(path, _multifile=False) as file:
@@ -47,8 +47,8 @@ def read_tiff(path: Path, indices: bool) -> Pixels:
         raise InputError(f"{path}: its pages differ in their channels. Save each kind on its own.")
     pixels = np.concatenate([part.pages for part in parts])
     if first.photometric == PHOTOMETRIC.PALETTE and parts[0].colour and is_grey(pixels):
-        return Pixels(pixels[..., :1])
-    return Pixels(pixels, parts[0].colour)
+        return StoredPixels(pixels[..., :1])
+    return StoredPixels(pixels, parts[0].colour)
 
 
 def _check_whole(file: TiffFile, path: Path) -> None:
@@ -127,14 +127,14 @@ def _area(page: Any) -> int:
     return page.imagelength * page.imagewidth
 
 
-def _shown(array: np.ndarray, axes: str, page: Any, path: Path, indices: bool) -> Pixels:
+def _shown(array: np.ndarray, axes: str, page: Any, path: Path, indices: bool) -> StoredPixels:
     planes = _arranged(array, axes, path)
     if planes.shape[3] > 1 and page.photometric == PHOTOMETRIC.PALETTE:
         indices = True  # ImageJ's palette only tints its channels on the screen
     samples, colour = _meant(planes, page, path, indices)
     pages = samples.reshape(*samples.shape[:3], -1)
     orientation = page.tags.valueof(ORIENTATION_TAG, 1)
-    return Pixels(upright(pages, orientation), colour and planes.shape[3] == 1)
+    return StoredPixels(upright(pages, orientation), colour and planes.shape[3] == 1)
 
 
 def _arranged(array: np.ndarray, axes: str, path: Path) -> np.ndarray:
