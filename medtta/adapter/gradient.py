@@ -142,16 +142,18 @@ class GradientAdapter(Adapter[G]):
         return not self.renormalises and sum(map(len, learnt_from)) < self.windows_until_update()
 
 
+def norm_weights(module: nn.Module) -> dict[str, nn.Parameter]:
+    norms = (Norm, _NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
+    weights = module.named_parameters()
+    return {
+        n: w for n, w in weights if isinstance(module.get_submodule(n.rpartition(".")[0]), norms)
+    }
+
+
 def trainable_parameters(module: nn.Module, which: str) -> dict[str, nn.Parameter]:
     """The norm layers' affines, or all weights. TTN's α stays as it was calibrated."""
-    norms = (Norm, _NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
-    chosen = {}
-    for name, parameter in module.named_parameters():
-        path, _, attribute = name.rpartition(".")
-        layer = module.get_submodule(path)
-        frozen = isinstance(layer, TTN) and attribute == "alpha"
-        if not frozen and (which == "all" or isinstance(layer, norms)):
-            chosen[name] = parameter
+    frozen = {layer.alpha for layer in module.modules() if isinstance(layer, TTN)}
+    chosen = dict(module.named_parameters()) if which == "all" else norm_weights(module)
     if not chosen:
         raise InputError("This network has no norm layers with weights. Set `parameters: all`.")
-    return chosen
+    return {name: weight for name, weight in chosen.items() if weight not in frozen}

@@ -10,6 +10,9 @@ from medtta.adapter.settings import GradientSettings, NormChoice
 from medtta.dense.bank import PixelBank
 from medtta.dense.pixels import Pixels, masked_mean, sample_by_class
 
+_FULL_BATCH = 8
+_PULL = 0.04  # the share of the way back to the source's weights, at each step
+
 
 class TSDSettings(GradientSettings):
     lr: PositiveFloat = 7e-4
@@ -30,6 +33,8 @@ class TSDSettings(GradientSettings):
     """Remember the pixels of lowest entropy, not the newest."""
     consistency_filter: bool = True
     """Distil only where the network and the prototypes agree."""
+    steady: bool = True
+    """Keep it from drifting on a long stream. False is medtta 0.1.0's behaviour."""
 
     @model_validator(mode="after")
     def _has_a_loss(self) -> Self:
@@ -42,6 +47,10 @@ class TSD(GradientAdapter[TSDSettings]):
     """Test-time self-distillation with memorised spatial local clustering (Wang et al. 2023).
 
     L = L_tsd + λ·L_mslc, on a class-balanced sample of each batch's pixels, which joins the bank.
+
+    Neither loss is tied to the classifier, so both drag the mask's size for as long as they run.
+    `steady` bounds that: the background never outnumbers the structures in the loss, a batch of
+    few slices takes a step in proportion, and the weights relax towards the source's.
     """
 
     summary = "Self-distillation from class prototypes, with local clustering (TSD + MSLC)"
@@ -51,13 +60,29 @@ class TSD(GradientAdapter[TSDSettings]):
     def setup(self) -> None:
         super().setup()
         self.bank = PixelBank(self.settings.bank_size, self.settings.entropy_filter)
+        self.source_weights = self.copy_of_trained()
 
-    def objective(self, batch: Tensor) -> tuple[Tensor, Tensor]:
+    def update(self, batch: Tensor) -> Tensor:
+        if not self.settings.steady:
+            return super().update(batch)
+        share = min(1, batch[:, 0, ..., 0, 0].numel() / _FULL_BATCH)
+        self.optimizer.param_groups[0]["lr"] = share * self.settings.lr
+        logits = super().update(batch)
+        for name, weight in self.trained.items():
+            weight.data.lerp_(self.source_weights[name], _PULL)
+        return logits
+
+    def objective(self, batch: Tensor) -> tuple[Tensor, Tensor | None]:
         settings = self.settings
         logits, features = self.network.with_features(batch)
         log_p = self.output.log_choices(logits)
         pixels = sample_by_class(log_p, features, settings.pixels, self.generator)
         self.bank.add(pixels)
+        if settings.steady:
+            most = pixels.present[:, 1:].sum(2).amax(1)[:, None, None]
+            pixels = pixels._replace(present=pixels.present & (pixels.present.cumsum(2) <= most))
+            if not most.any():  # background alone would only teach it to draw less
+                return logits, None
         losses = []
         if settings.distillation:
             consistent = settings.consistency_filter

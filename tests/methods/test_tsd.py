@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 from plain_maths import BATCHES, PLAIN, Learner, assert_near, entropy, every_output, rows
-from tiny_networks import OUTPUTS, adapt, tiny
+from tiny_networks import OUTPUTS, adapt, shifted_scan, tiny
 from torch.nn.functional import normalize
 
 from medtta import InputError
@@ -12,6 +12,7 @@ from medtta.dense.pixels import Pixels
 from medtta.methods.tsd import clustering_loss, distillation_loss
 
 WHOLE = {
+    "steady": False,
     "pixels": 1000,  # every one, so that nothing is left to chance
     "bank_size": 20,
     "neighbours": 3,
@@ -129,3 +130,23 @@ def test_the_seed_chooses_the_pixels():
 def test_switching_off_both_losses_is_refused():
     with pytest.raises(InputError, match="there is no loss"):
         adapt(tiny(), "tsd", distillation=False, mslc=0)
+
+
+def test_a_long_stream_of_pictures_moves_the_weights_no_further_than_a_short_one():
+    def drift(steady):
+        adapter, distances = adapt(tiny(), "tsd", steady=steady, pixels=16, bank_size=20), []
+        for seed in range(150):
+            adapter(shifted_scan(seed, slices=1))
+            moved = [w - adapter.source_weights[name] for name, w in adapter.trained.items()]
+            distances.append(torch.cat(moved).norm().item())
+        return distances[-1] / distances[74]
+
+    assert drift(steady=True) < 1.15 < 1.5 < drift(steady=False)
+
+
+def test_background_alone_teaches_it_nothing():
+    network = tiny()
+    network.head.bias.data[0] += 20
+    adapter = adapt(network, "tsd")
+    adapter(BATCHES[0])
+    assert_near(adapter.export(), network.state_dict())
