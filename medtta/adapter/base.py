@@ -2,12 +2,13 @@
 
 import json
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property, partial
 from inspect import getmembers
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -16,13 +17,15 @@ from torch import Tensor
 from medtta.adapter import state, state_file
 from medtta.adapter.calibration import Calibration
 from medtta.adapter.interface import MethodInterface, S
-from medtta.dense.tensor_case import HeldPrediction, Tally, TensorCase
+from medtta.dense.tensor_case import HeldLogits, Predict, Tally, TensorCase
 from medtta.dense.windows import Batches, windows_for
 from medtta.errors import InputError
 from medtta.models.folding import FoldedNetwork
 from medtta.models.network import Network
-from medtta.safety.guard import NOT_FINITE, Decision, Outcome, judge
-from medtta.safety.signs import quality_of
+from medtta.safety.anatomy import Anatomy, Glance
+from medtta.safety.guard import NOT_FINITE, Candidate, Decision, Outcome, Referee
+from medtta.safety.rating import Rating, rate
+from medtta.safety.signs import stability
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Conditions:
     """All that an adapter is given besides its network and its own settings."""
 
     calibration: Calibration
+    anatomy: Anatomy
     weights_hash: str
     patch: Sequence[int] | None
     context: int
@@ -47,7 +51,7 @@ class Adapter(MethodInterface[S]):
     """
 
     untracked = frozenset(
-        {"settings", "conditions", "calibration", "notes", "outcome"}
+        {"settings", "conditions", "calibration", "anatomy", "notes", "outcome"}
         | {"_given", "_initial", "_last", "_plain", "_folded"}
     )
 
@@ -57,6 +61,9 @@ class Adapter(MethodInterface[S]):
         self.settings = self._given = settings
         self.conditions = conditions
         self.calibration = conditions.calibration
+        self.anatomy = conditions.anatomy
+        # It rates every method's masks, but decides only those of a method that asks for it.
+        self._heeds_anatomy = "anatomy" in self.wanted_calibration(settings)
         self.generator = torch.Generator().manual_seed(conditions.seed)
         self.notes: list[str] = []
         self.outcome = Outcome("source", "No case has been seen yet.")
@@ -115,16 +122,20 @@ class Adapter(MethodInterface[S]):
         last = self._last
         return last.seen.image() if last and last.seen is not last.given else None
 
-    @torch.inference_mode(False)
-    @torch.no_grad()
     def quality(self) -> float:
         """How sound the last case's mask looks without labels, from 0 to 1. It only ranks."""
-        if self._last is None:
-            raise InputError("There is no case to rate yet: predict one first.")
-        last = self._last
-        if last.quality is not None:
-            return last.quality
-        return quality_of(last.seen, last.decisions, self.predict, self.output)
+        return self._rated().quality
+
+    def estimated_dice(self, label: int | None = None) -> float:
+        """The last mask's likely Dice, from 0 to 1: of one label, or the mean over all."""
+        estimates = self._rated().estimates
+        if label is not None and not 1 <= label <= len(estimates):
+            raise InputError(f"The network draws the labels 1 to {len(estimates)}, not {label}.")
+        return fmean(estimates) if label is None else estimates[label - 1]
+
+    def unsuitable(self) -> str:
+        """Why the last case seems not to be one for this network; empty if it does."""
+        return self._rated().unsuitable
 
     # What runs and the built-in methods call.
 
@@ -150,6 +161,16 @@ class Adapter(MethodInterface[S]):
         """A function that puts back the present state."""
         return partial(self._restore, state.capture(self, self._initial))
 
+    def candidates(self, case: TensorCase, seen: TensorCase, referee: Referee) -> list[Candidate]:
+        """What the guard may choose from, for a case that `look` returned as `seen`."""
+        logits = HeldLogits(seen, self.output, partial(seen.predictions, self.step), self.bookmark)
+        logits.finite &= self.is_finite()
+        return [Candidate("adapted", seen, logits, self.predict)]
+
+    def candidate(self, name: str, case: TensorCase, predict: Predict) -> Candidate:
+        logits = HeldLogits(case, self.output, partial(case.predictions, predict))
+        return Candidate(name, case, logits, predict)
+
     def is_finite(self) -> bool:
         return state.is_finite(self)
 
@@ -161,32 +182,58 @@ class Adapter(MethodInterface[S]):
         case = self.as_case(volume, batch_size)
         self.outcome = Outcome("adapted")
         tally = Tally(len(volume), self.output)
-        undo = self.bookmark() if self._plain else None
-        seen, quality = self.look(case), None
-        logits = seen.predictions(self.step)
-        if self._plain and self.outcome.decision != "source":
-            adapted = HeldPrediction(seen, self.output, self.predict, self.step, self.bookmark)
-            adapted.finite &= self.is_finite()
-            verdict, logits, quality = judge(
-                adapted, HeldPrediction(case, self.output, self._plain)
-            )
-            failed = verdict.decision == "rolled back"
-            self.record(
-                "fallback" if failed and not self.learns else verdict.decision, verdict.reason
-            )
-            if undo and failed:
-                undo()
-        yield from tally.counting(logits)
-        if undo and self.outcome.decision == "source" and not self.is_finite():
-            undo()
-            self.record("rolled back", NOT_FINITE)
+        undo = state.capture(self, self._initial) if self._plain else None
+        if self._plain and undo:
+            seen, stable = yield from self._guarded(case, tally, self._plain, undo)
+        else:
+            seen, stable = self.look(case), None
+            yield from tally.counting(seen.predictions(self.step))
         if not tally.finite:
             raise DivergedError(
                 f"{self.name} gave non-finite logits. Check the input's range and the checkpoint; "
                 "if the method diverged, lower its lr or set `guard: true`."
             )
         used = self.outcome.decision in ("adapted", "blended")
-        self._last = _LastCase(case, seen if used else case, tally.decisions, quality)
+        self._last = _LastCase(case, seen if used else case, tally, stable)
+        if undo and self._heeds_anatomy and self.unsuitable():
+            state.restore(undo)
+            self.record(self.outcome.decision, "Nothing was learnt from it.")
+
+    def _guarded(
+        self, case: TensorCase, tally: Tally, plain: Predict, before: state.State
+    ) -> Generator[tuple[Tensor, Tensor], None, tuple[TensorCase, Tensor | None]]:
+        """Stream the sounder logits. Returns the input behind them, and their stability."""
+        anatomy = self.anatomy if self._heeds_anatomy else Anatomy({})
+        if self._heeds_anatomy and anatomy.flaw_at_a_glance(Glance(case)):
+            self.outcome = Outcome("source", "It seems unsuitable, so it was left alone.")
+            yield from tally.counting(case.predictions(plain))
+            return case, stability(case, tally, plain)
+        seen = self.look(case)
+        if self.outcome.decision == "source":
+            yield from tally.counting(seen.predictions(self.step))
+            if not self.is_finite():
+                state.restore(before)
+                self.record("rolled back", NOT_FINITE)
+            return case, None
+        referee = Referee(self.candidate("unadapted", case, plain), anatomy)
+        outcome, logits, seen, stable = referee.judge(self.candidates(case, seen, referee))
+        if outcome.decision == "rolled back":
+            state.restore(before)
+        failed = outcome.decision == "rolled back" and not self.learns
+        self.record("fallback" if failed else outcome.decision, outcome.reason)
+        yield from tally.counting(logits)
+        return seen, stable
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _rated(self) -> Rating:
+        if (last := self._last) is None:
+            raise InputError("There is no case to rate yet: predict one first.")
+        if last.rating is None:
+            stable = last.stability
+            stable = stability(last.seen, last.mask, self.predict) if stable is None else stable
+            last.rating = rate(last.given, last.mask, stable, self.anatomy)
+        return last.rating
 
     def _collect(self, volume: Tensor, batch_size: int | None = None) -> Tensor:
         indices, logits = zip(*self._checked(volume, batch_size), strict=True)
@@ -220,7 +267,7 @@ class Adapter(MethodInterface[S]):
             "reading": json.dumps(reading),
             "method": self.name,
             "weights": self.conditions.weights_hash,
-            "calibration": self.calibration.digest(),
+            "calibration": self.calibration.only(self.calibration.parts - {"anatomy"}).digest(),
             "settings": self._given.model_dump_json(),
         }
 
@@ -232,12 +279,13 @@ class Adapter(MethodInterface[S]):
         return f"<medtta adapter {self.name}: {self.settings}>"
 
 
-@dataclass(frozen=True)
+@dataclass
 class _LastCase:
     given: TensorCase
     seen: TensorCase
-    decisions: Tensor
-    quality: float | None
+    mask: Tally
+    stability: Tensor | None
+    rating: Rating | None = None
 
 
 class FrozenAdapter(Adapter[S]):

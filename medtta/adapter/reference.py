@@ -13,7 +13,7 @@ from medtta.adapter.normalisation import GET_CALIBRATION, layers_with_source
 from medtta.dense.tensor_case import TensorCase
 from medtta.errors import InputError
 from medtta.models.network import Network
-from medtta.norms.convert import recording
+from medtta.norms.convert import norm_layers, recording, watched_layers
 from medtta.norms.moments import Moments
 
 _LEAST_STD = 0.1  # of a layer's median, so that a dead channel cannot outweigh the rest
@@ -76,7 +76,12 @@ class Reference:
 
     def __init__(self, network: Network, calibration: Calibration, method: str) -> None:
         self._network = network
-        known = layers_with_source(network.module, calibration, method)
+        module = network.module
+        if norm_layers(module) or "statistics" not in calibration:
+            known = layers_with_source(module, calibration, method)
+        else:
+            measured = ((name, calibration.layer(name)) for name in watched_layers(module))
+            known = {name: (module.get_submodule(name), x.pooled) for name, x in measured if x}
         self._layers = {name: layer for name, (layer, _) in known.items()}
         self._expected = {
             name: _Expected.of(running, calibration.layer(name))

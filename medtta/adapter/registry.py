@@ -13,6 +13,7 @@ from medtta.adapter.calibration import Calibration
 from medtta.adapter.state import capture
 from medtta.errors import InputError
 from medtta.models.network import Network, weights_hash
+from medtta.safety.anatomy import Anatomy
 from medtta.user_code import resolve
 
 ENTRY_POINTS = "medtta.methods"
@@ -95,7 +96,8 @@ def adapt(
     weights = weights_hash(network)
     measured = _calibration_for(weights, calibration)
     wanted = measured.only(kind.wanted_calibration(parsed), view.device)
-    adapter = kind(name, view, parsed, Conditions(wanted, weights, patch, context, seed))
+    anatomy = Anatomy(measured.only(["anatomy"]).tensors.get("anatomy", {}))
+    adapter = kind(name, view, parsed, Conditions(wanted, anatomy, weights, patch, context, seed))
     if kind.__init__ is not Adapter.__init__:  # it may have kept more since
         adapter._initial = capture(adapter, adapter._initial)
     return adapter

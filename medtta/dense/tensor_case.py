@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from medtta.models.outputs import Output
 Predict = Callable[[Tensor], Tensor]
 
 _SAMPLED_WINDOWS = 16
+_FEWEST_SLICES = 4
 _MOST_KEPT = 2**25  # logits; a larger case is computed a second time instead
 
 
@@ -23,6 +25,11 @@ class TensorCase:
     windows: Slices
     batches: list[Tensor]  # of window indices, in stream order
     device: torch.device
+
+    @property
+    def is_picture(self) -> bool:
+        """Whether it has too few slices to be a sample of a scanner's statistics."""
+        return self.volume[:, 0, ..., 0, 0].numel() < _FEWEST_SLICES
 
     def inputs(self, indices: Tensor) -> Tensor:
         return self.to_device(self.windows.inputs(self.volume, indices))
@@ -54,54 +61,61 @@ class TensorCase:
 
 
 class Tally:
+    """A case's decisions, and the sums behind their soft Dice."""
+
     def __init__(self, slices: int, output: Output) -> None:
         self._slices = slices
-        self._output = output
-        self._total = torch.zeros(())
+        self.output = output
         self.decisions = torch.empty(0)
+        self._sums = torch.zeros(())  # Σp, Σp·m and Σm, each (G, C)
+        self._total = torch.zeros(())
 
     def counting(self, batches: Batches) -> Batches:
         for indices, logits in batches:
-            decided = self._output.decide(logits)
+            decided = self.output.decide(logits)
             if not len(self.decisions):
                 self.decisions = decided.new_empty(self._slices, *decided.shape[1:])
             self.decisions[indices] = decided
+            p = self.output.choices(logits).flatten(3)
+            classes = torch.arange(p.shape[2], device=p.device)[:, None]
+            drawn = decided.flatten(2)[:, :, None] == classes
+            self._sums = self._sums + torch.stack([x.sum((0, 3)) for x in (p, p * drawn, drawn)])
             self._total = self._total + logits.mean()
             yield indices, logits
 
-    @property
+    @cached_property
     def finite(self) -> bool:
         """Asked once, at the end, since each check makes the host wait for the device."""
         return bool(self._total.isfinite())
 
+    def soft_dice(self) -> Tensor:
+        """2·Σ(p·m) / (Σp + Σm) for each structure's probabilities p and mask m, as (G, C − 1)."""
+        mass, shared, size = self._sums[..., 1:].cpu()
+        return 2 * shared / (mass + size)
 
-class HeldPrediction:
-    """A case's decisions, and its logits to stream later: kept if small, or else made again.
 
-    `step` may learn, and `bookmark` then gives a way back; `predict` learns nothing.
+class HeldLogits(Tally):
+    """A tally whose logits can be streamed again: kept if small, or else made anew.
+
+    Where `predictions` learns, `bookmark` gives the way back to before it did.
     """
 
     def __init__(
         self,
         case: TensorCase,
         output: Output,
-        predict: Predict,
-        step: Predict | None = None,
+        predictions: Callable[[], Batches],
         bookmark: Callable[[], Callable[[], None]] | None = None,
     ) -> None:
-        self.case, self.output, self.predict, self._step = case, output, predict, step or predict
-        tally = Tally(len(case.volume), output)
+        super().__init__(len(case.volume), output)
         small = case.volume[:, 0].numel() * output.channels <= _MOST_KEPT
         self._rewind = bookmark() if bookmark and not small else None
-        self._kept = [batch for batch in tally.counting(case.predictions(self._step)) if small]
-        self.decisions, self.finite = tally.decisions, tally.finite
-
-    def mask(self) -> tuple[TensorCase, Tensor, Predict, Output]:
-        return self.case, self.decisions, self.predict, self.output
+        self._kept = [batch for batch in self.counting(predictions()) if small]
+        self._predictions = predictions
 
     def __iter__(self) -> Batches:
         if self._kept:
             return iter(self._kept)
         if self._rewind:
             self._rewind()
-        return self.case.predictions(self._step)
+        return self._predictions()

@@ -17,6 +17,7 @@ TEXT_COLUMNS = (
     "status",
     "decision",
     "reason",
+    "unsuitable",
     "error",
     "mask",
     "note",

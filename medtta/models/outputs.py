@@ -56,3 +56,12 @@ class Output:
         if self.kind == "softmax":
             return logits.max(1, keepdim=True).indices.to(torch.uint8)
         return (logits > 0).to(torch.uint8)
+
+    def erased(self, logits: Tensor, where: Tensor) -> Tensor:
+        """The logits with background chosen `where`, a (B, G, ...) mask, as surely as before."""
+        if self.kind == "sigmoid":
+            return logits.where(~where, -logits.abs())
+        top, chosen = logits.max(1, keepdim=True)
+        swapped = logits.scatter(1, chosen, logits[:, :1])
+        swapped[:, :1] = top
+        return logits.where(~where, swapped)

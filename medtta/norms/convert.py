@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 
 from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
 from torch.nn.modules.instancenorm import _InstanceNorm
 
 from medtta.norms.base import InstanceNorm, groups_of, is_norm
@@ -19,6 +20,12 @@ def norm_layers(module: nn.Module) -> dict[str, nn.Module]:
 def batch_norm_layers(module: nn.Module) -> dict[str, nn.Module]:
     """The layers that keep source statistics."""
     return {name: layer for name, layer in norm_layers(module).items() if groups_of(layer) is None}
+
+
+def watched_layers(module: nn.Module) -> dict[str, nn.Module]:
+    """Those whose input's statistics show a shift: the norm layers, or else the convolutions."""
+    convolutions = {n: x for n, x in module.named_modules() if isinstance(x, _ConvNd)}
+    return norm_layers(module) or dict(convolutions)
 
 
 def replace_layers(module: nn.Module, replacements: Mapping[str, nn.Module]) -> None:

@@ -21,9 +21,11 @@ from medtta.evaluation.comparison import (
     tolerance_note,
 )
 from medtta.evaluation.comparison import figure as per_cent
+from medtta.evaluation.display import Table
 from medtta.evaluation.summary import CASE, MARGIN
 from medtta.names import BASELINE
 from medtta.report.answer import answer, counted, ranked_methods
+from medtta.report.estimates import plot_estimates, site_table, with_weakest
 from medtta.report.overlays import Overlay
 from medtta.report.plots import plot_paired, plot_stream
 from medtta.report.results import Results
@@ -113,13 +115,16 @@ class MethodSection:
     notes: list[str]
     paired: str
     stream: str
+    sites: Table | None
+    estimates: str
     examples: list[Example]
     review: pd.DataFrame
 
 
 def section(results: Results, method: str, pictures: bool) -> MethodSection:
     scored = results.paired(method)
-    review = results.review[results.review["method"] == method]
+    review = with_weakest(results.review[results.review["method"] == method])
+    sites = site_table(review)
     review = review.merge(scored[[*CASE, "dice", "change"]], how="left")
     chosen = _scored_examples(scored, method) | _unscored_examples(review) if pictures else {}
     with warnings.catch_warnings():
@@ -131,6 +136,8 @@ def section(results: Results, method: str, pictures: bool) -> MethodSection:
             results.record["notes"].get(method, []),
             "" if scored.empty or method == BASELINE else _svg(plot_paired(results, method)),
             "" if scored.empty else _svg(plot_stream(results, method)),
+            sites,
+            "" if scored.empty or not sites else _svg(plot_estimates(results, method)),
             [_example(results, method, *case, *texts) for case, texts in chosen.items()],
             review,
         )

@@ -7,10 +7,7 @@ from medtta.evaluation.display import Table
 from medtta.evaluation.summary import CASE, last_round, method_order
 from medtta.names import BASELINE
 
-QUALITY_RULE = (
-    "Quality needs no labels. It ranks cases for review, higher being better; it is no estimate "
-    "of Dice."
-)
+QUALITY_RULE = "Quality needs no labels. It ranks cases for review, higher being better."
 
 
 def final_cases(cases: pd.DataFrame) -> pd.DataFrame:

@@ -1,24 +1,28 @@
-"""Choosing between an adapted mask and the unadapted network's, without labels."""
+"""The referee, which chooses between adapted masks and the unadapted one, without labels."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from medtta.dense.tensor_case import HeldPrediction
+from medtta.dense.tensor_case import HeldLogits, Predict, TensorCase
 from medtta.dense.windows import Batches
-from medtta.safety.signs import areas, new_structures, quality_of
+from medtta.safety.anatomy import Anatomy
+from medtta.safety.signs import Signs, stability
+from medtta.safety.structures import areas, new_structures, strays
 
 Decision = Literal["source", "adapted", "blended", "fallback", "rolled back"]
 
 NOT_FINITE = "The update was not finite."
-_TIE = 0.03  # qualities this close are within their own noise
 _COLLAPSE = 10  # a mask this many times smaller than the source's has collapsed
 _LEAST_STRUCTURE = 64  # voxels; a smaller class may vanish while the others remain
+_NOISE = 0.05  # scores this close could as well be the other way round
+_LEAST_WEIGHT = 0.1
+_KEPT_EXPONENT = 0.25
 
 
 @dataclass(frozen=True)
@@ -29,93 +33,164 @@ class Outcome:
     reason: str = ""
 
 
-@dataclass
-class Comparison:
-    """Two predictions of one case, and what the rules ask about them."""
+@dataclass(eq=False)
+class Candidate:
+    """One way of predicting a case. `name` completes "The mask scores 0.8 …"."""
 
-    adapted: HeldPrediction
-    plain: HeldPrediction
-
-    @cached_property
-    def before(self) -> float:
-        return quality_of(*self.plain.mask())
+    name: str
+    case: TensorCase
+    logits: HeldLogits
+    predict: Predict
 
     @cached_property
-    def after(self) -> float:
-        return quality_of(*self.adapted.mask())
+    def stability(self) -> Tensor:
+        return stability(self.case, self.logits, self.predict)
 
     @cached_property
-    def new(self) -> Tensor:
-        return new_structures(self.adapted.decisions, self.plain.decisions)
-
-    def __str__(self) -> str:
-        return f"Quality is {self.after:.2f} adapted and {self.before:.2f} unadapted"
-
-
-def _not_finite(pair: Comparison) -> Outcome | None:
-    return None if pair.adapted.finite else Outcome("rolled back", NOT_FINITE)
-
-
-def _collapsed(pair: Comparison) -> Outcome | None:
-    ours, theirs = (areas(p.decisions, p.output.classes) for p in (pair.adapted, pair.plain))
-    one_class = (_COLLAPSE * ours < theirs) & (theirs >= _LEAST_STRUCTURE)
-    collapsed = one_class.any() or _COLLAPSE * ours.sum() < theirs.sum()
-    return Outcome("rolled back", "The mask collapsed.") if collapsed else None
-
-
-def _less_sound(pair: Comparison) -> Outcome | None:
-    worse = pair.after < pair.before - _TIE
-    return Outcome("fallback", f"{pair}, so the source's mask stands.") if worse else None
-
-
-def _invented(pair: Comparison) -> Outcome | None:
-    mostly = 2 * pair.new.count_nonzero() > pair.adapted.decisions.count_nonzero()
-    return (
-        Outcome("fallback", f"{pair}, but most of the mask is new structures.") if mostly else None
-    )
-
-
-def _swollen(pair: Comparison) -> Outcome | None:
-    """A larger mask scores higher by its size alone, so each doubling must earn its keep."""
-    kept = int(pair.adapted.decisions.count_nonzero() - pair.new.count_nonzero())
-    growth = kept / max(1, int(pair.plain.decisions.count_nonzero()))
-    if growth > 2 and pair.after - pair.before < _TIE * math.log2(growth):
-        return Outcome("fallback", f"{pair}, too little gain for {growth:.1f} times the mask.")
-    return None
-
-
-# The first that objects gives the case the source's mask.
-RULES: list[Callable[[Comparison], Outcome | None]] = [
-    _not_finite,
-    _collapsed,
-    _less_sound,
-    _invented,
-    _swollen,
-]
+    def areas(self) -> Tensor:
+        return areas(self.logits.decisions, self.logits.output.classes)
 
 
 class Verdict(NamedTuple):
     outcome: Outcome
     logits: Batches
-    quality: float | None  # None for a mask that is neither of the two rated
+    seen: TensorCase  # the input behind most of the mask
+    stability: Tensor
 
 
-def judge(adapted: HeldPrediction, plain: HeldPrediction) -> Verdict:
-    """Give the case the adapted mask, the source's, or their mean, whichever is sounder."""
-    pair = Comparison(adapted, plain)
-    if objection := next(filter(None, (rule(pair) for rule in RULES)), None):
-        return Verdict(objection, iter(plain), pair.before)
-    whole, count = pair.after > pair.before + _TIE, int(pair.new.count_nonzero())
-    left_out = f" New structures ({count} voxels) were left out." if count else ""
-    outcome = Outcome("adapted" if whole else "blended", f"{pair}.{left_out}")
-    if whole and not count:
-        return Verdict(outcome, iter(adapted), pair.after)
-    return Verdict(outcome, _merged(pair, blend=not whole), None)
+class Referee:
+    """Scores each candidate for one case, and blends those that no rule objects to."""
+
+    def __init__(self, plain: Candidate, anatomy: Anatomy) -> None:
+        self.plain, self._cohesion = plain, anatomy.cohesion
+        organs = anatomy.organs if anatomy.organs is not None else torch.tensor(False)
+        # Where the source finds nothing at all, the scan may not reach the organs.
+        self.organs = organs & (plain.areas.sum() > 0).expand_as(plain.areas)
+        decisions = plain.logits.decisions
+        usual = self.organs * anatomy.shares * decisions[:, 0].numel()
+        self.expected_areas = plain.areas.maximum(usual)
+        self._core = (decisions > 0) & ~strays(decisions).to(decisions.device)
+        self._scores: dict[Candidate, float] = {}
+
+    def score(self, candidate: Candidate) -> float:
+        """Its estimated Dice, lowered where it abandons what the unadapted network found.
+
+        A real rescue completes a structure. A correction that matched anatomy moves it.
+        """
+        if candidate not in self._scores:
+            estimates = Signs.of(
+                candidate.logits, candidate.stability, self._cohesion
+            ).estimated_dice()
+            agrees = candidate.logits.decisions == self.plain.logits.decisions
+            kept = ((agrees & self._core).count_nonzero() + 1) / (self._core.count_nonzero() + 1)
+            mean = estimates[self.expected_areas > 0].mean().nan_to_num(0)
+            self._scores[candidate] = float(mean) * float(kept) ** _KEPT_EXPONENT
+        return self._scores[candidate]
+
+    def gain(self, candidate: Candidate) -> float:
+        return self.score(candidate) - self.score(self.plain)
+
+    def invented(self, decisions: Tensor) -> Tensor:
+        """An organ is known to be there. Any other structure must be found, not made up."""
+        return new_structures(decisions, self.plain.logits.decisions, ~self.organs)
+
+    def judge(self, candidates: Sequence[Candidate]) -> Verdict:
+        plain = self.plain
+        objections = {one: self._objection(one) for one in candidates}
+        sound = [one for one, objection in objections.items() if objection is None]
+        scored = [one for one in (plain, *candidates) if one in self._scores]
+        said = [", ".join(f"{self.score(one):.2f} {one.name}" for one in scored)] if scored else []
+        said = [f"The mask scores {text}." for text in said]
+        said += dict.fromkeys(found.reason for found in objections.values() if found)
+        # A volume is blended on a tie. A picture gives less evidence, so it must clearly gain.
+        margin = _NOISE if plain.case.is_picture else -_NOISE / 2
+        if not any(self.gain(one) > margin for one in sound):
+            failed = all(found and found.decision == "rolled back" for found in objections.values())
+            reason = " ".join([*said, "The unadapted mask stands."])
+            outcome = Outcome("rolled back" if failed else "fallback", reason)
+            return Verdict(outcome, iter(plain.logits), plain.case, plain.stability)
+        weights = self._weights([plain, *sound])
+        if len(weights) > 1:
+            shares = ", ".join(f"{weight:.0%} {one.name}" for one, weight in weights.items())
+            said.append(f"It is a blend: {shares}.")
+        logits = self._tidied(weights, said)
+        outcome = Outcome("blended" if plain in weights else "adapted", " ".join(said))
+        stable = torch.stack([weight * one.stability for one, weight in weights.items()]).sum(0)
+        best = max(weights.keys() - {plain}, key=lambda one: (weights[one], one.name))
+        return Verdict(outcome, logits, best.case, stable)
+
+    def _objection(self, candidate: Candidate) -> Outcome | None:
+        return next(filter(None, (rule(self, candidate) for rule in RULES)), None)
+
+    def _weights(self, candidates: Sequence[Candidate]) -> dict[Candidate, float]:
+        weights = (torch.tensor([self.score(one) for one in candidates]) / _NOISE).softmax(0)
+        weights = weights * (weights >= _LEAST_WEIGHT)
+        pairs = zip(candidates, (weights / weights.sum()).tolist(), strict=True)
+        return {one: weight for one, weight in pairs if weight}
+
+    def _tidied(self, weights: dict[Candidate, float], said: list[str]) -> Batches:
+        """The blend, without structures that it invents, and without stray pieces of organs."""
+        plain, output = self.plain, self.plain.logits.output
+        mask = next(iter(weights)).logits
+        if len(weights) > 1:
+            mask = HeldLogits(plain.case, output, partial(_blend, weights))
+        new, stray = self.invented(mask.decisions), strays(mask.decisions, self.organs)
+        for voxels, what in ((new, "New structures"), (stray, "Stray pieces of organs")):
+            if count := int(voxels.count_nonzero()):
+                said.append(f"{what} ({count} voxels) were left out.")
+
+        def batches() -> Batches:
+            sources = zip(mask, plain.logits, strict=True) if new.any() else ((x, x) for x in mask)
+            for (indices, ours), (_, theirs) in sources:
+                ours = theirs.where(new[indices].to(ours.device), ours)
+                yield indices, output.erased(ours, stray[indices].to(ours.device))
+
+        return batches() if new.any() or stray.any() else iter(mask)
 
 
-def _merged(pair: Comparison, blend: bool) -> Batches:
-    output = pair.plain.output
-    for (indices, ours), (_, theirs) in zip(pair.adapted, pair.plain, strict=True):
-        if blend:
-            ours = output.from_choices(output.choices(theirs).lerp(output.choices(ours), 0.5))
-        yield indices, torch.where(pair.new[indices].to(ours.device), theirs, ours)
+def _blend(weights: dict[Candidate, float]) -> Iterator[tuple[Tensor, Tensor]]:
+    output = next(iter(weights)).logits.output
+    for parts in zip(*(one.logits for one in weights), strict=True):
+        pairs = zip(weights.values(), parts, strict=True)
+        mean = torch.stack([weight * output.choices(logits) for weight, (_, logits) in pairs]).sum(
+            0
+        )
+        yield parts[0][0], output.from_choices(mean)
+
+
+def _not_finite(referee: Referee, candidate: Candidate) -> Outcome | None:
+    return None if candidate.logits.finite else Outcome("rolled back", NOT_FINITE)
+
+
+def _collapsed(referee: Referee, candidate: Candidate) -> Outcome | None:
+    ours, theirs = candidate.areas, referee.plain.areas
+    one_class = (_COLLAPSE * ours < theirs) & (theirs >= _LEAST_STRUCTURE)
+    if one_class.any() or _COLLAPSE * ours.sum() < theirs.sum():
+        return Outcome("rolled back", f"The mask collapsed {candidate.name}.")
+    return None
+
+
+def _invented(referee: Referee, candidate: Candidate) -> Outcome | None:
+    if 2 * referee.invented(candidate.logits.decisions).count_nonzero() > candidate.areas.sum():
+        return Outcome("fallback", f"Most of the mask is new structures {candidate.name}.")
+    return None
+
+
+def _swollen(referee: Referee, candidate: Candidate) -> Outcome | None:
+    """A larger mask scores higher by its size alone, so each doubling must earn its keep."""
+    growth = float(candidate.areas.sum() / referee.expected_areas.sum().clamp_min(1))
+    if referee.gain(candidate) < _NOISE * math.log2(max(growth, 1)) and growth > 2:
+        return Outcome(
+            "fallback",
+            f"It gains too little {candidate.name} for being {growth:.1f} times as large.",
+        )
+    return None
+
+
+# A candidate is out once one of these objects.
+RULES: list[Callable[[Referee, Candidate], Outcome | None]] = [
+    _not_finite,
+    _collapsed,
+    _invented,
+    _swollen,
+]

@@ -16,8 +16,9 @@ from medtta.errors import InputError
 from medtta.methods.histogram import intensity_quantiles
 from medtta.models.network import Network, weights_hash
 from medtta.norms.base import groups_of
-from medtta.norms.convert import norm_layers, recording
+from medtta.norms.convert import norm_layers, recording, watched_layers
 from medtta.norms.moments import Moments
+from medtta.safety.anatomy import Anatomy
 from medtta.source.cases import SourceCase, SourceData
 from medtta.source.ttn_training import learn_alpha
 
@@ -110,7 +111,7 @@ def _fisher(data: SourceData) -> dict[str, Tensor]:
 
 def layer_statistics(data: SourceData) -> dict[str, Tensor]:
     """Each layer's `LayerStatistics`, as rows."""
-    layers = norm_layers(data.network.module)
+    layers = watched_layers(data.network.module)
     by_case: dict[str, list[Moments]] = defaultdict(list)
     for case, _ in data:
         by_batch = defaultdict(list)
@@ -121,7 +122,8 @@ def layer_statistics(data: SourceData) -> dict[str, Tensor]:
                 by_batch[name].append(moments)
         for name, batches in by_batch.items():
             by_case[name].append(Moments.joined(batches))
-    return {name: _summary(cases, groups_of(layers[name])) for name, cases in by_case.items()}
+    groups = {name: groups_of(layer) for name, layer in norm_layers(data.network.module).items()}
+    return {name: _summary(cases, groups.get(name)) for name, cases in by_case.items()}
 
 
 def shift_limit(data: SourceData, statistics: Calibration) -> dict[str, Tensor]:
@@ -150,5 +152,6 @@ _MEASURES: dict[str, Callable[[SourceData], dict[str, Tensor]]] = {
     "confidence": _confidence,
     "prior": _prior,
     "fisher": _fisher,
+    "anatomy": lambda data: Anatomy.measure(data, data.network.output.classes),
 }
 PARTS = (*_MEASURES, "shift", "ttn")

@@ -11,7 +11,7 @@ from medtta.adapter.calibration import Calibration
 from medtta.adapter.normalisation import layers_with_source
 from medtta.dense.shifts import random_shift
 from medtta.models.network import Network
-from medtta.norms.convert import replace_layers
+from medtta.norms.convert import norm_layers, replace_layers
 from medtta.norms.ttn import TTN
 from medtta.source.cases import SourceData
 
@@ -29,7 +29,7 @@ def learn_alpha(
 ) -> dict[str, Tensor]:
     """Each layer's per-channel α; nothing if the source has no labels."""
     batches = data.labelled_batches(_STEPS, generator)
-    if not batches or not statistics["statistics"]:
+    if not batches or not statistics["statistics"] or not norm_layers(data.network.module):
         return {}
     network = deepcopy(data.network)
     layers = {

@@ -128,14 +128,14 @@ def write_scan(site, name, seed, shading):
         nib.save(nib.Nifti1Image(voxels, np.diag([-2, -1, 3, 1])), Path(site, folder, name))
 
 
-def stored_adapter(folder, name):
+def stored_adapter(folder, name, **settings):
     """The adapter behind `states/<name>`. Those named `bare_…` have instance norm alone."""
     bare, method = name.startswith("bare_"), name.removeprefix("bare_")
     namespace = {}
     exec((folder / "network.py").read_text(), namespace)
     network = namespace["small"]("InstanceNorm2d" if bare else "BatchNorm2d")
     network.load_state_dict(load_file(folder / f"{'bare' if bare else 'model'}.safetensors"))
-    settings = {key: EAGER[key] for key in EAGER.keys() & METHODS[method].Settings.model_fields}
+    settings |= {key: EAGER[key] for key in EAGER.keys() & METHODS[method].Settings.model_fields}
     calibration = None if bare else folder / "model.calibration.safetensors"
     return medtta.adapt(
         network, method, calibration=calibration, precision="fp32", device="cpu", **settings

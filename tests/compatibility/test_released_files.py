@@ -5,8 +5,10 @@ import shutil
 from pathlib import Path
 
 import nibabel as nib
+import numpy as np
 import pandas as pd
 import pytest
+import torch
 from record_release import slices_of, stored_adapter
 from safetensors.torch import load_file
 from torch.testing import assert_close
@@ -15,6 +17,7 @@ import medtta
 from medtta.adapter.calibration import Calibration
 from medtta.report.page import write_report
 
+MENDED = ("auto", "bare_auto", "tsd")  # as docs/upgrading.md says
 RELEASES = sorted(Path(__file__).parent.glob("*.zip"))
 
 
@@ -50,7 +53,10 @@ def test_a_run_folder_keeps_its_masks_and_rows_and_carries_on(stored):
         then, now = getattr(before, name), getattr(after, name).query("case != 'c'")
         pd.testing.assert_frame_equal(now[then.columns].reset_index(drop=True), then)
     assert after.record.keys() >= before.record.keys()
-    assert voxels(stored / "run/masks") == voxels(stored / "carried_on_masks")
+    ours, theirs = voxels(stored / "run/masks"), voxels(stored / "carried_on_masks")
+    for file in theirs:
+        mended = file.parts[0] in MENDED and file.name == "c.nii.gz"
+        assert np.mean(np.equal(ours[file], theirs[file])) >= (0.97 if mended else 1), file
 
 
 def test_a_calibration_opens_whole(stored):
@@ -73,5 +79,16 @@ def test_each_methods_state_opens_whole_and_carries_on(stored):
         adapter.save(stored / "again")
         kept = [tensor.tolist() for tensor in load_file(stored / "again").values()]
         assert all(tensor.tolist() in kept for tensor in load_file(file).values()), name
-        # Other processors round otherwise, and Adam magnifies that.
-        assert_close(adapter.predict_volume(scan)[:, 1], expected, rtol=0, atol=0.02, msg=name)
+        logits = adapter.predict_volume(scan)[:, 1]
+        if name in MENDED:
+            assert torch.corrcoef(torch.stack([logits, expected]).flatten(1))[0, 1] > 0.9, name
+        else:  # other processors round otherwise, and Adam magnifies that
+            assert_close(logits, expected, rtol=0, atol=0.02, msg=name)
+
+
+def test_a_setting_brings_back_the_released_tsd(stored):
+    adapter = stored_adapter(stored, "tsd", steady=False)
+    for scan in sorted(stored.glob("*/images/[abc].nii.gz"), key=lambda file: file.name):
+        logits = adapter.predict_volume(slices_of(scan))[:, 1]
+    expected = load_file(stored / "carried_on_logits.safetensors")["tsd"]
+    assert_close(logits, expected, rtol=0, atol=0.002)

@@ -1,14 +1,18 @@
+from copy import deepcopy
+
 import pytest
 import torch
 from phantoms import COLUMNS, by_brightness, calibration, dice, phantom
 from plain_maths import assert_near
-from tiny_networks import adapt, scan, shifted_scan, tiny
+from tiny_networks import EXACT, adapt, scan, shifted_scan, tiny
 
 from medtta.adapter.calibration import Calibration
 from medtta.adapter.reference import Gap, Reference
 from medtta.methods.auto.site import RecentGaps
 from medtta.methods.harmonize import RecentFits
 from medtta.models.network import Network
+from medtta.source.calibration import calibrate
+from medtta.source.cases import SourceCase
 
 CPU = torch.device("cpu")
 
@@ -126,3 +130,22 @@ def test_channels_are_corrected_separately():
     adapter.predict_volume(volume)
     assert (adapter.corrected - volume)[:, 0].std() > 0.1
     assert (adapter.corrected - volume)[:, 1].abs().max() < 1e-4  # the network ignores it
+
+
+def test_with_layer_norm_alone_a_calibration_lets_it_correct_the_input():
+    class Levels(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.levels, self.head = deepcopy(by_brightness()[1]), torch.nn.Conv2d(5, 1, 1)
+            self.norm = torch.nn.LayerNorm(1, bias=False)
+            self.head.weight.data = torch.tensor([8.0, 0, 0, 0, 0]).view(1, 5, 1, 1)
+            self.head.bias.data.fill_(-8 * 6.1)
+
+        def forward(self, x):
+            return self.head(self.levels(x + self.norm(x[..., None])[..., 0]).relu())
+
+    network, (volume, label) = Levels(), phantom(1, shading=0.4)
+    cases = [SourceCase(phantom(seed)[0]) for seed in range(100, 106)]
+    measured = calibrate(network, cases, **EXACT)
+    assert dice(network(volume), label) < 0.6
+    assert dice(adapt(network, "auto", calibration=measured).predict_volume(volume), label) > 0.9

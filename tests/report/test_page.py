@@ -14,6 +14,8 @@ from typer.testing import CliRunner
 
 from medtta.cli.main import app
 from medtta.errors import InputError
+from medtta.evaluation.tables import write_table
+from medtta.report.estimates import ABOVE, BELOW, site_table, with_weakest
 from medtta.report.page import write_report
 from medtta.report.results import load_results
 
@@ -152,3 +154,20 @@ def test_a_folder_that_is_no_readable_run_is_explained(tmp_path, record, message
     (tmp_path / "run.json").write_text(record)
     with pytest.raises(InputError, match=message):
         load_results(tmp_path)
+
+
+def test_a_sites_estimate_leaves_unsuitable_scans_out_and_names_the_structure_to_look_at(tmp_path):
+    cases = made_up_run(tmp_path, {"source": [0.8] * 4}, sites=("north",)).cases.assign(
+        estimated_dice=[0.9, 0.7, 0.0, 0.8],
+        estimated_dice_gland=[0.9, 0.9, 0.0, 0.7],
+        estimated_dice_duct=[0.9, 0.5, 0.0, 0.9],
+        unsuitable=["", "", "It looks like <noise>.", ""],
+    )
+    write_table(cases, tmp_path / "cases.csv")
+    (row,) = site_table(with_weakest(cases)).rows
+    span = f"{80 - 100 * BELOW:.1f} to {80 + 100 * ABOVE:.1f}"
+    assert row == ["north", "duct in p01 (50.0)", "80.0", span, "3", "1"]
+    page = write_report(load_results(tmp_path), pictures=False).read_text(encoding="utf-8")
+    assert "1 scan may not be for this network" in page
+    assert "Unsuitable. It looks like &lt;noise&gt;." in page
+    assert "estimated Dice against its true Dice" in page

@@ -1,23 +1,18 @@
-from collections.abc import Callable
-
 from torch import Tensor
 
 from medtta.adapter.base import FrozenAdapter
+from medtta.adapter.gradient import norm_weights
 from medtta.adapter.normalisation import GET_CALIBRATION
-from medtta.adapter.reference import Gap
 from medtta.adapter.settings import Fraction
-from medtta.dense.tensor_case import HeldPrediction, TensorCase
+from medtta.dense.tensor_case import Predict, TensorCase
 from medtta.methods.auto.mixing import MixedNetwork
 from medtta.methods.auto.site import RecentGaps
 from medtta.methods.harmonize import Harmonize, HarmonizeSettings, InputFit
 from medtta.methods.tsd import TSD, TSDSettings
-from medtta.norms.convert import batch_norm_layers, norm_layers
-from medtta.safety.guard import Outcome
-from medtta.safety.signs import quality_of
+from medtta.norms.convert import batch_norm_layers
+from medtta.safety.guard import Candidate, Decision, Outcome, Referee
 
-_FEWEST_SLICES = 4  # on fewer, mixing statistics is safer than an input fit
 _LEAST_CLOSED = 0.2  # the share of the gap that a real correction closes
-_LEAST_GAIN = 0.015  # in quality, for a volume's statistics to be mixed
 
 
 class AutoSettings(HarmonizeSettings):
@@ -25,43 +20,45 @@ class AutoSettings(HarmonizeSettings):
     gate: bool = True
     """Leave a scan alone unless it is shifted."""
     mix: Fraction = 0.3
-    """A scan's share in batch norm's statistics."""
+    """A picture's share in batch norm's statistics. A volume's is twice as large."""
 
 
 class Auto(FrozenAdapter[AutoSettings]):
-    """Leaves a scan alone unless it is shifted. Then, under the guard:
+    """Leaves a scan alone unless it is shifted. Then it offers the guard's referee candidates:
 
-    a volume has its input corrected, as by `harmonize`;
-    batch norm mixes in the scan's statistics, as in `ttn`, for a single picture or where it helps;
-    and where no source statistics are known at all, `tsd` runs instead.
+    the scan's own statistics mixed into batch norm, as by `ttn`;
+    its input corrected, as by `harmonize`, with that mixing too if mixing helped;
+    or, where no source statistics are known at all, the prediction of `tsd`.
     """
 
-    summary = "The default: corrects shifted scans under a guard, and leaves the rest alone"
+    summary = "The default: adapts shifted scans in several ways, and lets a referee choose"
     Settings = AutoSettings
     search_space = Harmonize.search_space
+    untracked = frozenset({"_mixed", "_mixing"})
     learns = True
     whole_case = True
 
     @classmethod
     def wanted_calibration(cls, settings: AutoSettings) -> frozenset[str]:
-        return frozenset({"statistics", "shift"})
+        return frozenset({"statistics", "shift", "anatomy"})
 
     def setup(self) -> None:
         self.fit: InputFit | None = None
         self.learner: TSD | None = None
-        self._mixing = False
+        self._mixed: MixedNetwork | None = None
+        self._mixing: Predict | None = None
         has_batch_norm = bool(batch_norm_layers(self.network.module))
-        mixes = has_batch_norm and self.settings.mix
-        self._mixed = MixedNetwork(self.network, self.settings.mix) if mixes else None
+        if has_batch_norm and self.settings.mix:
+            self._mixed = MixedNetwork(self.network)
         if has_batch_norm or "statistics" in self.calibration:
             self.fit = InputFit(self.network, self.calibration, self.settings, self.name)
             self.recent = RecentGaps(self.calibration, self.network.device)
-            if self.recent.limit is None:
+            if self.recent.limit is None or not self.anatomy.known:
                 self.notes.append(
-                    "With three or more source scans, it would also find milder shifts, and know "
-                    f"when a single picture needs no adapting. {GET_CALIBRATION}"
+                    "With three or more source scans, it would also find milder shifts, know "
+                    f"which structures are organs, and notice wrong scans. {GET_CALIBRATION}"
                 )
-        elif norm_layers(self.network.module):
+        elif norm_weights(self.network.module):
             given = self.settings.model_dump(include={"lr", "steps"}, exclude_unset=True)
             self.learner = TSD(self.name, self.network, TSDSettings(**given), self.conditions)
             self.notes.append(
@@ -69,10 +66,10 @@ class Auto(FrozenAdapter[AutoSettings]):
                 f"would let it correct shifted input, which gains more. {GET_CALIBRATION}"
             )
         else:
-            self.notes.append("This network has no batch, instance or group norm to adapt by.")
+            self.notes.append(f"This network has no norm layers to adapt by. {GET_CALIBRATION}")
 
     def look(self, case: TensorCase) -> TensorCase:
-        self._mixing = False
+        self._mixing = None
         if self.learner:
             self.learner.outcome = Outcome("adapted", "Self-distilled by tsd.")
             self.learner.look(case)
@@ -81,50 +78,66 @@ class Auto(FrozenAdapter[AutoSettings]):
         if self.fit is None:
             self.outcome = Outcome("source", self.notes[0])
             return case
-        picture = case.volume[:, 0, ..., 0, 0].numel() < _FEWEST_SLICES
-        self.outcome = Outcome("source")
-        if picture and self._mixed and self.recent.limit is None:
-            # One picture's gap is mostly its anatomy, so only the guard can judge.
-            return self._mix(case, self._mixed, always=True)
-        gap = self.fit.reference.gap_of(case)
-        found, evidence = self.recent.judge(gap)
-        if self.settings.gate and not found:
-            self.record("source", f"{evidence}, so it was left alone.")
-            return case
-        self.record("source", f"{evidence}.")
-        if picture and self._mixed:
-            return self._mix(case, self._mixed, always=True)
-        case = self._correct(case, gap, self.fit)
-        if self._mixed and not self.fit.reference.oversampled:
-            return self._mix(case, self._mixed, always=False)
-        return case
+        seen = self._corrected_if_shifted(case, self.fit)
+        if self._may_mix(case) and self.outcome.decision == "adapted" and not self.settings.guard:
+            self._mixing = self._mix(seen)
+        return seen
+
+    def candidates(self, case: TensorCase, seen: TensorCase, referee: Referee) -> list[Candidate]:
+        if self.learner:
+            return super().candidates(case, seen, referee)
+        found, mixing_helps = [], False
+        if self._may_mix(case):
+            found.append(self.candidate("with mixed statistics", case, self._mix(case)))
+            mixing_helps = found[0].logits.finite and referee.gain(found[0]) > 0
+        if seen is not case and mixing_helps:
+            found.append(self.candidate("corrected and mixed", seen, self._mix(seen)))
+        elif seen is not case:
+            found.append(self.candidate("with corrected input", seen, self.predict))
+        return found
 
     def step(self, batch: Tensor) -> Tensor:
         return self.learner.step(batch) if self.learner else self.predict(batch)
 
     def predict(self, batch: Tensor) -> Tensor:
-        return self._mixed(batch) if self._mixed and self._mixing else super().predict(batch)
+        if self.learner:
+            return self.learner.predict(batch)
+        return self._mixing(batch) if self._mixing else super().predict(batch)
 
     def idle_reason(self, case: TensorCase) -> str | None:
         if not (self.learner and self.learner.idle_reason(case)):
             return None
         return "tsd predicts its only batch before learning. Add `source`, or reset less often"
 
-    def _correct(self, case: TensorCase, gap: Gap, fit: InputFit) -> TensorCase:
+    def _corrected_if_shifted(self, case: TensorCase, fit: InputFit) -> TensorCase:
+        only_mixes = case.is_picture and self._mixed is not None
+        if only_mixes and self.recent.limit is None:
+            return case  # one picture's gap is mostly its anatomy, so only the referee can judge
+        gap = fit.reference.gap_of(case)
+        shifted, evidence = self.recent.judge(gap)
+        if self.settings.gate and not shifted:
+            self.record("source", f"{evidence}, so it was left alone.")
+            return case
+        self.record("adapted", f"{evidence}.")
+        if only_mixes:
+            return case
         corrected = fit.corrected(case, gap)
+        if self.settings.guard and self.anatomy.organs is not None and self.anatomy.organs.all():
+            return corrected  # there is no lesion to invent, so the referee can judge it
         closed = gap.closed_by(fit.reference.gap_of(corrected))
         if self.settings.gate and not closed >= _LEAST_CLOSED:
-            self.record("source", f"Shading and tone explain only {max(0, closed):.0%} of that.")
+            decision: Decision = "adapted" if self._may_mix(case) else "source"
+            self.record(decision, f"Shading and tone explain only {max(0, closed):.0%} of that.")
             return case
         self.record("adapted", f"Correcting the input closed {closed:.0%}.")
         return corrected
 
-    def _mix(self, case: TensorCase, mixed: MixedNetwork, always: bool) -> TensorCase:
-        mixed.measure(case)
-        if always or self._rate(case, mixed) > self._rate(case, self.predict) + _LEAST_GAIN:
-            self._mixing = True
-            self.record("adapted", "Its statistics were mixed with the source's.")
-        return case
+    def _may_mix(self, case: TensorCase) -> bool:
+        """A volume's statistics are not those of slices that were chosen for their lesions."""
+        return bool(
+            self._mixed and self.fit and (case.is_picture or not self.fit.reference.oversampled)
+        )
 
-    def _rate(self, case: TensorCase, predict: Callable[[Tensor], Tensor]) -> float:
-        return quality_of(*HeldPrediction(case, self.output, predict).mask())
+    def _mix(self, case: TensorCase) -> Predict:
+        assert self._mixed is not None
+        return self._mixed.measured(case, min(1, self.settings.mix * (1 if case.is_picture else 2)))

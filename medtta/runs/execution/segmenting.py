@@ -11,6 +11,7 @@ from scipy import ndimage
 from medtta.adapter.base import Adapter
 from medtta.config.study import Extra
 from medtta.data.io.mask import Mask
+from medtta.data.preprocessing.legend import Legend
 from medtta.runs.failures import blamed_on
 from medtta.runs.plan.setup import Scan
 from medtta.runs.store.record import Columns
@@ -42,6 +43,7 @@ def segment_scan(
             entropy="entropy" in extras,
         )
         quality, seconds = adapter.quality(), round(time.perf_counter() - started, 3)
+        estimates, unsuitable = _estimates(adapter, scan.prepared.legend), adapter.unsuitable()
         maps: dict[Extra, np.ndarray | None] = {
             "probabilities": prediction.probabilities,
             "entropy": prediction.entropy,
@@ -55,6 +57,8 @@ def segment_scan(
     per_voxel = float(np.prod(spacing)) / 1000 if spacing else 1
     columns = Columns(
         quality=quality,
+        estimates=estimates,
+        unsuitable=unsuitable,
         decision=adapter.outcome.decision,
         reason=adapter.outcome.reason,
         seconds=seconds,
@@ -62,6 +66,13 @@ def segment_scan(
         volumes={value: int(np.count_nonzero(mask.select(value))) * per_voxel for value in names},
     )
     return Segmented(mask, scan.mask_suffix, made, columns)
+
+
+def _estimates(adapter: Adapter[Any], legend: Legend) -> dict[int, float]:
+    """By the label that each channel draws, which the adapter does not know."""
+    kind = adapter.output.kind
+    drawn = legend.fitted(kind, adapter.output.channels).drawn[kind == "softmax" :]
+    return {label: adapter.estimated_dice(n) for n, label in enumerate(drawn, 1) if label}
 
 
 _FACES_EDGES_AND_CORNERS = np.ones((3, 3, 3), bool)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Literal
 
 import pandas as pd
@@ -17,6 +18,9 @@ class Columns(BaseModel):
     """How a mask was made. Each field is a column of cases.csv, empty where it is None."""
 
     quality: float | None = None
+    estimates: dict[int, float] = {}
+    """Of each label's Dice."""
+    unsuitable: str | None = None
     decision: str | None = None
     reason: str | None = None
     seconds: float | None = None
@@ -25,12 +29,15 @@ class Columns(BaseModel):
     """By label value, so that classes can be renamed without computing anything again."""
 
     def cells(self, classes: Mapping[int, str]) -> dict[str, Any]:
-        per_class = {"volumes": "volume"}
-        return self.model_dump(exclude=set(per_class)) | {
-            f"{prefix}_{name}": getattr(self, field).get(value)
-            for field, prefix in per_class.items()
-            for value, name in classes.items()
-        }
+        per_class = {"volumes": "volume", "estimates": "estimated_dice"}
+        estimates = [self.estimates[value] for value in classes if value in self.estimates]
+        cells = self.model_dump(exclude={*per_class, "unsuitable"})
+        for field, prefix in per_class.items():
+            cells |= {
+                f"{prefix}_{name}": getattr(self, field).get(v) for v, name in classes.items()
+            }
+        mean = fmean(estimates) if estimates else None
+        return cells | {"estimated_dice": mean, "unsuitable": self.unsuitable}
 
 
 class Record(BaseModel):
