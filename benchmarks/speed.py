@@ -29,6 +29,7 @@ from medtta.source.calibration import calibrate
 from medtta.source.cases import SourceCase
 
 BATCH = 8
+PROSTATE = ROOT / "configs" / "prostate.yaml"
 DEVICE = choose_device(None)
 PEERS = ("plain Tent", "torch-ttt Tent")
 ALSO_IN_FLOAT32 = ("source", "tent")
@@ -111,22 +112,26 @@ def race(
     return [[n, f"{t:.1f}", f"{forward / t:.2f}", f"{peer / t:.2f}"] for n, t in times.items()]
 
 
-def auto_on_the_study(setup: Setup) -> float:
-    """`auto` at its defaults on every site, as a multiple of the plain forward pass's time."""
+def on_the_study(setup: Setup) -> str:
+    """`source` and `auto` on every site, in float32 and with their rating."""
     network = setup.model.network
-    calibration = calibrate(network, setup.source_cases(), ["statistics", "shift"])
-    adapter = medtta.adapt(network, "auto", calibration=calibration)
-    seconds = {adapter.predict_volume: 0.0, plain_forward(network): 0.0}
-    for site in setup.config.sites.items():
-        adapter.reset()
+    calibration = calibrate(network, setup.source_cases(), ["statistics", "shift", "anatomy"])
+    options = {"calibration": calibration, "precision": "fp32"}
+    adapters = {name: medtta.adapt(network, name, **options) for name in ("source", "auto")}
+    plain, seconds = plain_forward(network), dict.fromkeys(["plain", *adapters], 0.0)
+    for site in load_config(PROSTATE).sites.items():
+        adapters["auto"].reset()
         for case in find_cases(*site):
             volume = setup.read(case).prepared.slices
-            for contender in seconds:
+            for name in seconds:
                 started = time.perf_counter()
-                contender(volume)
-                seconds[contender] += time.perf_counter() - started
-    auto, plain = seconds.values()
-    return auto / plain
+                if name in adapters:
+                    adapters[name].predict_volume(volume)
+                    adapters[name].quality()
+                else:
+                    plain(volume)
+                seconds[name] += time.perf_counter() - started
+    return ", ".join(f"{name} {seconds[name] / seconds['plain']:.2f}" for name in adapters)
 
 
 def main() -> None:
@@ -135,8 +140,8 @@ def main() -> None:
     parser.add_argument("--models", default="prostate,resnet34")
     parser.add_argument("--rounds", type=int, default=3, choices=range(1, 10))
     arguments = parser.parse_args()
-    setup = Setup(load_config(ROOT / "configs" / "prostate.yaml"))
-    cases = [case for site in setup.config.sites.items() for case in find_cases(*site)]
+    setup = Setup(load_config(PROSTATE))
+    cases = [case for site in load_config(PROSTATE).sites.items() for case in find_cases(*site)]
     volumes = [setup.read(case).prepared.slices for case in cases[: 1 + 2 * arguments.rounds]]
     source = list(setup.source_cases()[:3])
     torch.manual_seed(0)
@@ -145,8 +150,8 @@ def main() -> None:
         "resnet34": (smp.Unet("resnet34", encoder_weights=None, in_channels=1, classes=2), 2),
     }
     print(f"{DEVICE}, {torch.get_num_threads()} threads, torch {torch.__version__}")
-    print(f"auto on the prostate study: {auto_on_the_study(setup):.1f} times the plain forward")
-    for name in arguments.models.split(","):
+    print("The prostate study, in plain forward passes:", on_the_study(setup))
+    for name in filter(None, arguments.models.split(",")):
         network, zoom = models[name]
 
         def zoomed(slices: Tensor, zoom: int = zoom) -> Tensor:

@@ -1,0 +1,90 @@
+"""How well the defaults do on the eleven-study panel, on the stress set, and on wrong scans.
+
+MEDTTA_DATA=... python benchmarks/panel.py [--workers 2] [--only heart]
+
+Each study's masks and signs are cached under --out, by method. Delete those whose code has changed.
+"""
+
+import argparse
+import multiprocessing
+import os
+import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import panel_figures
+import torch
+from panel_studies import Study, all_studies
+
+from medtta.adapter.calibration import Calibration
+from medtta.config.loading import load_config
+from medtta.runs.plan.resolving import Method
+from medtta.runs.plan.setup import Setup
+from medtta.segmentation import predict
+from medtta.source.calibration import calibrate
+
+
+def rows_of(study: Study, out: Path) -> pd.DataFrame:
+    """A row for each method, case and structure, computed unless it is cached."""
+    files = {m: out / study.group / f"{study.name}.{m}.pickle.gz" for m in study.methods}
+    for method, file in files.items():
+        if not file.exists():
+            config = load_config(study.config(), {"precision": "fp32"})
+            setup = Setup(config)
+            calibration = _calibration(setup, out / "calibrations" / study.network)
+            adapter = setup.adapter(Method(method, method), calibration=calibration)
+            rows = []
+            for site, scans in study.sites(config):
+                adapter.reset()
+                for case, volume, label in scans:
+                    key = {"method": method, "site": site, "case": case}
+                    rows += [key | row for row in _rows(setup, adapter, volume, label)]
+            file.parent.mkdir(parents=True, exist_ok=True)
+            pd.DataFrame(rows).to_pickle(file)
+    rows = pd.concat(map(pd.read_pickle, files.values())).drop(columns="mask")
+    return rows.assign(group=study.group, study=study.name, organ=study.organ)
+
+
+def _calibration(setup: Setup, file: Path) -> Calibration:
+    if not file.exists():
+        options = setup.model.options | {"precision": "fp32"}
+        parts = ["statistics", "shift", "anatomy"]
+        calibrate(setup.model.network, setup.source_cases(), parts, **options).save(file)
+    return Calibration.load(file)
+
+
+def _rows(setup, adapter, volume, label):
+    prepared, started = setup.preprocess.prepare(volume), time.process_time()
+    mask, rating = predict(prepared, adapter).mask, adapter._rated()
+    shared = {"seconds": time.process_time() - started, "picture": volume.pictures}
+    shared |= {"quality": rating.quality, "unsuitable": rating.unsuitable, **vars(adapter.outcome)}
+    for index, estimate in enumerate(rating.estimates):
+        ours = mask.select(index + 1)
+        true = label == index + 1
+        total = ours.sum() + true.sum()
+        signs = {
+            name: float(sign.flatten()[index]) for name, sign in rating.signs._asdict().items()
+        }
+        scores = {"dice": 2 * (ours & true).sum() / total if total else 1.0, "estimate": estimate}
+        yield shared | signs | scores | {"voxels": ours.sum(), "mask": np.packbits(ours)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("runs/panel"))
+    parser.add_argument("--workers", type=int, default=1)
+    parser.add_argument("--only", default="", help="part of a group's or a study's name")
+    arguments = parser.parse_args()
+    out = arguments.out.resolve()
+    studies = all_studies(Path(os.environ["MEDTTA_DATA"]), out / "networks")
+    chosen = [study for study in studies if arguments.only in f"{study.group}/{study.name}"]
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(arguments.workers, context, torch.set_num_threads, (1,)) as pool:
+        panel_figures.show(pd.concat(pool.map(partial(rows_of, out=out), chosen)))
+
+
+if __name__ == "__main__":
+    main()
