@@ -49,24 +49,17 @@ def save_result(
     job: Job, case: Case, record: Record, result: Segmented, extras: Collection[Extra]
 ) -> None:
     """Complete the record, and write it with its files."""
-    folder, slot, mask = job.folder, record.slot, result.mask
-    path = folder.path("masks", slot, result.mask_suffix)
-    writers: dict[Path, Callable[[Path], None]] = {}
-    if not slot.earlier_round:
-        for kind, array in result.maps.items():
-            file = folder.path(kind, slot, map_suffix(result.mask_suffix))
-            writers[file] = partial(write_image, array, mask.grid)
-        if "dicom_seg" in extras and (series := dicom_series(case.images[0])):
-            writers[folder.path("dicom_seg", slot, ".dcm")] = partial(
-                write_seg,
-                mask,
-                series,
-                classes=job.classes.names,
-                description=f"medtta {slot.lane}",
-            )
+    folder, slot = job.folder, record.slot
+    files = ResultFiles(
+        case,
+        result,
+        () if slot.earlier_round else extras,
+        slot.lane,
+        lambda kind, suffix: folder.path(kind, slot, suffix),
+    )
     made = {
-        "mask": folder.relative(path),
-        "files": tuple(map(folder.relative, [*mask.files(path), *writers])),
+        "mask": folder.relative(files.mask),
+        "files": tuple(map(folder.relative, files.paths)),
         "checksums": {},
         "classes": job.classes.names,
         "extras": tuple(sorted(extras)),
@@ -74,13 +67,46 @@ def save_result(
     }
     record = record.model_copy(update=made)
     folder.write(record)
-    mask.save(path)
-    for extra_path, write in writers.items():
-        try:
-            write(extra_path)
-        except InputError as error:
-            # A full disk concerns every case; a series that no SEG can refer to, only this one.
-            if isinstance(error.__cause__, OSError):
-                raise
-            record = record.model_copy(update={"extras_error": str(error)})
-    folder.write(folder.sealed(record))
+    folder.write(folder.sealed(record.model_copy(update={"extras_error": files.write()})))
+
+
+class ResultFiles:
+    """A mask's files and those that `save` adds, whatever command asks for them.
+
+    `place` gives the path for a kind of file, which is "masks" or an extra, and a suffix.
+    """
+
+    def __init__(
+        self,
+        case: Case,
+        result: Segmented,
+        extras: Collection[Extra],
+        method: str,
+        place: Callable[[str, str], Path],
+    ) -> None:
+        self._mask = mask = result.mask
+        self.mask = place("masks", result.mask_suffix)
+        self._extras: dict[Path, Callable[[Path], None]] = {
+            place(kind, map_suffix(result.mask_suffix)): partial(write_image, array, mask.grid)
+            for kind, array in result.maps.items()
+            if kind in extras
+        }
+        if "dicom_seg" in extras and (series := dicom_series(case.images[0])):
+            self._extras[place("dicom_seg", ".dcm")] = partial(
+                write_seg, mask, series, classes=mask.names, description=f"medtta {method}"
+            )
+        self.paths = [*mask.files(self.mask), *self._extras]
+
+    def write(self) -> str:
+        """Returns why an extra file could not be made, or ""."""
+        self._mask.save(self.mask)
+        problem = ""
+        for path, write in self._extras.items():
+            try:
+                write(path)
+            except InputError as error:
+                # A full disk concerns every case; a series that no SEG can refer to, only this one.
+                if isinstance(error.__cause__, OSError):
+                    raise
+                problem = str(error)
+        return problem

@@ -87,30 +87,38 @@ class Record(BaseModel):
         return next(((status, error) for status, error in problems.items() if error), ("ok", ""))
 
 
+def case_row(visit: Visit, record: Record, classes: Mapping[int, str]) -> dict[str, Any]:
+    """A row of cases.csv, whatever command writes it."""
+    status, error = record.status(labelled=visit.case.label is not None)
+    return (
+        _key(visit)
+        | {"position": visit.position, "status": status}
+        | record.columns.cells(classes)
+        | {"mask": record.mask, "error": error, "version": record.version}
+    )
+
+
+def _key(visit: Visit) -> dict[str, Any]:
+    return {
+        "method": visit.lane.method.label,
+        "site": visit.case.site,
+        "case": visit.case.name,
+        "patient": visit.case.patient,
+        "seed": visit.lane.seed,
+        "round": visit.round,
+    }
+
+
 def write_tables(
     root: Path, visits: Sequence[Visit], records: Mapping[Slot, Record], classes: Mapping[int, str]
 ) -> None:
     cases, scores = [], []
     for visit in visits:
-        case, record = visit.case, records[visit.slot]
-        key = {
-            "method": visit.lane.method.label,
-            "site": case.site,
-            "case": case.name,
-            "patient": case.patient,
-            "seed": visit.lane.seed,
-            "round": visit.round,
-        }
-        status, error = record.status(labelled=case.label is not None)
-        mask = record.mask if visit.round == visits[-1].round else ""
-        made = record.columns.cells(classes) | {
-            "mask": mask,
-            "error": error,
-            "version": record.version,
-        }
-        cases.append(key | {"position": visit.position, "status": status} | made)
-        if case.label:
-            scores += [key | row for row in record.scores]
+        record = records[visit.slot]
+        row = case_row(visit, record, classes)
+        cases.append(row if visit.round == visits[-1].round else row | {"mask": ""})
+        if visit.case.label:
+            scores += [_key(visit) | score for score in record.scores]
     write_table(pd.DataFrame(cases), root / "cases.csv")
     if scores:
         write_table(pd.DataFrame(scores), root / "scores.csv")
