@@ -10,7 +10,7 @@ from medtta.config.sites import SiteSpec
 from medtta.data.cohorts.case import Case
 from medtta.data.cohorts.pairing import gather_structures, pair
 from medtta.data.io.formats.suffixes import PICTURES, suffix_of
-from medtta.data.io.listing import Entry, chosen_series, list_images
+from medtta.data.io.listing import Entry, chosen_series, images_among, list_images
 from medtta.data.io.sources import ImageSource, Series, Structures, files_of
 from medtta.errors import InputError
 from medtta.names import names_a_role, names_label_folder, some_of, without_role
@@ -30,6 +30,16 @@ def folder_cases(spec: SiteSpec, problems: list[str]) -> list[Case]:
     """Cases without a site yet. What could not be paired is added to `problems`."""
     layout = _layout(spec.path, spec.labels) if spec.path else [(spec.images[0], spec.labels)]
     return [case for images, labels in layout for case in _cases(images, labels, spec, problems)]
+
+
+def file_cases(files: list[Path]) -> list[Case]:
+    """Cases without a site, from some files of one folder. Slices and channels are joined."""
+    images = [entry for entry in images_among(files) if not (entry.dicom and entry.dicom.is_label)]
+    patients: dict[str, str] = {}
+    return [
+        Case("", scan.name, _patient(scan, patients), channels)
+        for scan, channels in _numbered_channels(images, [], None).items()
+    ]
 
 
 def labelled(

@@ -63,7 +63,15 @@ def list_images(
             log.warning("%s: %s", location, problem)
         else:
             raise InputError(f"{location}: {problem}")
-    pattern = "" if location.exists() else location.name
+    return _entries(root, files, stack, "" if location.exists() else location.name)
+
+
+def images_among(files: list[Path]) -> list[Entry]:
+    """The images that these files of one folder make up, named as in a listing of the folder."""
+    return _entries(files[0].parent, sorted(filter(_is_image, files)), None, "")
+
+
+def _entries(root: Path, files: list[Path], stack: bool | None, pattern: str) -> list[Entry]:
     dicom = {file for file in files if suffix_of(file) in ("", *DICOM)}
     stacks = _stacks(root, files, stack)
     single = set(files) - dicom - {file for members in stacks.values() for file in members}
