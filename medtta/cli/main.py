@@ -10,6 +10,7 @@ import typer
 from medtta.cli.checking import check, init
 from medtta.cli.options import UNUSABLE_INPUT
 from medtta.cli.scoring import evaluate, report
+from medtta.cli.service import segment
 from medtta.cli.source import calibrate, train, tune
 from medtta.cli.studies import cord, demo, methods, run
 from medtta.errors import InputError
@@ -22,7 +23,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo, init, check, run, evaluate, report, methods, calibrate, tune, train, cord):
+for command in (
+    *(demo, init, check, run, segment, evaluate, report),
+    *(methods, calibrate, tune, train, cord),
+):
     app.command()(command)
 
 

@@ -1,4 +1,3 @@
-import logging
 import os
 import subprocess
 import sys
@@ -6,20 +5,6 @@ import sys
 import pytest
 
 from medtta.adapter.registry import METHODS
-from medtta.cli.main import main
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    def command(*arguments):
-        monkeypatch.setattr(logging.getLogger("medtta"), "handlers", [])
-        monkeypatch.setattr(sys, "argv", ["medtta", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit_:
-            main()
-        return exit_.value.code, *capsys.readouterr()
-
-    yield command
-    logging.getLogger("medtta").setLevel(logging.NOTSET)
 
 
 def test_flags_replace_the_config_and_their_paths_start_from_the_working_folder(

@@ -1,0 +1,1 @@
+"""Daily use: scans in, masks out, with one method and no labels."""

@@ -1,0 +1,204 @@
+"""A folder of masks with their cases.csv, in which only medtta's own files are ever replaced."""
+
+import json
+import logging
+import os
+import shutil
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from itertools import count
+from pathlib import Path
+from typing import Any, Literal
+
+import pandas as pd
+from filelock import FileLock, Timeout
+from pydantic import BaseModel
+
+from medtta.atomic import write_text
+from medtta.data.io.formats.suffixes import stem_of, suffix_of
+from medtta.errors import InputError
+from medtta.evaluation.tables import write_table
+from medtta.names import file_safe, some_of
+from medtta.runs.plan.fingerprints import digest_files
+from medtta.runs.plan.schedule import Visit
+
+logger = logging.getLogger(__name__)
+
+# Hidden, so that nothing in it is ever listed as a scan or a mask.
+_PRIVATE = ".medtta"
+
+
+class Receipt(BaseModel):
+    """What the folder holds of one case."""
+
+    format: Literal[1] = 1
+    number: int
+    """Its place in cases.csv."""
+    inputs: dict[str, str]
+    """A digest of each thing that decided the mask."""
+    checksums: dict[str, str]
+    """Of its files, by their paths within the folder."""
+    row: dict[str, Any]
+
+
+class MaskFolder:
+    """Make one with `opened`. cases.csv is made from receipts, since spreadsheets alter cells."""
+
+    def __init__(self, root: Path) -> None:
+        self.root, self.private = root, root / _PRIVATE
+        self._table, self._table_checksum = root / "cases.csv", self.private / "table"
+        self._receipts = _receipts_in(root)
+        self.staging = self.private / "staging"
+        """Where a case's files are written, for `add` to move."""
+
+    def staged(self, case: str, kind: str, suffix: str) -> Path:
+        return self.staging / ("" if kind == "masks" else kind) / f"{case}{suffix}"
+
+    def check_free(
+        self, visits: Iterable[Visit], structures: Collection[str], extras: Collection[str]
+    ) -> None:
+        """Refuse, before any work, cases whose names are taken.
+
+        `structures` names the classes that have a file each, if any do.
+        """
+        present = defaultdict(list)
+        for kind in ("", *extras):
+            for file in filter(suffix_of, (self.root / kind).glob("*")):
+                present[kind, stem_of(file).casefold()].append(file)
+        problems = []
+        for visit in visits:
+            name = visit.case.name
+            masks = [f"{name}_{file_safe(structure)}" for structure in structures] or [name]
+            places = [("", stem) for stem in masks] + [(kind, name) for kind in extras]
+            files = [file for kind, stem in places for file in present[kind, stem.casefold()]]
+            problems += self._obstacles(visit, files)
+        self._refuse(problems)
+
+    def add(self, visit: Visit, row: dict[str, Any]) -> None:
+        """Put the staged files and this row in place of all that the case had.
+
+        The order is such that, wherever this is killed, no mask stands beside another's row.
+        """
+        # In reverse, so that a header follows its voxel data.
+        staged = sorted(filter(Path.is_file, self.staging.rglob("*")), reverse=True)
+        files = {file.relative_to(self.staging).as_posix(): file for file in staged}
+        self._refuse(self._obstacles(visit, [self.root / name for name in files]))
+        key = visit.case.name.casefold()
+        earlier = self._receipts.get(key)
+        if earlier and (outdated := self._files_of(earlier)):
+            logger.info("%s: removed the earlier mask, by %s.", row["case"], earlier.row["method"])
+            for file in outdated:
+                file.unlink()
+        receipt = Receipt(
+            number=1 + max((other.number for other in self._receipts.values()), default=0),
+            inputs=visit.inputs,
+            checksums={name: digest_files([file]) for name, file in files.items()},
+            row=row,
+        )
+        write_text(self.private / "cases" / f"{key}.json", json.dumps(receipt.model_dump()))
+        self._receipts[key] = receipt
+        self._write_table()
+        for name, file in files.items():
+            (self.root / name).parent.mkdir(exist_ok=True)
+            file.replace(self.root / name)
+
+    def _files_of(self, receipt: Receipt) -> list[Path]:
+        return [file for name in receipt.checksums if (file := self.root / name).exists()]
+
+    def _obstacles(self, visit: Visit, wanted: Iterable[Path]) -> list[str]:
+        case, receipt = visit.case, self._receipts.get(visit.case.name.casefold())
+        own = self._files_of(receipt) if receipt else []
+        if receipt and own and receipt.inputs["the scan"] != visit.inputs["the scan"]:
+            names = some_of(sorted(map(str, own)))
+            return [f"{names}: made from another scan than {case.images[0]}, of the same name."]
+        checksums = receipt.checksums if receipt else {}
+        edited = [
+            f"{file}: has been edited or replaced since medtta wrote it."
+            for name, checksum in checksums.items()
+            if (file := self.root / name) in own and digest_files([file]) != checksum
+        ]
+        return edited + [
+            f"{file}: has a name that the case {case.name} needs, but was not written for it."
+            for file in wanted
+            if os.path.lexists(file) and file not in own
+        ]
+
+    def _refuse(self, problems: list[str]) -> None:
+        if problems:
+            raise InputError(
+                f"{self.root}: holds files that medtta will not replace:\n  "
+                + "\n  ".join(problems[:10])
+                + (f"\n  and {len(problems) - 10} more." if problems[10:] else "")
+                + "\nMove them away, rename or leave out those scans, or choose another --out."
+            )
+
+    def _write_table(self) -> None:
+        written = self._table_checksum.read_text() if self._table_checksum.exists() else ""
+        if self._table.exists() and digest_files([self._table]) != written:
+            names = (self.root / f"cases.edited{number}.csv" for number in count(1))
+            kept = self._table.rename(next(name for name in names if not os.path.lexists(name)))
+            logger.warning(
+                "%s was changed by another program. That version is kept as %s.",
+                *(self._table, kept.name),
+            )
+        receipts = sorted(self._receipts.values(), key=lambda receipt: receipt.number)
+        # As objects, or an empty cell would turn its column's whole numbers into decimals.
+        write_table(pd.DataFrame([r.row for r in receipts], dtype=object), self._table)
+        write_text(self._table_checksum, digest_files([self._table]))
+
+
+@contextmanager
+def opened(root: Path) -> Iterator[MaskFolder]:
+    """Wait to be the folder's only writer. The lock ends with the process, however that ends."""
+    try:
+        if (root / "run.json").exists():
+            raise InputError(f"{root}: is a run's folder. Choose another --out.")
+        if (root / "cases.csv").exists() and not (root / _PRIVATE / "cases").is_dir():
+            raise InputError(
+                f"{root}: holds a cases.csv, but not the {_PRIVATE} folder in which "
+                "`medtta segment` keeps its rows. Choose another --out, or move that file away."
+            )
+        lock = FileLock(root / _PRIVATE / "lock")
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            logger.info("%s: waiting for another call that is writing there.", root)
+            lock.acquire()
+        try:
+            folder = MaskFolder(root)
+            if folder.staging.exists():  # left by a call that was stopped
+                shutil.rmtree(folder.staging)
+            yield folder
+        finally:
+            lock.release()
+    except OSError as error:
+        raise InputError(
+            f"{error.filename or root}: cannot be written ({error.strerror}). "
+            "Close any program that has it open, or choose another --out."
+        ) from error
+
+
+def output_test() -> Callable[[Path], bool]:
+    """A function that tells whether a file is listed as a result in the folder that holds it."""
+
+    @cache
+    def listed(root: Path) -> set[Path]:
+        return {root / name for one in _receipts_in(root).values() for name in one.checksums}
+
+    return lambda file: any(file in listed(root) for root in file.parents[:2])
+
+
+def _receipts_in(root: Path) -> dict[str, Receipt]:
+    receipts = {}
+    for path in (root / _PRIVATE / "cases").glob("*.json"):
+        try:
+            receipt = Receipt.model_validate(json.loads(path.read_bytes()))
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"{path}: cannot be read, or was written by a newer medtta. Upgrade medtta, or "
+                "delete this file and that case's mask."
+            ) from error
+        receipts[path.name.removesuffix(".json")] = receipt
+    return receipts
