@@ -1,7 +1,7 @@
 """Where the training scans are: `train`, `calibrate` and `tune`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -16,6 +16,10 @@ def train(
     flips: Annotated[
         bool, typer.Option("--flips", help="Mirror the columns. Not for left and right labels.")
     ] = False,
+    augment: Annotated[
+        Literal["plain", "robust"],
+        typer.Option(help="`robust` adds random shading and contrast, as of other scanners."),
+    ] = "plain",
     iabn: Annotated[
         bool, typer.Option("--iabn", help="Train with IABN in place of batch norm, as NOTE does.")
     ] = False,
@@ -34,7 +38,7 @@ def train(
     from medtta.source.training import Recipe
 
     recipe = Recipe(steps, batch_size, lr, flips, study.seeds[0])
-    dice = train_model(study, recipe, iabn=iabn, overwrite=overwrite)
+    dice = train_model(study, recipe, augment=augment, iabn=iabn, overwrite=overwrite)
     if dice is not None:
         typer.echo(f"Dice on source.val: {100 * dice:.1f}")
 

@@ -9,20 +9,20 @@ from torch.nn import functional
 from medtta.dense.pixels import uniform
 
 
-def bias_field(batch: Tensor, generator: Generator) -> Tensor:
-    """A smooth gain, as from a receive coil."""
-    knots = torch.randn(1, 1, 4, 4, generator=generator) * _between(0.2, 0.6, generator)
+def bias_field(batch: Tensor, generator: Generator, side: int = 4) -> Tensor:
+    """A smooth gain, as from a receive coil, between `side` × `side` knots."""
+    knots = torch.randn(1, 1, side, side, generator=generator) * _between(0.2, 0.6, generator)
     field = functional.interpolate(knots, batch.shape[-2:], mode="bicubic")[0, 0].exp()
-    return _rescaled(_from_zero(batch) * field.to(batch), batch)
+    return rescaled(_from_zero(batch) * field.to(batch), batch)
 
 
 def gamma(batch: Tensor, generator: Generator) -> Tensor:
-    return _rescaled(_from_zero(batch) ** 2 ** _between(-1, 1, generator), batch)
+    return rescaled(_from_zero(batch) ** 2 ** _between(-1, 1, generator), batch)
 
 
 def noise(batch: Tensor, generator: Generator) -> Tensor:
     normal = torch.special.ndtri(uniform(batch.shape, generator, batch.device).clamp_min(1e-6))
-    return _rescaled(batch + normal * batch.std() * _between(0.05, 0.4, generator), batch)
+    return rescaled(batch + normal * batch.std() * _between(0.05, 0.4, generator), batch)
 
 
 def resolution(batch: Tensor, generator: Generator) -> Tensor:
@@ -31,7 +31,7 @@ def resolution(batch: Tensor, generator: Generator) -> Tensor:
     size = batch.shape[-2:]
     coarse = [max(1, round(n / factor)) for n in size]
     planes = functional.interpolate(batch.flatten(0, -3)[None], coarse, mode="area")
-    return _rescaled(functional.interpolate(planes, size, mode="bilinear").view(batch.shape), batch)
+    return rescaled(functional.interpolate(planes, size, mode="bilinear").view(batch.shape), batch)
 
 
 SHIFTS: dict[str, Callable[[Tensor, Generator], Tensor]] = {
@@ -59,7 +59,7 @@ def _from_zero(batch: Tensor) -> Tensor:
     return batch - batch.amin([0, *range(2, batch.dim())], keepdim=True)
 
 
-def _rescaled(shifted: Tensor, like: Tensor) -> Tensor:
+def rescaled(shifted: Tensor, like: Tensor) -> Tensor:
     axes = [0, *range(2, like.dim())]
     std, mean = torch.std_mean(shifted, axes, keepdim=True)
     like_std, like_mean = torch.std_mean(like, axes, keepdim=True)

@@ -17,7 +17,7 @@ from medtta.norms.convert import batch_norm_layers, with_iabn
 from medtta.runs.failures import memory_explained
 from medtta.runs.plan.setup import Setup
 from medtta.source.cases import case_dice
-from medtta.source.training import Recipe, train
+from medtta.source.training import Augment, Lesson, Recipe, train
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,12 @@ IABN_ALPHA = 4.0
 
 @memory_explained()
 def train_model(
-    config: Config, recipe: Recipe, *, iabn: bool = False, overwrite: bool = False
+    config: Config,
+    recipe: Recipe,
+    *,
+    augment: Augment = "plain",
+    iabn: bool = False,
+    overwrite: bool = False,
 ) -> float | None:
     """Write `model.path`, and return its mean Dice on `source.val` if the config has that."""
     spec = config.model
@@ -40,7 +45,7 @@ def train_model(
         validation = setup.source_cases("val", labelled=True) if has_val else []
         logger.info("Training for %d steps on %d scans.", recipe.steps, len(cases))
         hardware = config.model_dump(include={"device", "precision"})
-        train(network, cases, recipe, **setup.model.options, **hardware)
+        train(network, [Lesson(cases, augment)], recipe, **setup.model.options, **hardware)
     write_checkpoint(network, spec.path, iabn_alpha=IABN_ALPHA if iabn else None)
     logger.info("Wrote %s.", spec.path)
     # The first setup's adapter holds a copy of the network as it was before training.

@@ -20,6 +20,7 @@ _BATCH_SIZE = 8
 class SourceCase:
     slices: Tensor  # (S, C, H, W), preprocessed
     targets: Tensor | None = None  # laid out like `Output.decide`
+    unlabelled: Tensor | None = None  # (S, 1, H, W): where the targets say nothing
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,8 @@ def case_dice(adapter: Adapter, case: SourceCase) -> float:
     predicted = torch.empty_like(case.targets)
     for indices, logits in adapter.stream(case.slices):
         predicted[indices] = adapter.output.decide(logits)
+    if case.unlabelled is not None:
+        predicted *= ~case.unlabelled
     scores = []
     for drawn, true in zip(predicted.unbind(1), case.targets.unbind(1), strict=True):
         for value in range(1, adapter.output.classes):

@@ -1,13 +1,13 @@
-"""Plain supervised training of a source model, with MONAI's losses and transforms."""
+"""Supervised training, of a source model or of one that is being fitted to a site."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from tempfile import TemporaryFile
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-from monai import losses, transforms
+from monai import losses
 from torch import Tensor, nn
 from tqdm import trange
 
@@ -15,9 +15,13 @@ from medtta.dense.windows import Slices, windows_for
 from medtta.errors import InputError
 from medtta.models.network import Network
 from medtta.models.outputs import Output
+from medtta.source.augmentation import as_by_another_scanner, plain_augmentation
 from medtta.source.cases import SourceCase
 
 FOREGROUND_SHARE = 1 / 3
+_CERTAIN = 30.0  # a logit whose probability is 1 in float32
+
+Augment = Literal["plain", "shading", "robust"]
 
 
 @dataclass(frozen=True)
@@ -29,37 +33,53 @@ class Recipe:
     seed: int = 0
 
 
+class Lesson(NamedTuple):
+    """Labelled cases of one origin, and their weight among the examples drawn."""
+
+    cases: Iterable[SourceCase]
+    augment: Augment = "plain"
+    weight: float = 1.0
+
+
 def train(
     module: nn.Module,
-    cases: Sequence[SourceCase],
+    lessons: Sequence[Lesson],
     recipe: Recipe,
     *,
+    before_step: Callable[[], None] = lambda: None,
     patch: Sequence[int] | None = None,
     context: int = 0,
     **network_options: Any,
 ) -> None:
-    """Train `module` in place on labelled cases, with AdamW under a one-cycle schedule."""
+    """Train `module` in place, with AdamW under a one-cycle schedule."""
     network = Network(module, **network_options)
-    examples = _Examples(cases, network.spatial_dims, patch, context)
-    _fit(network, examples.batches(recipe), recipe)
+    pools = [_Examples(lesson, network.spatial_dims, patch, context) for lesson in lessons]
+    if not any(pool.with_foreground for pool in pools):
+        raise InputError("Every training label is empty. Check the folder and its `label_map`.")
+    _fit(network, _batches([pool for pool in pools if pool.all], recipe), recipe, before_step)
     trained = network.module.state_dict()
     module.load_state_dict({name: trained[name] for name in network.original_keys})
 
 
-def _fit(network: Network, batches: Iterator[tuple[Tensor, Tensor]], recipe: Recipe) -> None:
+def _fit(
+    network: Network,
+    batches: Iterator[tuple[Tensor, Tensor]],
+    recipe: Recipe,
+    before_step: Callable[[], None],
+) -> None:
     network.inspect(next(batches)[0].to(network.device))
     # The view gives every instance norm an affine, but the checkpoint has no place for new ones.
     named = network.module.named_parameters()
     weights = [weight.requires_grad_() for name, weight in named if name in network.original_keys]
     optimiser = torch.optim.AdamW(weights, recipe.lr)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, recipe.lr, recipe.steps)
-    task_loss = _task_loss(network.output)
     network.checkpointing = True
     network.module.train()
     network.module.training = False  # Deep supervision would change the output's shape.
     progress = trange(recipe.steps, desc="Training", unit="step", disable=None, leave=False)
-    for step, (images, targets) in zip(progress, batches, strict=False):
-        loss = task_loss(network(images.to(network.device)), targets.to(network.device))
+    for step, (images, labels) in zip(progress, batches, strict=False):
+        before_step()
+        loss = _loss(network.output, network(images.to(network.device)), labels.to(network.device))
         if not loss.isfinite():
             raise InputError(f"Training diverged at step {step + 1}. Try a lower learning rate.")
         optimiser.zero_grad()
@@ -69,58 +89,70 @@ def _fit(network: Network, batches: Iterator[tuple[Tensor, Tensor]], recipe: Rec
         progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
 
 
-def _task_loss(output: Output) -> nn.Module:
-    """Dice plus cross-entropy. With γ = 0, the focal loss is the binary cross-entropy."""
-    if output.kind == "softmax":
-        return losses.DiceCELoss(False, to_onehot_y=True, softmax=True, batch=True)
-    return losses.DiceFocalLoss(sigmoid=True, batch=True, gamma=0.0)
+def _loss(output: Output, logits: Tensor, labels: Tensor) -> Tensor:
+    """Dice plus cross-entropy. With γ = 0, the focal loss is the binary cross-entropy.
+
+    An unlabelled voxel is made background in both the logits and the target, so it costs nothing.
+    """
+    unlabelled = labels[:, -1:] > 0
+    logits, targets = logits.masked_fill(unlabelled, -_CERTAIN), labels[:, :-1] * ~unlabelled
+    if output.kind == "sigmoid":
+        return losses.DiceFocalLoss(sigmoid=True, batch=True, gamma=0.0)(logits, targets)
+    logits[:, :1] *= ~unlabelled
+    return losses.DiceCELoss(False, to_onehot_y=True, softmax=True, batch=True)(logits, targets)
 
 
 class _Examples:
-    """Every window of every case. Cases are read once, then mapped from disk as needed."""
+    """Every labelled window of a lesson. Cases are read once, then mapped from disk as needed.
+
+    A label is the targets, with one more channel that marks unlabelled voxels.
+    """
 
     def __init__(
-        self,
-        cases: Sequence[SourceCase],
-        spatial_dims: int,
-        patch: Sequence[int] | None,
-        context: int,
+        self, lesson: Lesson, spatial_dims: int, patch: Sequence[int] | None, context: int
     ) -> None:
+        self.lesson = lesson
         self._cases: list[tuple[Slices, Tensor, Tensor]] = []
-        self._all: list[tuple[int, Tensor]] = []
-        self._with_foreground: list[tuple[int, Tensor]] = []
-        self._size = [0] * spatial_dims
-        for number, (slices, targets) in enumerate(_mapped(cases)):
+        self.all: list[tuple[int, Tensor]] = []
+        self.with_foreground: list[tuple[int, Tensor]] = []
+        self.size = [0] * spatial_dims
+        for number, (slices, label) in enumerate(_mapped(lesson.cases)):
             windows = windows_for(slices.shape, spatial_dims, patch, context)
-            self._cases.append((windows, slices, targets))
+            self._cases.append((windows, slices, label))
             for index in torch.arange(len(windows)).split(1):
-                window = windows.cut(targets, index)
-                self._size = list(map(max, self._size, window.shape[2:]))
-                self._all.append((number, index))
-                if window.any():
-                    self._with_foreground.append((number, index))
-        if not self._with_foreground:
-            raise InputError("Every training label is empty. Check the folder and its `label_map`.")
+                window = windows.cut(label, index)
+                self.size = list(map(max, self.size, window.shape[2:]))
+                if not window[:, -1].all():
+                    self.all.append((number, index))
+                    if window[:, :-1].any():
+                        self.with_foreground.append((number, index))
 
-    def batches(self, recipe: Recipe) -> Iterator[tuple[Tensor, Tensor]]:
-        augment = _augmentation(self._size, recipe.flips).set_random_state(recipe.seed)
-        while True:
-            batch = [augment(self._draw(augment.R)) for _ in range(recipe.batch_size)]
-            images, targets = (
-                torch.stack([example[key].as_subclass(Tensor) for example in batch])
-                for key in ("image", "label")
-            )
-            yield images, targets.float()
-
-    def _draw(self, random: Any) -> Mapping[str, Tensor]:
-        pool = self._with_foreground if random.random() < FOREGROUND_SHARE else self._all
+    def draw(self, random: Any) -> dict[str, Tensor]:
+        pool = (random.random() < FOREGROUND_SHARE and self.with_foreground) or self.all
         number, index = pool[random.randint(len(pool))]
-        windows, slices, targets = self._cases[number]
-        return {"image": windows.inputs(slices, index)[0], "label": windows.cut(targets, index)[0]}
+        windows, slices, label = self._cases[number]
+        return {"image": windows.inputs(slices, index)[0], "label": windows.cut(label, index)[0]}
 
 
-def _mapped(cases: Sequence[SourceCase]) -> list[tuple[Tensor, Tensor]]:
-    """Each case's slices and targets, as views of one temporary file.
+def _batches(pools: list[_Examples], recipe: Recipe) -> Iterator[tuple[Tensor, Tensor]]:
+    size = [max(sides) for sides in zip(*(pool.size for pool in pools), strict=True)]
+    move = plain_augmentation(size, recipe.flips).set_random_state(recipe.seed)
+    generator = torch.Generator().manual_seed(recipe.seed)
+    weights = torch.tensor([float(pool.lesson.weight) for pool in pools])
+    while True:
+        images, labels = [], []
+        for number in weights.multinomial(recipe.batch_size, True, generator=generator):
+            example, augment = move(pools[number].draw(move.R)), pools[number].lesson.augment
+            image, label = (example[key].as_subclass(Tensor) for key in ("image", "label"))
+            if augment != "plain":
+                image = as_by_another_scanner(image, generator, tone=augment == "robust")
+            images.append(image)
+            labels.append(label)
+        yield torch.stack(images), torch.stack(labels).float()
+
+
+def _mapped(cases: Iterable[SourceCase]) -> list[tuple[Tensor, Tensor]]:
+    """Each case's slices and label, as views of one temporary file.
 
     The system removes that file with its last view. Windows lets nobody delete it sooner.
     """
@@ -128,7 +160,10 @@ def _mapped(cases: Sequence[SourceCase]) -> list[tuple[Tensor, Tensor]]:
     with TemporaryFile() as file:
         for case in cases:
             assert case.targets is not None
-            for array in (case.slices.numpy(), case.targets.numpy()):
+            label = torch.cat([case.targets, torch.zeros_like(case.targets[:, :1])], 1)
+            if case.unlabelled is not None:
+                label[:, -1:] = case.unlabelled
+            for array in (case.slices.numpy(), label.numpy()):
                 file.write(bytes(-file.tell() % array.itemsize))
                 places.append((file.tell(), array.dtype, array.shape))
                 file.write(array.tobytes())
@@ -136,26 +171,3 @@ def _mapped(cases: Sequence[SourceCase]) -> list[tuple[Tensor, Tensor]]:
         whole = np.memmap(file, mode="r+") if places else b""
     views = [torch.from_numpy(np.ndarray(shape, kind, whole, at)) for at, kind, shape in places]
     return list(zip(views[::2], views[1::2], strict=True))
-
-
-def _augmentation(size: Sequence[int], flips: bool) -> transforms.Compose:
-    """Mild changes of pose, gain and noise. In 3D, rotation stays within the slices."""
-    both = ("image", "label")
-    return transforms.Compose(
-        [
-            transforms.RandAffined(
-                both,
-                spatial_size=size,
-                prob=0.7,
-                rotate_range=(0.25,),
-                scale_range=[0.15] * len(size),
-                translate_range=[side / 10 for side in size],
-                mode=("bilinear", "nearest"),
-                padding_mode="border",
-                cache_grid=True,
-            ),
-            transforms.RandFlipd(both, prob=0.5 * flips, spatial_axis=len(size) - 1),
-            transforms.RandScaleIntensityd("image", factors=0.1, prob=0.5),
-            transforms.RandGaussianNoised("image", prob=0.2, std=0.05),
-        ]
-    )

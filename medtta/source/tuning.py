@@ -1,6 +1,7 @@
 """Choosing a method's settings on labelled source cases under simulated scanner shifts."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import product
 from statistics import fmean
 from typing import Any
@@ -42,7 +43,7 @@ def dice_under_shifts(
             if number == 0 or reset_each_case:
                 adapter.reset()
             shift = SHIFTS.get(condition)
-            shifted = SourceCase(shift(case.slices, generator), case.targets) if shift else case
+            shifted = replace(case, slices=shift(case.slices, generator)) if shift else case
             dices.append(case_dice(adapter, shifted))
         scores[condition] = fmean(dices)
     return scores

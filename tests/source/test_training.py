@@ -4,15 +4,20 @@ from pathlib import Path
 import pytest
 import torch
 from blob_study import NETWORK, write_study
+from typer.testing import CliRunner
 
 import medtta
+from medtta.cli.main import app
 from medtta.errors import InputError
+from medtta.models.building import build_network
 from medtta.models.loading import load_model
+from medtta.models.network import weights_hash
 from medtta.norms import IABN
 from medtta.runs.plan.setup import Setup
 from medtta.runs.training import train_model
-from medtta.source.cases import case_dice
-from medtta.source.training import Recipe
+from medtta.source.augmentation import as_by_another_scanner
+from medtta.source.cases import SourceCase, case_dice
+from medtta.source.training import Lesson, Recipe, train
 
 RECIPE = Recipe(steps=25, batch_size=2, lr=0.05)
 BRIEF = Recipe(steps=2, batch_size=2, lr=0.01, flips=True)
@@ -81,6 +86,44 @@ def test_no_file_is_deleted_while_it_is_mapped_which_windows_forbids(tmp_path, m
     config = write_study(tmp_path)
     train_model(config, BRIEF)
     assert config.model.path.is_file()
+
+
+@pytest.mark.parametrize("shape", [(1, 16, 16), (3, 16, 16), (2, 4, 16, 16)])
+def test_robust_examples_keep_their_scale_and_only_tone_curves_reverse_contrast(shape):
+    image = torch.ones(shape)
+    image[..., ::2, :] = 3
+    generator, reversed_ = torch.Generator().manual_seed(0), {}
+    for tone in (False, True):
+        drawn = torch.stack([as_by_another_scanner(image, generator, tone) for _ in range(100)])
+        torch.testing.assert_close(drawn.flatten(1).mean(1), torch.full([100], 2.0))
+        contrast = (drawn[..., ::2, :] - drawn[..., 1::2, :]).flatten(1).mean(1)
+        reversed_[tone] = int((contrast < -1).sum())
+    assert reversed_[False] == 0 < reversed_[True]
+
+
+def test_the_flag_for_robust_training_changes_the_weights(tmp_path):
+    config, weights = write_study(tmp_path), set()
+    for flags in ([], ["--augment", "plain"], ["--augment", "robust"]):
+        arguments = ["train", str(tmp_path / "study.yaml"), "--steps", "2", "--overwrite", *flags]
+        assert CliRunner().invoke(app, arguments).exit_code == 0
+        weights.add(config.model.path.read_bytes())
+    assert len(weights) == 2
+
+
+@pytest.mark.parametrize("channels", [1, 2], ids=["sigmoid", "softmax"])
+def test_what_a_label_holds_in_its_unlabelled_voxels_changes_no_weight(tmp_path, channels):
+    config = write_study(tmp_path, {"model.args.out_channels": channels})
+    slices = torch.randn(4, 1, 16, 16)
+    unlabelled = torch.zeros(slices.shape, dtype=torch.bool)
+    unlabelled[..., 8:] = True
+    weights = []
+    for hidden, marked in [(0, unlabelled), (1, unlabelled), (0, None)]:
+        torch.manual_seed(0)
+        network = build_network(config.model)
+        targets = (slices > 0).to(torch.uint8).masked_fill(unlabelled, hidden)
+        train(network, [Lesson([SourceCase(slices, targets, marked)])], BRIEF)
+        weights.append(weights_hash(network))
+    assert weights[0] == weights[1] != weights[2]
 
 
 def test_iabn_is_refused_where_it_would_do_nothing(tmp_path):

@@ -1,6 +1,5 @@
 """A scan as the network takes it, with the way back to the scan's own grid."""
 
-import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -14,8 +13,6 @@ from medtta.data.io.volume import Axes, Grid, Shape
 from medtta.data.preprocessing.legend import Legend
 from medtta.data.preprocessing.resizing import Batch, nearest, resized_batches
 from medtta.errors import InputError
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,8 +63,6 @@ class Prepared:
         Softmax: (slices, 1, rows, columns) of channel numbers. Sigmoid: 0 or 1 for each channel.
         """
         mask = mask.ignoring(self.ignored)
-        if mask.unlabelled is not None:
-            log.warning("Training, calibration and tuning count unlabelled voxels as background.")
         legend = self.legend.fitted(kind, channels)
         regions = legend.regions or [(label,) for label in legend.drawn]
         if strays := set(mask.values()).difference(*regions):
@@ -86,6 +81,11 @@ class Prepared:
             for region in regions
         ]
         return torch.stack(planes, dim=1)
+
+    def unlabelled(self, mask: Mask) -> Tensor | None:
+        """Where `targets` are background only because the label says nothing: (slices, 1, ...)."""
+        voxels = mask.ignoring(self.ignored).unlabelled
+        return None if voxels is None else self.resampled(voxels)[:, None] > 0
 
     def resampled(self, labels: np.ndarray) -> Tensor:
         """(X, Y, Z) labels as uint8 (slices, rows, columns)."""

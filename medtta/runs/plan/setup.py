@@ -13,6 +13,7 @@ from medtta.config.model import ModelSpec
 from medtta.config.study import SetupSpec
 from medtta.data.cohorts.case import Case
 from medtta.data.cohorts.sites import find_cases
+from medtta.data.io.mask import Mask
 from medtta.data.preprocessing.prepared import Prepared
 from medtta.data.preprocessing.preprocess import Preprocess, Preprocessor
 from medtta.errors import InputError
@@ -87,6 +88,14 @@ class Setup:
         with blamed_on(case):
             return prepared, self.output(prepared)
 
+    def example(self, prepared: Prepared, label: Mask | None) -> SourceCase:
+        """A scan and its label, as training reads them."""
+        output = self.output(prepared)
+        if label is None:
+            return SourceCase(prepared.slices)
+        targets = prepared.targets(label, output.kind, output.channels)
+        return SourceCase(prepared.slices, targets, prepared.unlabelled(label))
+
     def source_cases(
         self, split: Literal["train", "val"] = "train", *, labelled: bool = False
     ) -> "SourceCases":
@@ -141,6 +150,4 @@ class SourceCases(Sequence[SourceCase]):
         prepared = self._setup.read(case).prepared
         label = case.read_label(prepared.grid, self._setup.classes) if case.label else None
         with blamed_on(case):
-            output = self._setup.output(prepared)
-            targets = prepared.targets(label, output.kind, output.channels) if label else None
-        return SourceCase(prepared.slices, targets)
+            return self._setup.example(prepared, label)
