@@ -35,7 +35,7 @@ def load_model(spec: ModelSpec) -> LoadedModel:
     elif (spec.path / METADATA).is_file():
         loaded = _load_bundle(Bundle(spec))
     else:
-        loaded = LoadedModel(_load_file(_smp_spec(spec) if spec.path.is_dir() else spec), files)
+        loaded = LoadedModel(_load_file(smp_spec(spec) if spec.path.is_dir() else spec), files)
     loaded.network.eval()
     return replace(loaded, options=loaded.options | spec.adapter_options())
 
@@ -50,7 +50,7 @@ def model_files(spec: ModelSpec) -> tuple[Path, ...]:
     elif (spec.path / METADATA).is_file():
         files = Bundle(spec).files
     elif (spec.path / SMP_CONFIG).is_file():
-        files = (spec.path / SMP_CONFIG, _smp_spec(spec).path)
+        files = (spec.path / SMP_CONFIG, smp_spec(spec).path)
     elif spec.path.is_dir():
         raise _not_a_model(spec.path)
     else:
@@ -74,7 +74,7 @@ def _not_a_model(folder: Path) -> InputError:
     )
 
 
-def _smp_spec(spec: ModelSpec) -> ModelSpec:
+def smp_spec(spec: ModelSpec) -> ModelSpec:
     """What a `save_pretrained` folder says, as the spec of a bare checkpoint."""
     file = spec.path / SMP_CONFIG
     arguments = read_description(file)

@@ -31,3 +31,7 @@ class Mirrored(nn.Module):
         flipped = sum(self.network(images.flip(dims)).flip(dims) for dims in self.flips)
         # The plain pass runs last, so that hooks are left holding features that match the output.
         return (flipped + self.network(images)) / (len(self.flips) + 1)
+
+
+def unmirrored(network: nn.Module) -> nn.Module:
+    return network.network if isinstance(network, Mirrored) else network

@@ -1,0 +1,1 @@
+"""Choosing and fine-tuning a model for one site."""
