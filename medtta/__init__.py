@@ -11,18 +11,29 @@ from medtta.version import __version__ as __version__
 if TYPE_CHECKING:
     from medtta.adapter.registry import adapt
     from medtta.checks.contract import check_adapter
+    from medtta.commissioning.command import commission
     from medtta.data.preprocessing.preprocess import Preprocess
     from medtta.report.results import load_results
     from medtta.runs.study import run
     from medtta.segmentation import segment
 
-__all__ = ["InputError", "Preprocess", "adapt", "check_adapter", "load_results", "run", "segment"]
+__all__ = [
+    "InputError",
+    "Preprocess",
+    "adapt",
+    "check_adapter",
+    "commission",
+    "load_results",
+    "run",
+    "segment",
+]
 
 # Imported on first use, so that the command line and scoring never wait for torch.
 _HOMES = {
     "Preprocess": "medtta.data.preprocessing.preprocess",
     "adapt": "medtta.adapter.registry",
     "check_adapter": "medtta.checks.contract",
+    "commission": "medtta.commissioning.command",
     "load_results": "medtta.report.results",
     "run": "medtta.runs.study",
     "segment": "medtta.segmentation",

@@ -1,5 +1,6 @@
 """Versioned safetensors files that belong to one network's weights."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +21,7 @@ class TensorFormat:
         plain = {key: value.detach().cpu().contiguous().clone() for key, value in tensors.items()}
         header = {"format": f"medtta {self.name}", "version": str(self.version), **metadata}
         with written_whole(path) as partial:
-            partial.write_bytes(save(plain, header))
+            partial.write_bytes(_with_sorted_header(save(plain, header)))
 
     def read(self, path: str | Path) -> tuple[dict[str, Tensor], dict[str, str]]:
         try:
@@ -42,3 +43,11 @@ class TensorFormat:
                 f"{path}: {self.name} format {metadata.get('version')}, but this medtta reads "
                 f"formats up to {self.version}. Upgrade medtta."
             )
+
+
+def _with_sorted_header(content: bytes) -> bytes:
+    """safetensors orders the metadata at random, and equal content should have one checksum."""
+    end = 8 + int.from_bytes(content[:8], "little")
+    header = json.dumps(json.loads(content[8:end]), sort_keys=True).encode()
+    header += b" " * (-len(header) % 8)
+    return len(header).to_bytes(8, "little") + header + content[end:]

@@ -1,11 +1,40 @@
-"""Daily use: `segment`."""
+"""A model at one site: `commission` prepares it, and `segment` uses it."""
 
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from medtta.cli.options import SOME_CASES_FAILED, ConfigFile
+from medtta.cli.options import SOME_CASES_FAILED, ConfigFile, SiteFolders, parse_sites
+
+
+def commission(
+    config: ConfigFile,
+    out: Annotated[str, typer.Option(metavar="DIR", help="Gets <site>/ and <site>-review/.")],
+    site: SiteFolders = None,
+    minutes: Annotated[
+        float, typer.Option(metavar="N", help="The time for all sites. Less means fewer steps.")
+    ] = 240,
+    steps: Annotated[int, typer.Option(metavar="N", min=1, help="Of fine-tuning.")] = 300,
+    keep_aside: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            min=0,
+            help="Labelled patients for a final test. By default 9, if there are 12 or more.",
+        ),
+    ] = None,
+) -> None:
+    """Choose and fine-tune a model for each site, with a few labels or none."""
+    from medtta.commissioning.command import commission
+
+    sites = parse_sites(site or [])
+    results = commission(
+        config, out=out, sites=sites, minutes=minutes, steps=steps, keep_aside=keep_aside
+    ).values()
+    typer.echo("\n\n".join(map(str, results)))
+    if any(result.problems for result in results):
+        raise typer.Exit(SOME_CASES_FAILED)
 
 
 def segment(

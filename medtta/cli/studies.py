@@ -6,8 +6,14 @@ from typing import Annotated
 
 import typer
 
-from medtta.cli.options import SOME_CASES_FAILED, Assignments, ConfigFile, method_names
-from medtta.errors import InputError
+from medtta.cli.options import (
+    SOME_CASES_FAILED,
+    Assignments,
+    ConfigFile,
+    SiteFolders,
+    method_names,
+    parse_sites,
+)
 
 
 def run(
@@ -16,10 +22,7 @@ def run(
         str | None,
         typer.Option(metavar="A,B", help="Run these, and source, instead of the config's methods."),
     ] = None,
-    site: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME=DIR", help="Use instead of the config's sites. Repeatable."),
-    ] = None,
+    site: SiteFolders = None,
     out: Annotated[str | None, typer.Option(metavar="DIR", help="The run's folder.")] = None,
     assignments: Assignments = None,
     workers: Annotated[
@@ -39,7 +42,7 @@ def run(
     results = run(
         config,
         methods=method_names(methods),
-        sites=_parse_sites(site) if site else None,
+        sites=parse_sites(site or []),
         out=out,
         overrides=parse_assignments(assignments or []),
         workers=workers,
@@ -49,18 +52,6 @@ def run(
     typer.echo(f"{results}\n\nReport: {results.folder.resolve() / 'report.html'}")
     if (results.cases["status"] != "ok").any():
         raise typer.Exit(SOME_CASES_FAILED)
-
-
-def _parse_sites(arguments: list[str]) -> dict[str, str]:
-    sites = {}
-    for argument in arguments:
-        name, _, folder = argument.partition("=")
-        if not (name and folder):
-            raise InputError(f"--site {argument}: write NAME=DIR, such as milan=scans/milan.")
-        if name in sites:
-            raise InputError(f"--site {argument}: {name!r} is given twice. Rename one.")
-        sites[name] = folder
-    return sites
 
 
 def methods(

@@ -41,7 +41,9 @@ def write_report(results: Results, pictures: bool = True, path: Path | None = No
     path = path or results.folder / "report.html"
     cases, scored = results.cases, not results.scores.empty
     problems = cases[cases["status"] != "ok"].drop_duplicates(["method", "site", "case"])
-    page = _template().render(
+    write_page(
+        path,
+        "report.html",
         results=results,
         cohort=final_cases(cases).drop_duplicates(["site", "case"]),
         scored=scored,
@@ -53,9 +55,13 @@ def write_report(results: Results, pictures: bool = True, path: Path | None = No
         pictures=pictures,
         most_listed=_MOST_ROWS // len(results.methods),
     )
+    return path
+
+
+def write_page(path: Path, template: str, **content: object) -> None:
+    page = _template(template).render(content)
     with written_whole(path) as scratch:
         scratch.write_text(page, encoding="utf-8", errors="backslashreplace")
-    return path
 
 
 def _by_cause(problems: pd.DataFrame) -> pd.DataFrame:
@@ -64,7 +70,7 @@ def _by_cause(problems: pd.DataFrame) -> pd.DataFrame:
     return causes.agg(methods=("method", ", ".join))
 
 
-def _template() -> jinja2.Template:
+def _template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("medtta.report"),
         autoescape=True,
@@ -82,7 +88,7 @@ def _template() -> jinja2.Template:
         "growth": _growth,
     }
     constants = {"MARGIN": MARGIN, "QUALITY_RULE": QUALITY_RULE}
-    return environment.get_template("report.html", globals=constants)
+    return environment.get_template(name, globals=constants)
 
 
 def _volume(volume: float, unit: str) -> str:
@@ -179,12 +185,17 @@ def _example(
         overlay = Overlay.load(results, site, case, method)
     except InputError as error:
         return Example(title, finding, "", f"No picture. {error}")
+    return Example(title, finding, *pictured(overlay))
+
+
+def pictured(overlay: Overlay) -> tuple[str, str]:
+    """Its most telling slice as a data URL, and a caption."""
     index, count = overlay.telling_slice(), len(overlay.image)
     caption = f"{overlay.view.plane} slice {index + 1} of {count}" if count > 1 else ""
     jpeg = encoded(
         overlay.draw(index), "jpeg", dpi=125, pil_kwargs={"quality": 85, "subsampling": 0}
     )
-    return Example(title, finding, _data_url("image/jpeg", jpeg), caption.strip().capitalize())
+    return _data_url("image/jpeg", jpeg), caption.strip().capitalize()
 
 
 def _svg(figure: Figure) -> str:

@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from medtta.adapter.calibration import Calibration
 from medtta.config.study import Config
 from medtta.errors import InputError
+from medtta.models.network import weights_hash
 from medtta.runs.failures import memory_explained
 from medtta.runs.plan.fingerprints import Fingerprints, check_unchanged, with_code
 from medtta.runs.plan.resolving import Method
@@ -36,10 +38,10 @@ def calibration_files(
 ) -> tuple[Path, ...]:
     """The files that together serve these methods, measuring only what is not cached."""
     spec, wanted = setup.spec, _wanted(methods)
-    if not wanted or not (spec.calibration or spec.source):
-        return ()
     if spec.calibration:
-        return (spec.calibration,)
+        return (spec.calibration,) if wanted or _can_rate(spec.calibration, setup) else ()
+    if not (wanted and spec.source):
+        return ()
     cache = caches / with_code(fingerprints.calibration, fingerprints.code_of())
     for file in sorted(cache.glob(f"*{SUFFIX}")):
         try:
@@ -66,6 +68,15 @@ def calibration_for(
         return Calibration.load(setup.spec.calibration)
     wanted = _wanted(methods)
     return _measure(setup, wanted, most_scans) if wanted and setup.spec.source else None
+
+
+def _can_rate(file: Path, setup: Setup) -> bool:
+    """No method needs this calibration, so one that does not fit stops nothing."""
+    with suppress(InputError):
+        if Calibration.load(file).weights_hash == weights_hash(setup.model.network):
+            return True
+    logger.warning("%s: is not this model's calibration, so Dice is estimated without it.", file)
+    return False
 
 
 def _wanted(methods: Sequence[Method]) -> frozenset[str]:

@@ -17,6 +17,7 @@ _SAMPLED_SLICES = 32
 _ONE_PIECE = 0.95  # the share in the largest piece, since labels have specks
 _SETTLED = 0.075  # of the field of view: how far an organ's centre varies between patients
 _LEAST_TURN = 0.07  # in correlation
+_COMMON_LAYOUT = 0.1  # in correlation
 _MOST_RESCALED = 5
 _LEAST_EVIDENCE = 0.85  # half the likeness of the layout, plus the estimated Dice
 
@@ -64,10 +65,14 @@ class Anatomy:
         if len(sketches) < FEWEST_CASES:
             return {}
         sketch = _standardised(torch.stack(sketches).mean(0))
+        # A few scans always resemble their own mean. A common layout shows in the others' mean.
+        total = torch.stack(sketches).sum(0)
+        others = [_standardised(total - own) for own in sketches]
+        common = _least_likeness(sketches, others) > _COMMON_LAYOUT
         known = {
             "sketch": sketch,
-            "likeness": torch.tensor([_likeness(own, sketch) for own in sketches]).quantile(0.05),
-            "turn": torch.tensor(max(_turn(own, sketch) for own in sketches)),
+            "likeness": common * _least_likeness(sketches, [sketch] * len(sketches)),
+            "turn": torch.tensor(max(map(_turn, sketches, others))),
             "measures": torch.stack(torch.stack(measures).aminmax(dim=0)),
         }
         if len(shares) >= FEWEST_CASES:
@@ -116,7 +121,7 @@ class Anatomy:
 
     def flaw_in_hindsight(self, glance: Glance, estimated_dice: float) -> str:
         """Another scanner can change the layout or spoil the mask, but seldom does both."""
-        if not self.known or self.known["likeness"] <= 0.1:  # the source has no common layout
+        if not self.known or self.known["likeness"] <= _COMMON_LAYOUT:
             return ""
         likeness = _likeness(glance.sketch, self.known["sketch"]) / float(self.known["likeness"])
         # With no organ to find, a poor or empty mask alone may just be a healthy patient's.
@@ -160,6 +165,10 @@ def _likeness(sketch: Tensor, source: Tensor) -> float:
     blurred = functional.avg_pool2d(functional.pad(both, [3] * 4, mode="replicate"), 7, 1)
     ours, theirs = map(_standardised, both - blurred)
     return float((ours * theirs).mean())
+
+
+def _least_likeness(sketches: list[Tensor], sources: list[Tensor]) -> Tensor:
+    return torch.tensor(list(map(_likeness, sketches, sources))).quantile(0.05)
 
 
 def _turn(sketch: Tensor, source: Tensor) -> float:

@@ -8,6 +8,7 @@ from torch import nn
 
 from medtta import InputError
 from medtta.models.outputs import Output
+from medtta.safety.anatomy import Anatomy, Glance
 from medtta.safety.structures import largest_shares, new_structures, strays
 from medtta.source.calibration import calibrate
 from medtta.source.cases import SourceCase
@@ -128,3 +129,15 @@ def test_an_organs_stray_pieces_go_but_not_those_of_a_structure_that_may_have_se
         mask = adapter.predict_volume(volume) > 0
         assert mask[3, 0, 4, 26] == stays
         assert mask[label].float().mean() > 0.9
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_few_source_scans_with_no_common_layout_flag_nothing(seed):
+    torch.manual_seed(seed)
+    scans = torch.nn.functional.interpolate(torch.randn(13, 1, 6, 6), size=32, mode="bicubic")
+    as_case = adapt(nn.Conv2d(1, 2, 1), "source").as_case
+    cases = [as_case(scan[None]) for scan in scans]
+    anatomy = Anatomy(Anatomy.measure([(case, None) for case in cases[:3]], 2))
+    for glance in map(Glance, cases[3:]):
+        assert not anatomy.flaw_at_a_glance(glance)
+        assert not anatomy.flaw_in_hindsight(glance, 0.5)

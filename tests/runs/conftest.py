@@ -1,24 +1,6 @@
-import logging
-import sys
-
 import pytest
 import torch
 from tiny_study import TinyStudy
-
-from medtta.cli.main import main
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    def command(*arguments):
-        monkeypatch.setattr(logging.getLogger("medtta"), "handlers", [])
-        monkeypatch.setattr(sys, "argv", ["medtta", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit_:
-            main()
-        return exit_.value.code, *capsys.readouterr()
-
-    yield command
-    logging.getLogger("medtta").setLevel(logging.NOTSET)
 
 
 @pytest.fixture

@@ -1,0 +1,100 @@
+"""Choosing a contender from the evidence, and what that evidence lets one expect of it.
+
+The evidence has a row for each contender, case and structure, with the columns `patient`,
+`estimate`, `volume` and `dice`. `dice` is NaN unless the case has a label that the network
+behind the row did not learn from.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from medtta.commissioning.roles import FOLDS
+from medtta.commissioning.teaching import TUNED
+from medtta.names import BASELINE
+
+DEFAULT = "auto"
+_CONFIDENCE = 0.9  # one-sided, that a gain on labels is no accident of these patients
+_LEAST_GAIN = 0.005
+_NOISE = 0.05  # estimates this close could as well be the other way round
+_MOST_RESIZED = 2
+
+
+class Choice(NamedTuple):
+    label: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One contender against another, patient by patient."""
+
+    by_labels: pd.Series
+    by_estimate: pd.Series
+    flattery: float
+    """How far the other's estimate lies above its Dice, where there are labels; 0 if nowhere."""
+    resized: bool
+    """Whether a structure's total volume over the site was halved or doubled."""
+
+    @classmethod
+    def of(cls, evidence: pd.DataFrame, label: str, other: str = DEFAULT) -> "Comparison":
+        rows = evidence.set_index(["contender", "patient", "case", "structure"]).sort_index()
+        ours, theirs = rows.loc[label].align(rows.loc[other], join="inner")
+        cases = [one.groupby(["patient", "case"]).mean() for one in (ours, theirs)]
+        gains = (cases[0] - cases[1]).groupby("patient").mean()
+        volumes = [one.groupby("structure")["volume"].sum() for one in (ours, theirs)]
+        resized = (np.maximum(*volumes) > _MOST_RESIZED * np.minimum(*volumes)).any()
+        flattery = np.fmax((rows.loc[other]["estimate"] - rows.loc[other]["dice"]).mean(), 0)
+        return cls(gains["dice"].dropna(), gains["estimate"].dropna(), flattery, bool(resized))
+
+
+def has_something_to_learn(evidence: pd.DataFrame) -> bool:
+    """A network that learns from its own masks only hardens its mistakes."""
+    return bool(Comparison.of(evidence, DEFAULT, BASELINE).by_estimate.mean() > _LEAST_GAIN)
+
+
+def choose(evidence: pd.DataFrame, labels_learnt: int, pictures: bool) -> Choice:
+    """`auto` stays unless there is clear evidence for another."""
+    supported = []
+    for label in evidence["contender"].unique():
+        against = Comparison.of(evidence, label)
+        if label != DEFAULT and (reason := _support(label, against, labels_learnt, pictures)):
+            measured = len(against.by_labels) >= FOLDS
+            rank = against.by_labels.mean() if measured else against.by_estimate.mean()
+            supported.append((not measured and label == TUNED, rank, Choice(label, reason)))
+    if supported:
+        return max(supported)[-1]
+    return Choice(DEFAULT, "There was no clear evidence that anything does better, so auto stays.")
+
+
+def _support(label: str, against: Comparison, labels_learnt: int, pictures: bool) -> str:
+    """Why a contender should replace `auto`, or nothing."""
+    measured, estimated = against.by_labels, against.by_estimate
+    if len(measured) >= FOLDS:
+        said = (
+            f"Against the labels of {len(measured)} patients that it had not learnt from, it "
+            f"gained {100 * measured.mean():.1f} points of Dice over auto"
+        )
+        margin = stats.t.ppf(_CONFIDENCE, len(measured) - 1) * measured.sem()
+        if measured.mean() > max(margin, _LEAST_GAIN):
+            return f"{said}."
+        agreed = label == TUNED and measured.mean() > _LEAST_GAIN and estimated.mean() > 0
+        return f"{said}, and its estimated Dice is higher too." if agreed else ""
+    if estimated.empty or measured.mean() < 0:
+        return ""
+    said = (
+        f"On {len(estimated)} patient(s) without labels, its estimated Dice differs from auto's "
+        f"by {100 * estimated.mean():+.1f} points."
+    )
+    if label == TUNED and labels_learnt:
+        learnt = f"It learnt from {labels_learnt} label(s), too few patients' to cross-validate."
+        return f"{learnt} {said}" if estimated.mean() + against.flattery > -_NOISE else ""
+    if against.resized or len(estimated) < FOLDS:
+        return ""
+    if label == TUNED:
+        return f"It learnt from the site's trusted masks. {said}" if estimated.mean() > 0 else ""
+    # Many methods raise their own confidence, which on single pictures is most of the estimate.
+    return said if not pictures and estimated.quantile(0.25) > _NOISE else ""

@@ -1,0 +1,1 @@
+"""What commissioning leaves behind: the site's model, and the evidence for it."""

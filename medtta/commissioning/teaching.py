@@ -1,0 +1,150 @@
+"""Fine-tuning a network on a site's labels, its trusted masks and the source's scans."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from itertools import count
+from statistics import fmean, median
+
+import torch
+from torch import Tensor
+
+from medtta.atomic import written_whole
+from medtta.commissioning.budget import Budget, OutOfTimeError
+from medtta.commissioning.site import SiteScans
+from medtta.commissioning.trials import Contender, TrialMasks, Trials
+from medtta.data.cohorts.case import Case
+from medtta.models.network import weights_hash
+from medtta.models.nnunet.averaging import unmirrored
+from medtta.runs.plan.fingerprints import digest
+from medtta.runs.plan.setup import Setup
+from medtta.safety.anatomy import Anatomy
+from medtta.safety.structures import strays
+from medtta.source.cases import SourceCase
+from medtta.source.training import Lesson, Recipe, train
+
+TUNED = "fine-tuned"
+ROUNDS = 2
+_LR = 1e-3
+_BATCH_SIZES = {2: 8, 3: 2}  # by the network's spatial dimensions
+_LEAST_TRUST = 0.75  # of the site's median estimate
+_TIMED_STEPS = 3
+
+
+@dataclass(frozen=True)
+class Teacher:
+    site: SiteScans
+    trials: Trials
+    unadapted: Contender
+    first_masks: TrialMasks
+    """Those of `auto`."""
+    source: Sequence[SourceCase]
+    source_key: str
+    seed: int
+
+    @property
+    def organs(self) -> Tensor | None:
+        return Anatomy(self.unadapted.calibration.tensors.get("anatomy", {})).organs
+
+    @property
+    def only_organs(self) -> bool:
+        return self.organs is not None and bool(self.organs.all())
+
+    def tuned(self, cases: Sequence[Case], steps: int, budget: Budget) -> Contender:
+        """The first round learns from `auto`'s masks, and the second from the first's."""
+        unlabelled = [case for case in cases if not case.label]
+        student, masks = self._beginner(), self.first_masks
+        for number in range(ROUNDS):
+            if number and unlabelled:
+                masks = self.trials.run(student, unlabelled)
+            recipe = self._recipe(max(steps // ROUNDS, 2), number)
+            student = self._taught(student, cases, masks, recipe, budget.check)
+        return student
+
+    def seconds_per_step(self, cases: Sequence[Case]) -> float:
+        times, steps = [], count()
+
+        def stopwatch() -> None:
+            times.append(time.monotonic())
+            if next(steps) > _TIMED_STEPS:
+                raise OutOfTimeError
+
+        with suppress(OutOfTimeError):
+            self._taught(self._beginner(), cases, self.first_masks, self._recipe(99, -1), stopwatch)
+        return (times[-1] - times[1]) / _TIMED_STEPS  # the first step is slow
+
+    def _beginner(self) -> Contender:
+        setup = self.unadapted.setup
+        largest = setup.spec.largest_component or (self.only_organs and not self.site.pictures)
+        spec = setup.spec.model_copy(update={"largest_component": largest})
+        return Contender(
+            replace(self.unadapted.method, label=TUNED),
+            Setup(spec, setup.model),
+            self.unadapted.calibration.only(["anatomy"]),
+            digest(self.unadapted.key, largest),
+        )
+
+    def _recipe(self, steps: int, number: int) -> Recipe:
+        size = _BATCH_SIZES[self.unadapted.setup.baseline.network.spatial_dims]
+        return Recipe(steps, size, _LR, seed=int(digest(self.seed, number)[:7], 16))
+
+    def _taught(
+        self,
+        student: Contender,
+        cases: Sequence[Case],
+        masks: TrialMasks,
+        recipe: Recipe,
+        before_step: Callable[[], None],
+    ) -> Contender:
+        labelled = [case for case in cases if case.label]
+        believed = trusted(masks, [case for case in cases if not case.label])
+        surveyed = self.site.surveyed
+        material = [
+            [(surveyed[case.name].scan_digest, surveyed[case.name].label_digest) for case in part]
+            for part in (labelled, believed)
+        ]
+        teachers = [self.first_masks.folder.name, masks.folder.name]
+        key = digest(student.key, material, teachers, self.source_key, repr(recipe))
+        model, spec = student.setup.model, student.setup.spec
+        network, file = deepcopy(model.network), self.trials.place(key) / "weights.pt"
+        if not file.exists():
+            lessons = [
+                Lesson(self._labels(labelled), "shading"),
+                Lesson(self._masks(believed, masks), "shading"),
+                Lesson(self.source, "robust"),
+            ]
+            options = model.options | spec.model_dump(include={"device", "precision"})
+            with torch.random.fork_rng():
+                torch.manual_seed(recipe.seed)
+                train(unmirrored(network), lessons, recipe, before_step=before_step, **options)
+            with written_whole(file) as scratch:
+                torch.save(network.state_dict(), scratch)
+        network.load_state_dict(torch.load(file, weights_only=True))
+        calibration = replace(student.calibration, weights_hash=weights_hash(network))
+        return Contender(
+            student.method, Setup(spec, replace(model, network=network)), calibration, key
+        )
+
+    def _labels(self, cases: Sequence[Case]) -> Iterator[SourceCase]:
+        for case in cases:
+            label = self.site.label(case, self.first_masks.mask(case), self.only_organs)
+            yield self.unadapted.setup.example(self.site.read(case).prepared, label)
+
+    def _masks(self, cases: Sequence[Case], masks: TrialMasks) -> Iterator[SourceCase]:
+        """A stray piece of an organ is wrong. Any other stray piece is left unjudged."""
+        for case in cases:
+            example = self.unadapted.setup.example(self.site.read(case).prepared, masks.mask(case))
+            assert example.targets is not None
+            targets = example.targets
+            if self.organs is not None:
+                targets = targets * ~strays(targets, self.organs)
+            yield SourceCase(example.slices, targets, strays(targets).any(1, keepdim=True))
+
+
+def trusted(masks: TrialMasks, cases: Sequence[Case]) -> list[Case]:
+    """Those whose mask holds something, and seems not much worse than the site's others."""
+    estimates = {case: fmean(masks.columns[case].estimates.values()) for case in cases}
+    drawn = {case: estimate for case, estimate in estimates.items() if estimate > 0}
+    return [case for case in drawn if drawn[case] >= _LEAST_TRUST * median(drawn.values())]

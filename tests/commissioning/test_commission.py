@@ -1,0 +1,328 @@
+import json
+import shutil
+from pathlib import Path
+
+import nibabel
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import yaml
+from blob_study import CONFIG, NETWORK, write_case, write_nifti, write_study
+from filelock import FileLock
+from models.nnunet_folders import REGIONS, write_results
+from monai.networks.nets import UNet
+
+import medtta
+from medtta.commissioning import teaching
+from medtta.errors import InputError
+from medtta.runs.training import train_model
+from medtta.service.batch import segment_scans
+from medtta.source.training import Recipe
+
+STEPS = 40
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    write_case(folder / "train", "case9", 9)
+    train_model(write_study(folder), Recipe(40, 8, 1e-2))
+    return folder
+
+
+@pytest.fixture
+def hospital(trained, tmp_path, monkeypatch):
+    """Makes a config for a site whose contrast is the source's reversed, unless `gain` is 1."""
+    monkeypatch.setattr(teaching, "_LR", 2e-2)  # so that a few steps do
+    shutil.copytree(trained, tmp_path / "study")
+    monkeypatch.chdir(tmp_path / "study")
+
+    def make(scans=4, labels=1, gain=-1.0, **changes):
+        for number in range(scans):
+            write_case(Path("north"), f"Smith{number:02}", 100 + number, gain=gain)
+        shutil.copytree("north/labels", "truth")
+        for file in sorted(Path("north/labels").iterdir())[labels:]:
+            file.unlink()
+        config = CONFIG | {"sites": {"north": "north"}, "methods": ["auto"]} | changes
+        Path("study.yaml").write_text(yaml.safe_dump(config))
+
+    return make
+
+
+def commission(out="out", steps=STEPS, **options):
+    return medtta.commission("study.yaml", out=out, steps=steps, **options)["north"]
+
+
+def dice_of(config, out="run"):
+    site = {"images": Path("north/images").absolute(), "labels": Path("truth").absolute()}
+    scores = medtta.run(config, out=out, overrides={"sites": {"north": site}}).scores
+    return scores.groupby("method")["dice"].mean()
+
+
+def contents(folder):
+    files = filter(Path.is_file, Path(folder).rglob("*"))
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
+
+
+def voxels(path):
+    return np.asarray(nibabel.load(path).dataobj)
+
+
+@pytest.fixture
+def lessons(monkeypatch):
+    """The slices of every case that each training was given, with its unlabelled voxels."""
+    seen, train = [], teaching.train
+
+    def spy(network, given, *args, **options):
+        given = [lesson._replace(cases=list(lesson.cases)) for lesson in given]
+        seen.append([lesson.cases for lesson in given])
+        train(network, given, *args, **options)
+
+    monkeypatch.setattr(teaching, "train", spy)
+    return seen
+
+
+def test_one_label_gives_a_folder_that_works_elsewhere_and_names_nobody(
+    hospital, command, tmp_path
+):
+    hospital()
+    before = dice_of("study.yaml", "before")["auto"]
+    status, printed, _ = command("commission", "study.yaml", "--out", "out", "--steps", STEPS)
+    assert (status, "chose fine-tuned" in printed) == (0, True)
+
+    moved = Path(shutil.move("out/north", tmp_path / "elsewhere"))
+    Path("model.safetensors").unlink()
+    shutil.rmtree("train")
+    files = contents(moved)
+    assert set(files) == {
+        *("config.yaml", "commission.json", "model.safetensors", "calibration.safetensors")
+    }
+    assert not any(b"Smith" in data or bytes(tmp_path) in data for data in files.values())
+    assert json.loads(files["commission.json"])["format"] == 1
+    assert yaml.safe_load(files["config.yaml"])["methods"] == ["source"]
+    assert before < 0.4
+    assert dice_of(moved / "config.yaml")["source"] > 0.8
+    assert command("segment", moved / "config.yaml", "north/images", "--out", "masks")[0] == 0
+    drafts = sorted(Path("out/north-review/to_label").iterdir())
+    assert [draft.name for draft in drafts] == [f"Smith0{n}.nii.gz" for n in (1, 2, 3)]
+    for draft in drafts:
+        np.testing.assert_array_equal(voxels(draft), voxels(Path("masks", draft.name)))
+    page = Path("out/north-review/report.html").read_text()
+    assert all(text in page for text in ("cannot show", "data:image/jpeg", "Accepted by"))
+
+
+def test_without_a_shift_or_labels_auto_stays(hospital, lessons):
+    hospital(labels=0, gain=1.0, methods=["tent"])
+    result = commission()
+    assert (result.record.chosen, result.record.steps, lessons) == ("auto", 0, [])
+    assert "nothing to learn" in result.report.read_text()
+    assert set(pd.read_csv("out/north-review/evidence.csv")["contender"]) == {
+        *("source", "auto", "tent")
+    }
+    original = dice_of("study.yaml", "original")["source"]
+    assert dice_of(result.config).to_dict() == pytest.approx(
+        {"source": original, "auto": original}, abs=0.005
+    )
+
+
+def test_no_network_is_scored_against_a_patient_that_it_learnt_from(hospital, monkeypatch):
+    hospital(scans=26, labels=24, sites={"north": {"path": "north", "patient": "Smith."}})
+    for number in range(26):  # two scans of each patient
+        for file in Path("north").glob(f"*/Smith{number:02}*"):
+            file.rename(file.with_name(f"Smith{'ABCDEFGHIJKLM'[number // 2]}{number}.nii.gz"))
+    taught, learnt, scored = teaching.Teacher.tuned, {}, []
+
+    def tuned(self, cases, *args):
+        student = taught(self, cases, *args)
+        learnt[student.key] = {case.patient for case in cases}
+        return student
+
+    run = teaching.Trials.run
+
+    def spy(self, contender, cases, *args):
+        scored.append((contender.key, {case.patient for case in cases if case.label}))
+        return run(self, contender, cases, *args)
+
+    monkeypatch.setattr(teaching.Teacher, "tuned", tuned)
+    monkeypatch.setattr(teaching.Trials, "run", spy)
+    record = commission().record
+    pairs = [(learnt[key], patients) for key, patients in scored if key in learnt and patients]
+    assert [len(patients) for _, patients in pairs] == [1, 1, 1, 9]
+    assert all(seen.isdisjoint(patients) for seen, patients in pairs)
+    assert (record.chosen, record.labels_learnt, record.patients_kept_aside) == ("fine-tuned", 6, 9)
+    (expected,) = record.expected_dice
+    lowest = pd.read_csv("out/north-review/kept_aside.csv").groupby("patient")["dice"].mean().min()
+    assert (expected.bound, expected.bound_level) == pytest.approx((lowest, 0.9))
+
+
+def test_a_kill_and_a_second_folder_give_the_same_model(hospital, monkeypatch, lessons):
+    hospital()
+    commission("whole", steps=8)
+    train, calls = teaching.train, iter(range(9))
+
+    def killed_in_the_second_round(*args, **options):
+        if next(calls) == 2:  # the first call only times a few steps
+            raise KeyboardInterrupt
+        train(*args, **options)
+
+    monkeypatch.setattr(teaching, "train", killed_in_the_second_round)
+    with pytest.raises(KeyboardInterrupt):
+        commission(steps=8)
+    assert not Path("out/north").exists()
+    lessons.clear()
+    commission(steps=8)
+    assert len(lessons) == 1
+    assert contents("out/north") == contents("whole/north")
+
+
+def test_a_corrected_draft_is_taken_in_and_never_overwritten(hospital, caplog):
+    hospital(labels=0, gain=1.0)
+    first, second, _ = (f"{name}.nii.gz" for name in commission(steps=8).label_next)
+    drafts = Path("out/north-review/to_label")
+    shutil.copy(Path("truth", first), "north/labels")
+    edited = Path(shutil.copy(Path("truth", second), drafts)).read_bytes() + b"\0"
+    (drafts / second).write_bytes(edited)
+    result = commission(steps=8)
+    assert first.removesuffix(".nii.gz") not in result.label_next
+    assert not (drafts / first).exists()
+    assert (drafts / second).read_bytes() == edited
+    assert "was edited, so is kept" in caplog.text
+    assert "fine-tuned" in set(pd.read_csv("out/north-review/evidence.csv")["contender"])
+
+
+def test_drafts_use_the_sites_own_label_values(hospital):
+    hospital(labels=0, gain=1.0, sites={"north": {"path": "north", "label_map": {255: 1}}})
+    name = commission().label_next[0]
+    assert set(np.unique(voxels(f"out/north-review/to_label/{name}.nii.gz"))) == {0, 255}
+
+
+def test_slices_that_were_not_drawn_are_not_learnt_as_background(hospital, lessons):
+    hospital(source=None)
+    label = voxels("truth/Smith00.nii.gz")
+    write_nifti(
+        label * np.isin(np.arange(8), [1, 4, 6]).astype(np.uint8),
+        Path("north/labels/Smith00.nii.gz"),
+    )
+    result = commission()
+    (case,), _, source = lessons[-1]
+    assert case.unlabelled.flatten(1).all(1).tolist() == [n not in (1, 4, 6) for n in range(8)]
+    assert not source
+    assert dice_of(result.config)["source"] > 0.75
+    assert "only in part, and scored on that part: Smith00" in result.report.read_text()
+
+
+def test_bad_files_fail_alone_and_copies_count_once(hospital, command):
+    hospital(scans=5, labels=2, gain=1.0)
+    Path("north/images/Smith04.nii.gz").write_bytes(b"broken")
+    write_nifti(7 * voxels("truth/Smith01.nii.gz"), Path("north/labels/Smith01.nii.gz"))
+    shutil.copy("north/images/Smith00.nii.gz", "north/images/twin.nii.gz")
+    for kind in ("images", "labels"):
+        shutil.copy(f"train/{kind}/case0.nii.gz", f"north/{kind}")
+    status, _, errors = command("commission", "study.yaml", "--out", "out", "--steps", 4)
+    assert status == 1
+    assert "The scan was left out" in errors
+    assert "The label was not used" in errors
+    evidence = pd.read_csv("out/north-review/evidence.csv")
+    assert set(evidence["case"]) == {"Smith00", "Smith01", "Smith02", "Smith03", "case0"}
+    assert set(evidence.dropna(subset="dice")["case"]) == {"Smith00"}
+
+
+def test_a_spent_budget_still_leaves_a_working_folder(hospital, lessons):
+    hospital(methods=["tent"])
+    result = commission(minutes=1e-4)
+    assert (result.record.chosen, result.record.scans_used, lessons) == ("auto", 1, [])
+    assert "The time did not allow fine-tuned" in result.report.read_text()
+
+
+def test_a_tight_budget_halves_the_steps(hospital, monkeypatch):
+    hospital()
+    monkeypatch.setattr(teaching.Teacher, "seconds_per_step", lambda *_: 10.0)
+    assert commission(steps=128, minutes=10).record.steps == 32
+
+
+def test_it_replaces_only_what_it_wrote(hospital):
+    hospital()
+    Path("out/north").mkdir(parents=True)
+    (mine := Path("out/north/notes.txt")).write_text("mine")
+    with pytest.raises(InputError, match="holds something else"):
+        commission()
+    mine.rename("notes.txt")
+    config = commission().config
+    Path("notes.txt").rename(mine)
+    with FileLock("out/.work/lock"), pytest.raises(InputError, match="another process"):
+        commission()
+    with pytest.raises(InputError, match="original config"):
+        medtta.commission(config, out="again", sites={"north": "north"})
+    commission()
+    assert mine.read_text() == "mine"
+    config.write_text(config.read_text() + "device: cpu\n")
+    with pytest.raises(InputError, match="has been edited"):
+        commission()
+
+
+def _sigmoid_3d():
+    arguments = NETWORK | {"spatial_dims": 3}
+    torch.save(UNet(**arguments).state_dict(), "3d.pt")
+    model = CONFIG["model"] | {"path": "3d.pt", "args": arguments}
+    return {"model": model | {"output": "sigmoid", "patch": [4, 16, 16]}}
+
+
+def _own_code():
+    Path("width.py").write_text("WIDTH = 4\n")
+    Path("net.py").write_text(
+        "from torch import nn\nfrom width import WIDTH\n"
+        "def Net():\n    return nn.Sequential(nn.Conv2d(1, WIDTH, 1), nn.Conv2d(WIDTH, 2, 1))\n"
+        "def doubled(x):\n    return 2 * x\n"
+    )
+    layers = torch.nn.Conv2d(1, 4, 1), torch.nn.Conv2d(4, 2, 1)
+    torch.save({"state_dict": torch.nn.Sequential(*layers).state_dict(), "by": "Smith"}, "own.pt")
+    steps = {"intensity": ["zscore", {"function": "net.py:doubled"}]}
+    return {
+        "model": {"path": "own.pt", "class": "net.py:Net"},
+        "preprocess": CONFIG["preprocess"] | steps,
+    }
+
+
+def _bundle():
+    Path("bundle/configs").mkdir(parents=True)
+    Path("bundle/models").mkdir()
+    torch.save(UNet(**NETWORK).state_dict(), "bundle/models/model.pt")
+    Path("bundle/configs/metadata.json").write_text("{}")
+    definition = {"network_def": {"_target_": "UNet", **NETWORK}}
+    Path("bundle/configs/inference.json").write_text(json.dumps(definition))
+    return {"model": {"path": "bundle"}}
+
+
+def _nnunet(**options):
+    write_results(Path("nnunet"), **options)
+    return {"model": {"path": "nnunet", "mirror": True}, "preprocess": None}
+
+
+MODELS = {
+    "sigmoid 3D": _sigmoid_3d,
+    "own code": _own_code,
+    "bundle": _bundle,
+    "nnU-Net folds": lambda: _nnunet(folds=(0, 2)),
+    "nnU-Net 3D regions": lambda: _nnunet(spacing=(2, 1.3, 1.3), labels=REGIONS),
+}
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_every_kind_of_model_is_fine_tuned_and_travels(kind, hospital, monkeypatch, tmp_path):
+    monkeypatch.setattr("medtta.commissioning.command.choose", lambda *_: ("fine-tuned", "Asked."))
+    torch.manual_seed(0)
+    hospital(scans=2, source=None, **MODELS[kind]())
+    record = commission(steps=4).record
+    moved = Path(shutil.move("out", tmp_path / "elsewhere"))
+    scans = shutil.move("north/images", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    shutil.rmtree("study")
+
+    segment_scans(moved / "north/config.yaml", [scans], "masks")
+    drafts = list((moved / "north-review/to_label").iterdir())
+    assert drafts
+    for draft in drafts:
+        np.testing.assert_array_equal(voxels(draft), voxels(Path("masks", draft.name)))
+    assert record.steps == 4
+    assert not any(b"Smith" in data for data in contents(moved / "north").values())
