@@ -119,14 +119,19 @@ class Contest:
             logger.info("Cross-validating fine-tuning: fold %d of %d.", number, len(left_out))
             learnt = [case for case in self.cases if case.patient not in patients]
             scored = [case for case in self.labelled if case.patient in patients]
-            student = self.teacher.tuned(learnt, steps // 2, self._budget)
+            student = self._tuned(learnt, steps // 2)
             rows.append(self._evidence(TUNED, self.trials.run(student, scored), scored))
         logger.info("Fine-tuning for %d steps, with %d label(s).", steps, len(self.labelled))
-        tuned = self.teacher.tuned(self.cases, steps, self._budget)
+        tuned = self._tuned(self.cases, steps)
         unlabelled = [case for case in self.cases if not case.label]
         masks = self.trials.run(tuned, unlabelled)
         self._rows += [*rows, self._evidence(TUNED, masks, unlabelled)]
         self.contenders[TUNED], self.masks[TUNED], self.steps = tuned, masks, steps
+
+    def _tuned(self, cases: Sequence[Case], steps: int) -> Contender:
+        rows = self.evidence
+        own = rows[(rows["contender"] == DEFAULT) & rows["case"].isin([c.name for c in cases])]
+        return self.teacher.tuned(cases, own["dice"].mean(), steps, self._budget)
 
     def _affordable(self, steps: int, trainings: float) -> int:
         """Halved until they fit. The answer is kept, so that resuming does not change it."""

@@ -19,7 +19,7 @@ def with_gaps_marked(label: Mask, predicted: Mask, slice_axis: int, organs: bool
     if not drawn.any():
         return label.unlabelled_at(~drawn) if organs else label
     for axis in range(3):
-        planes = drawn.any(tuple({0, 1, 2} - {axis}), keepdims=True)
+        planes = np.asarray(drawn.any(tuple({0, 1, 2} - {axis}), keepdims=True))
         if _scattered(planes.ravel()) or (
             axis == slice_axis and _goes_on(predicted.select(values), drawn, planes)
         ):

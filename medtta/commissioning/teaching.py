@@ -30,6 +30,7 @@ ROUNDS = 2
 _LR = 1e-3
 _BATCH_SIZES = {2: 8, 3: 2}  # by the network's spatial dimensions
 _LEAST_TRUST = 0.75  # of the site's median estimate
+_GOOD_DICE = 0.8
 _TIMED_STEPS = 3
 
 
@@ -52,15 +53,23 @@ class Teacher:
     def only_organs(self) -> bool:
         return self.organs is not None and bool(self.organs.all())
 
-    def tuned(self, cases: Sequence[Case], steps: int, budget: Budget) -> Contender:
-        """The first round learns from `auto`'s masks, and the second from the first's."""
+    def tuned(
+        self, cases: Sequence[Case], auto_dice: float, steps: int, budget: Budget
+    ) -> Contender:
+        """The first round learns from `auto`'s masks, and the second from the first's.
+
+        `auto_dice` is against these cases' labels, or NaN. If it is poor, the labels teach alone
+        at first, since many wrong masks would outvote them.
+        """
         unlabelled = [case for case in cases if not case.label]
         student, masks = self._beginner(), self.first_masks
         for number in range(ROUNDS):
             if number and unlabelled:
                 masks = self.trials.run(student, unlabelled)
             recipe = self._recipe(max(steps // ROUNDS, 2), number)
-            student = self._taught(student, cases, masks, recipe, budget.check)
+            doubted = not number and auto_dice < _GOOD_DICE
+            taught = [case for case in cases if case.label or not doubted]
+            student = self._taught(student, taught, masks, recipe, budget.check)
         return student
 
     def seconds_per_step(self, cases: Sequence[Case]) -> float:

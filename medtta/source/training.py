@@ -1,6 +1,7 @@
 """Supervised training, of a source model or of one that is being fitted to a site."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from tempfile import TemporaryFile
 from typing import Any, Literal, NamedTuple
@@ -8,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 from monai import losses
+from monai.data import get_track_meta, set_track_meta
 from torch import Tensor, nn
 from tqdm import trange
 
@@ -142,13 +144,25 @@ def _batches(pools: list[_Examples], recipe: Recipe) -> Iterator[tuple[Tensor, T
     while True:
         images, labels = [], []
         for number in weights.multinomial(recipe.batch_size, True, generator=generator):
-            example, augment = move(pools[number].draw(move.R)), pools[number].lesson.augment
+            with _without_metadata():
+                example, augment = move(pools[number].draw(move.R)), pools[number].lesson.augment
             image, label = (example[key].as_subclass(Tensor) for key in ("image", "label"))
             if augment != "plain":
                 image = as_by_another_scanner(image, generator, tone=augment == "robust")
             images.append(image)
             labels.append(label)
         yield torch.stack(images), torch.stack(labels).float()
+
+
+@contextmanager
+def _without_metadata() -> Iterator[None]:
+    """MONAI's record of each transform would double the time that augmenting takes."""
+    tracked = get_track_meta()
+    set_track_meta(False)
+    try:
+        yield
+    finally:
+        set_track_meta(tracked)
 
 
 def _mapped(cases: Iterable[SourceCase]) -> list[tuple[Tensor, Tensor]]:

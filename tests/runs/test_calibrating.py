@@ -58,7 +58,10 @@ def test_other_source_scans_outdate_only_the_methods_that_use_them(study):
 def test_a_calibration_file_stands_in_for_the_source_scans(study):
     path = write_calibration(load_config(study.config, {"source.train": "site_b", "sites": None}))
     assert path == study.folder / "model.calibration.safetensors"
-    assert Calibration.load(path).parts == set(PARTS) - {"shift"}  # which needs three scans
+    assert Calibration.load(path).parts == set(PARTS) - {
+        "shift",
+        "anatomy",
+    }  # these need three scans
     methods = ["histogram", "ttn"]
     study.run(SOURCE, methods=methods, out=study.folder / "from_scans")
     study.run({"calibration": path.name, "sites": SOURCE["sites"]}, methods=methods)

@@ -111,12 +111,12 @@ def test_ttns_alpha_learns_to_make_up_for_source_statistics_that_mislead():
     assert 0 <= alphas.min() < alphas.max() <= 1
 
 
-def test_unlabelled_scans_give_all_but_ttns_alpha_and_no_norm_gives_no_layer_parts():
+def test_unlabelled_scans_give_all_but_ttns_alpha_and_no_norm_gives_no_affine_parts():
     assert calibration_of().parts == set(PARTS)
     assert calibrate(tiny(), UNLABELLED, **EXACT).parts == set(PARTS) - {"ttn"}
     bare = calibrate(tiny("none"), LABELLED, **EXACT).parts
-    assert {"intensity", "confidence", "prior"} <= bare
-    assert not bare & {"statistics", "fisher", "ttn"}
+    assert {"intensity", "confidence", "prior", "statistics"} <= bare
+    assert not bare & {"fisher", "ttn"}
 
 
 def test_calibrating_is_seeded_and_touches_neither_the_model_nor_the_global_generator():
