@@ -76,11 +76,14 @@ def demo(
         bool, typer.Option("--small", help="Fewer scans and a weaker model, for a quick trial.")
     ] = False,
 ) -> None:
-    """Simulate scans from four scanners, train a model, adapt it and compare. No download."""
+    """Simulate scans from four scanners, then train, adapt and commission a model. No download."""
     from medtta.demo import prepare_demo
+    from medtta.demo.commissioning import SITE, commission_demo
 
     config = prepare_demo(out, small=small)
     run(config)
+    typer.echo(f"\nCommissioning the model for {SITE}, with one labelled scan.\n")
+    typer.echo(commission_demo(config, steps=20 if small else 100))
     typer.echo(f"\nThese scans are simulated. To try more: medtta run {config} --methods note,ttn")
 
 

@@ -61,7 +61,7 @@ class Contest:
             if case not in self.cases
         ]
         self.teacher = Teacher(site, self.trials, self.contenders[BASELINE], first, *source, seed)
-        self.masks = {BASELINE: self.trials.run(self.contenders[BASELINE], self.cases)}
+        self.masks = {BASELINE: self.trials.run(self.contenders[BASELINE], [*first.columns])}
         self.masks[DEFAULT] = first
         self._rows = [self._evidence(label, self.masks[label], self.cases) for label in self.masks]
 

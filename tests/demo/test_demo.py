@@ -12,6 +12,8 @@ def test_the_demo_trains_adapts_and_says_that_it_is_simulated(tmp_path):
     assert result.exit_code == 0
     assert "simulated" in result.output
     assert "surface_coil" in result.output
+    assert "commissioned." in result.output
+    assert (tmp_path / "commissioned" / "surface_coil" / "config.yaml").exists()
     scores = medtta.load_results(tmp_path / "run").scores
     unadapted = scores.query("method == 'source'").groupby("site")["dice"].mean()
     assert unadapted["same_scanner"] > 0.5
