@@ -15,6 +15,7 @@ from scipy import stats
 from medtta.commissioning.roles import FOLDS
 from medtta.commissioning.teaching import TUNED
 from medtta.names import BASELINE
+from medtta.report.answer import counted
 
 DEFAULT = "auto"
 _CONFIDENCE = 0.9  # one-sided, that a gain on labels is no accident of these patients
@@ -86,11 +87,12 @@ def _support(label: str, against: Comparison, labels_learnt: int, pictures: bool
     if estimated.empty or measured.mean() < 0:
         return ""
     said = (
-        f"On {len(estimated)} patient(s) without labels, its estimated Dice differs from auto's "
-        f"by {100 * estimated.mean():+.1f} points."
+        f"On {counted(len(estimated), 'patient')} without labels, its estimated Dice is "
+        f"{100 * abs(estimated.mean()):.1f} points {'above' if estimated.mean() > 0 else 'below'} "
+        "auto's."
     )
     if label == TUNED and labels_learnt:
-        learnt = f"It learnt from {labels_learnt} label(s), too few patients' to cross-validate."
+        learnt = f"It learnt from {counted(labels_learnt, 'label')}, too few to cross-validate."
         return f"{learnt} {said}" if estimated.mean() + against.flattery > -_NOISE else ""
     if against.resized or len(estimated) < FOLDS:
         return ""

@@ -10,7 +10,7 @@ from medtta.report.style import BLUE, GREY, NotebookFigure
 
 _PREFIX = "estimated_dice_"
 # How far a site's true mean lay below and above its estimate, at nine benchmark sites in ten.
-BELOW, ABOVE = 0.15, 0.10
+BELOW, ABOVE = 0.11, 0.09
 RANGE_RULE = (
     "The estimate needs no labels. The range is that of its errors at nine in ten of the "
     "benchmark's sites, and is no guarantee: a network that is steadily wrong looks right. "

@@ -27,7 +27,8 @@ _BASES = {
     "labels": "Labels: each patient was scored by a network that had not learnt from them. The "
     "same scores made the choice, which flatters them a little. The range is from the lowest "
     "patient to the highest.",
-    "estimate": f"Estimate: the range is for the site's mean. {RANGE_RULE}",
+    "estimate": f"Estimate: the range is for the site's mean, and was measured on means over all "
+    f"structures. {RANGE_RULE}",
 }
 
 
