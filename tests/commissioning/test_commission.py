@@ -20,7 +20,7 @@ from medtta.runs.training import train_model
 from medtta.service.batch import segment_scans
 from medtta.source.training import Recipe
 
-STEPS = 40
+STEPS = 60
 
 
 @pytest.fixture(scope="module")
