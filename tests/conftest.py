@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from tiny_study import TinyStudy
 
 from medtta.cli.main import main
 
@@ -27,3 +28,16 @@ def command(monkeypatch, capsys):
 
     yield command
     logging.getLogger("medtta").setLevel(logging.NOTSET)
+
+
+@pytest.fixture
+def study(tmp_path, request, monkeypatch):
+    # The statistics and the report would take most of each run's time.
+    if "with_report" not in request.fixturenames:
+        monkeypatch.setattr("medtta.runs.study._write_comparison", lambda *_: None)
+    return TinyStudy(tmp_path / "study").create()
+
+
+@pytest.fixture
+def with_report():
+    """Asks `study` to write summary.csv and report.html as usual."""

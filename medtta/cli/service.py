@@ -1,11 +1,21 @@
-"""A model at one site: `commission` prepares it, and `segment` uses it."""
+"""A model at one site: `commission` prepares it, `segment` and `serve` use it."""
 
+import logging
+import signal
+from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from medtta.cli.options import SOME_CASES_FAILED, ConfigFile, SiteFolders, parse_sites
+from medtta.errors import InputError
+
+MethodLabel = Annotated[
+    str | None,
+    typer.Option(metavar="LABEL", help="By default, the config's first other than source."),
+]
 
 
 def commission(
@@ -44,15 +54,16 @@ def segment(
         typer.Argument(metavar="SCAN...", help="Files, DICOM series' folders or folders of scans."),
     ],
     out: Annotated[str, typer.Option(metavar="DIR", help="The folder for masks and cases.csv.")],
-    method: Annotated[
+    method: MethodLabel = None,
+    state: Annotated[
         str | None,
-        typer.Option(metavar="LABEL", help="By default, the config's first other than source."),
+        typer.Option(metavar="DIR", help="Carries what the method learns from call to call."),
     ] = None,
 ) -> None:
     """Segment scans with one method, and estimate each mask's Dice."""
     from medtta.service.batch import segment_scans
 
-    rows = segment_scans(config, scans, out, method, on_row=_show)
+    rows = segment_scans(config, scans, out, method, on_row=_show, state=state)
     made = sum(row["status"] != "failed" for row in rows)
     typer.echo(
         f"Segmented {made} of {len(rows)} scan(s) with {rows[0]['method']}. "
@@ -60,6 +71,37 @@ def segment(
     )
     if any(row["status"] != "ok" for row in rows):
         raise typer.Exit(SOME_CASES_FAILED)
+
+
+def serve(
+    config: ConfigFile,
+    out: Annotated[str, typer.Option(metavar="DIR", help="Gets the masks and status.html.")],
+    watch: Annotated[
+        str | None, typer.Option(metavar="DIR", help="A folder in which scans arrive.")
+    ] = None,
+    dicom_port: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, max=65535, help="Receive scans as a DICOM node."),
+    ] = None,
+    send: Annotated[
+        str | None,
+        typer.Option(metavar="AET@HOST:PORT", help="The archive that gets each SEG and RTSTRUCT."),
+    ] = None,
+    method: MethodLabel = None,
+) -> None:
+    """Segment scans as they arrive, until stopped."""
+    if not all(map(find_spec, ("pynetdicom", "watchfiles", "highdicom"))):
+        raise InputError('`medtta serve` needs an extra. Run: pip install "medtta[serve]"')
+    from medtta.service.node.server import serve
+
+    # A log that runs for months needs the time, and every repeat of a message.
+    log = logging.StreamHandler()
+    log.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    logging.getLogger("medtta").handlers = [log]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Stopping anywhere is as safe as a kill.
+    with suppress(KeyboardInterrupt):
+        serve(config, out, watch=watch, dicom_port=dicom_port, send=send, method=method)
 
 
 def _show(row: dict[str, Any]) -> None:

@@ -20,6 +20,7 @@ from pydantic import (
 from medtta.config.evaluation import Evaluation
 from medtta.config.model import ModelSpec
 from medtta.config.preprocess import PreprocessSpec
+from medtta.config.serve import ServeSpec
 from medtta.config.sites import SiteSpec
 from medtta.config.validation import Code, ConfigPath, Section
 from medtta.names import ALL, BASELINE, checked_name
@@ -32,7 +33,7 @@ def _usable_name(text: str) -> str:
 
 
 Reset = Literal["case", "site", "never"]
-Extra = Literal["probabilities", "entropy", "corrected", "dicom_seg"]
+Extra = Literal["probabilities", "entropy", "corrected", "dicom_seg", "rtstruct"]
 Name = Annotated[str, AfterValidator(_usable_name)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
@@ -142,6 +143,8 @@ class Config(SetupSpec):
     """How masks are scored."""
     report: ReportSpec = ReportSpec()
     """What the report shows."""
+    serve: ServeSpec = ServeSpec()
+    """How `medtta serve` receives and returns scans."""
     out: ConfigPath
     """The run's folder. By default, runs/<the config's name>."""
 

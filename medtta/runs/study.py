@@ -36,7 +36,11 @@ from medtta.version import __version__
 logger = logging.getLogger(__name__)
 
 _LIBRARIES = ("torch", "monai", "segmentation-models-pytorch", "numpy", "nibabel", "simpleitk")
-_WHY_NONE = {"corrected": "no method changed its input", "dicom_seg": "no scan is DICOM"}
+_WHY_NONE = {
+    "corrected": "no method changed its input",
+    "dicom_seg": "no scan is DICOM",
+    "rtstruct": "no scan is DICOM with a place in the patient",
+}
 
 
 def run(

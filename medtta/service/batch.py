@@ -1,34 +1,23 @@
-"""Segmenting the scans of one call, from the config to the masks and their rows."""
+"""`medtta segment`: the scans of one call, from the config to the masks and their rows."""
 
 import logging
 from collections.abc import Callable, Sequence
-from functools import partial
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from medtta.config.loading import ConfigSource, load_config
-from medtta.config.study import Extra
+from medtta.config.loading import ConfigSource
 from medtta.data.cohorts.case import Case
 from medtta.data.preprocessing.prepared import Prepared
 from medtta.errors import InputError
-from medtta.runs.calibrating import calibration_files
-from medtta.runs.execution.saving import ResultFiles
-from medtta.runs.execution.workbench import load_calibration
 from medtta.runs.failures import memory_explained
 from medtta.runs.plan import preflight
-from medtta.runs.plan.fingerprints import Fingerprints, check_scan
-from medtta.runs.plan.resolving import Plan, resolve_plan
-from medtta.runs.plan.schedule import Lane, Slot, Visit
-from medtta.runs.plan.setup import Setup
-from medtta.runs.store.record import Record, case_row
-from medtta.service.mask_folder import MaskFolder, opened, output_test
-from medtta.service.scans import find_scans
-from medtta.service.stream import Stream
+from medtta.service.mask_folder import opened, output_test
+from medtta.service.scans import find_scans, path_argument
+from medtta.service.segmenter import Segmenter, daily_config
+from medtta.service.state import StateFolder, locked
 
 logger = logging.getLogger(__name__)
-
-# Replaced before the config is checked, so that they may name what this computer lacks.
-_STUDY_ONLY = {"sites": None, "out": "unused", "rounds": 1, "site_order": "listed"}
 
 
 @memory_explained()
@@ -38,74 +27,34 @@ def segment_scans(
     out: str | Path,
     method: str | None = None,
     on_row: Callable[[dict[str, Any]], object] = lambda row: None,
+    state: str | Path | None = None,
 ) -> list[dict[str, Any]]:
-    """`medtta segment`. Returns its rows of cases.csv, and gives each to `on_row` when it is made.
+    """Returns its rows of cases.csv, and gives each to `on_row` when it is made.
 
     A scan that fails is marked in its row. Input that makes the call unusable raises InputError.
     """
-    loaded = load_config(config, _STUDY_ONLY)
-    if method and method not in (entry.label for entry in loaded.methods):
-        loaded = load_config(config, _STUDY_ONLY, [method])
-    plan = resolve_plan(loaded)
-    lane = _lane(plan, method)
-    paths, root = [_absolute(scan, "SCAN") for scan in scans], _absolute(out, "--out")
+    loaded = daily_config(config, method)
+    paths, root = [path_argument(scan, "SCAN") for scan in scans], path_argument(out, "--out")
+    kept = None if state is None else path_argument(state, "--state")
     cases = find_scans(paths, output_test())
     _check_apart(root, paths, cases)
 
-    fingerprints, setup = Fingerprints(plan.setup, plan.methods), Setup(plan.setup)
-    fingerprints.loaded(setup.model.network)
-    probe, output = preflight.first_usable(setup, {"": cases})
-    classes = preflight.classes_of(setup, probe, output)
+    segmenter = Segmenter(loaded, method)
+    visits = [segmenter.visit(case, position) for position, case in enumerate(cases)]
+    probe, output = preflight.first_usable(segmenter.setup, {"": cases})
+    classes = segmenter.classes = preflight.classes_of(segmenter.setup, probe, output)
     classes.check_file_names(cases)
-    inputs = fingerprints.shared | fingerprints.of_method(lane.method, lane.seed)
-    visits = [
-        Visit(
-            lane,
-            lane.method.reset,
-            position,
-            case,
-            round=1,
-            slot=Slot(lane.name, case.site, case.name),
-            inputs=inputs | fingerprints.of_case(case),
-            code=fingerprints.code_of(lane.method),
-        )
-        for position, case in enumerate(cases)
-    ]
     rows = []
-    with opened(root) as folder:
+    with locked(kept, "state.lock") if kept else nullcontext(), opened(root) as folder:
+        learnt = StateFolder(kept, segmenter.state_inputs) if kept else None
         folder.check_free(visits, classes.with_own_files, loaded.save)
-        # For all of the config's methods, as in a run: what one asks for also rates the others.
-        files = calibration_files(setup, plan.methods, fingerprints, folder.private / "calibration")
-        try:
-            adapter = setup.adapter(lane.method, lane.seed, load_calibration(files))
-            adapter.inspect(probe.slices)
-        except InputError as error:
-            raise InputError(f"Method {lane.name}: {error}") from error
-        largest = plan.setup.largest_component
-        stream = Stream(adapter, lane.method.reset, classes.names, loaded.save, largest)
-        _log_notes(lane.name, stream, probe, len(cases))
+        segmenter.start((kept or folder.private) / "calibration")
+        _try_method(segmenter, probe, alone=len(cases) == 1 and not kept)
         del probe
         for visit in visits:
-            record = _staged(visit, setup, stream, folder, loaded.save)
-            rows.append(case_row(visit, record, classes.scored))
-            folder.add(visit, rows[-1])
+            rows.append(segmenter.segment(visit, folder, learnt))
             on_row(rows[-1])
     return rows
-
-
-def _lane(plan: Plan, label: str | None) -> Lane:
-    baseline, *others = plan.methods
-    method = baseline if label == baseline.label or not others else others[0]
-    method = next((other for other in others if other.label == label), method)
-    return Lane(method, plan.seeds[0], method.label)
-
-
-def _absolute(path: str | Path, argument: str) -> Path:
-    # An unset shell variable would otherwise stand for the working folder.
-    if not str(path).strip():
-        raise InputError(f"{argument} is empty. Give a path.")
-    full = Path(path).expanduser().absolute()
-    return full.resolve() if full.name == ".." else full
 
 
 def _check_apart(root: Path, paths: Sequence[Path], cases: Sequence[Case]) -> None:
@@ -117,25 +66,12 @@ def _check_apart(root: Path, paths: Sequence[Path], cases: Sequence[Case]) -> No
         )
 
 
-def _log_notes(label: str, stream: Stream, probe: Prepared, scans: int) -> None:
-    adapter = stream.adapter
-    for note in adapter.notes:
-        logger.warning("%s: %s", label, note)
-    # A study refuses this, as there is nothing to compare. Here the mask is still wanted.
-    if scans == 1 and (idle := adapter.idle_reason(adapter.as_case(probe.slices))):
-        logger.warning("%s gives this scan the mask of `source`, because %s.", label, idle)
-
-
-def _staged(
-    visit: Visit, setup: Setup, stream: Stream, folder: MaskFolder, extras: Sequence[Extra]
-) -> Record:
-    """Segment one case, and leave its files for the folder to take in."""
-    case, record = visit.case, partial(Record, slot=visit.slot, inputs=visit.inputs, history="")
+def _try_method(segmenter: Segmenter, probe: Prepared, alone: bool) -> None:
+    adapter, label = segmenter.adapter, segmenter.lane.name
     try:
-        scan = setup.read(case)
-        check_scan(case, visit.inputs)
-        result = stream.segment(scan)
+        adapter.inspect(probe.slices)
     except InputError as error:
-        return record(error=str(error))
-    files = ResultFiles(case, result, extras, visit.lane.name, partial(folder.staged, case.name))
-    return record(mask=files.mask.name, columns=result.columns, extras_error=files.write())
+        raise InputError(f"Method {label}: {error}") from error
+    # A study refuses this, as there is nothing to compare. Here the mask is still wanted.
+    if alone and (idle := adapter.idle_reason(adapter.as_case(probe.slices))):
+        logger.warning("%s gives this scan the mask of `source`, because %s.", label, idle)

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import pandas as pd
-from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from medtta.atomic import write_text
@@ -23,6 +22,7 @@ from medtta.evaluation.tables import write_table
 from medtta.names import file_safe, some_of
 from medtta.runs.plan.fingerprints import digest_files
 from medtta.runs.plan.schedule import Visit
+from medtta.service.state import locked, unwritable
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +40,8 @@ class Receipt(BaseModel):
     """A digest of each thing that decided the mask."""
     checksums: dict[str, str]
     """Of its files, by their paths within the folder."""
+    extras: list[str] = []
+    """What `save` asked for."""
     row: dict[str, Any]
 
 
@@ -52,6 +54,11 @@ class MaskFolder:
         self._receipts = _receipts_in(root)
         self.staging = self.private / "staging"
         """Where a case's files are written, for `add` to move."""
+
+    def clear_staging(self) -> None:
+        """Remove what a case that was stopped has left."""
+        if self.staging.exists():
+            shutil.rmtree(self.staging)
 
     def staged(self, case: str, kind: str, suffix: str) -> Path:
         return self.staging / ("" if kind == "masks" else kind) / f"{case}{suffix}"
@@ -76,15 +83,34 @@ class MaskFolder:
             problems += self._obstacles(visit, files)
         self._refuse(problems)
 
-    def add(self, visit: Visit, row: dict[str, Any]) -> None:
+    def row_if_whole(self, visit: Visit, extras: Collection[str]) -> dict[str, Any] | None:
+        """The case's row, if all its files are here as they were made from these very inputs."""
+        receipt = self._receipts.get(visit.case.name.casefold())
+        if not receipt or (receipt.inputs, receipt.row["status"]) != (visit.inputs, "ok"):
+            return None
+        now = {name: digest_files([self.root / name]) for name in receipt.checksums}
+        return (
+            receipt.row if now == receipt.checksums and receipt.extras == sorted(extras) else None
+        )
+
+    def holds_another(self, visit: Visit) -> bool:
+        """Whether this case's name is taken by the files of another scan."""
+        receipt = self._receipts.get(visit.case.name.casefold())
+        other = receipt and receipt.inputs["the scan"] != visit.inputs["the scan"]
+        return bool(receipt and other and self._files_of(receipt))
+
+    def add(
+        self, visit: Visit, row: dict[str, Any], extras: Collection[str], *, grown: bool = False
+    ) -> None:
         """Put the staged files and this row in place of all that the case had.
 
-        The order is such that, wherever this is killed, no mask stands beside another's row.
+        With `grown`, the scan may have gained slices since. The order is such that, wherever this
+        is killed, no mask stands beside another's row.
         """
         # In reverse, so that a header follows its voxel data.
         staged = sorted(filter(Path.is_file, self.staging.rglob("*")), reverse=True)
         files = {file.relative_to(self.staging).as_posix(): file for file in staged}
-        self._refuse(self._obstacles(visit, [self.root / name for name in files]))
+        self._refuse(self._obstacles(visit, [self.root / name for name in files], grown))
         key = visit.case.name.casefold()
         earlier = self._receipts.get(key)
         if earlier and (outdated := self._files_of(earlier)):
@@ -95,6 +121,7 @@ class MaskFolder:
             number=1 + max((other.number for other in self._receipts.values()), default=0),
             inputs=visit.inputs,
             checksums={name: digest_files([file]) for name, file in files.items()},
+            extras=sorted(extras),
             row=row,
         )
         write_text(self.private / "cases" / f"{key}.json", json.dumps(receipt.model_dump()))
@@ -107,10 +134,10 @@ class MaskFolder:
     def _files_of(self, receipt: Receipt) -> list[Path]:
         return [file for name in receipt.checksums if (file := self.root / name).exists()]
 
-    def _obstacles(self, visit: Visit, wanted: Iterable[Path]) -> list[str]:
+    def _obstacles(self, visit: Visit, wanted: Iterable[Path], grown: bool = False) -> list[str]:
         case, receipt = visit.case, self._receipts.get(visit.case.name.casefold())
         own = self._files_of(receipt) if receipt else []
-        if receipt and own and receipt.inputs["the scan"] != visit.inputs["the scan"]:
+        if not grown and self.holds_another(visit):
             names = some_of(sorted(map(str, own)))
             return [f"{names}: made from another scan than {case.images[0]}, of the same name."]
         checksums = receipt.checksums if receipt else {}
@@ -150,8 +177,8 @@ class MaskFolder:
 
 
 @contextmanager
-def opened(root: Path) -> Iterator[MaskFolder]:
-    """Wait to be the folder's only writer. The lock ends with the process, however that ends."""
+def opened(root: Path, *, wait: bool = True) -> Iterator[MaskFolder]:
+    """The folder, with this process as its only writer."""
     try:
         if (root / "run.json").exists():
             raise InputError(f"{root}: is a run's folder. Choose another --out.")
@@ -160,24 +187,10 @@ def opened(root: Path) -> Iterator[MaskFolder]:
                 f"{root}: holds a cases.csv, but not the {_PRIVATE} folder in which "
                 "`medtta segment` keeps its rows. Choose another --out, or move that file away."
             )
-        lock = FileLock(root / _PRIVATE / "lock")
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            logger.info("%s: waiting for another call that is writing there.", root)
-            lock.acquire()
-        try:
-            folder = MaskFolder(root)
-            if folder.staging.exists():  # left by a call that was stopped
-                shutil.rmtree(folder.staging)
-            yield folder
-        finally:
-            lock.release()
+        with locked(root, f"{_PRIVATE}/lock", wait=wait):
+            yield MaskFolder(root)
     except OSError as error:
-        raise InputError(
-            f"{error.filename or root}: cannot be written ({error.strerror}). "
-            "Close any program that has it open, or choose another --out."
-        ) from error
+        raise unwritable(error, root) from error
 
 
 def output_test() -> Callable[[Path], bool]:

@@ -17,6 +17,14 @@ from medtta.names import check_distinct, checked_name, some_of
 logger = logging.getLogger(__name__)
 
 
+def path_argument(path: str | Path, argument: str) -> Path:
+    # An unset shell variable would otherwise stand for the working folder.
+    if not str(path).strip():
+        raise InputError(f"{argument} is empty. Give a path.")
+    full = Path(path).expanduser().absolute()
+    return full.resolve() if full.name == ".." else full
+
+
 def find_scans(paths: Sequence[Path], is_output: Callable[[Path], bool]) -> list[Case]:
     """Cases without site or label, in the order given; those of one folder in name order.
 

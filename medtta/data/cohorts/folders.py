@@ -32,9 +32,11 @@ def folder_cases(spec: SiteSpec, problems: list[str]) -> list[Case]:
     return [case for images, labels in layout for case in _cases(images, labels, spec, problems)]
 
 
-def file_cases(files: list[Path]) -> list[Case]:
+def file_cases(files: list[Path], root: Path | None = None) -> list[Case]:
     """Cases without a site, from some files of one folder. Slices and channels are joined."""
-    images = [entry for entry in images_among(files) if not (entry.dicom and entry.dicom.is_label)]
+    images = [
+        entry for entry in images_among(files, root) if not (entry.dicom and entry.dicom.is_label)
+    ]
     patients: dict[str, str] = {}
     return [
         Case("", scan.name, _patient(scan, patients), channels)

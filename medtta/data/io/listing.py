@@ -66,9 +66,9 @@ def list_images(
     return _entries(root, files, stack, "" if location.exists() else location.name)
 
 
-def images_among(files: list[Path]) -> list[Entry]:
-    """The images that these files of one folder make up, named as in a listing of the folder."""
-    return _entries(files[0].parent, sorted(filter(_is_image, files)), None, "")
+def images_among(files: list[Path], root: Path | None = None) -> list[Entry]:
+    """The images in these files of one folder, named as in a listing of it, or of `root`."""
+    return _entries(root or files[0].parent, sorted(filter(_is_image, files)), None, "")
 
 
 def _entries(root: Path, files: list[Path], stack: bool | None, pattern: str) -> list[Entry]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from medtta.config.study import Extra
 from medtta.data.cohorts.case import Case
+from medtta.data.io.dicom.rtstruct_writing import write_rtstruct
 from medtta.data.io.dicom.seg_writing import write_seg
 from medtta.data.io.mask import structure_path
 from medtta.data.io.reading import dicom_series
@@ -13,7 +14,7 @@ from medtta.data.io.writing import map_suffix, write_image
 from medtta.errors import InputError
 from medtta.runs.execution.segmenting import Segmented
 from medtta.runs.execution.workbench import Job
-from medtta.runs.store.record import Record
+from medtta.runs.store.record import LOW_ESTIMATE, Columns, Record
 
 
 def has_mask(job: Job, record: Record) -> bool:
@@ -31,7 +32,7 @@ def is_finished(job: Job, record: Record | None) -> bool:
     """Whether everything that the config asks for is there."""
     if record is None or record.error or record.extras_error:
         return False
-    has_names = any(name.startswith("dicom_seg/") for name in record.files)
+    has_names = any(name.startswith(("dicom_seg/", "rtstruct/")) for name in record.files)
     return (
         has_mask(job, record)
         and extras_for(job, record) == set(record.extras)
@@ -91,10 +92,16 @@ class ResultFiles:
             for kind, array in result.maps.items()
             if kind in extras
         }
-        if "dicom_seg" in extras and (series := dicom_series(case.images[0])):
-            self._extras[place("dicom_seg", ".dcm")] = partial(
-                write_seg, mask, series, classes=mask.names, description=f"medtta {method}"
-            )
+        writers = {"dicom_seg": write_seg} | (
+            {"rtstruct": write_rtstruct} if mask.grid.oriented else {}
+        )
+        kinds = [kind for kind in writers if kind in extras]
+        if kinds and (series := dicom_series(case.images[0])):
+            text = _description(method, result.columns)
+            for kind in kinds:
+                self._extras[place(kind, ".dcm")] = partial(
+                    writers[kind], mask, series, classes=mask.names, description=text
+                )
         self.paths = [*mask.files(self.mask), *self._extras]
 
     def write(self) -> str:
@@ -110,3 +117,12 @@ class ResultFiles:
                     raise
                 problem = str(error)
         return problem
+
+
+def _description(method: str, columns: Columns) -> str:
+    """The warning comes first, since an archive's list of series cuts long descriptions short."""
+    if columns.unsuitable:
+        return f"DO NOT USE: unsuitable scan. medtta {method}"
+    if (lowest := min(columns.estimates.values(), default=1)) < LOW_ESTIMATE:
+        return f"CHECK: low estimated Dice {lowest:.2f}. medtta {method}"
+    return f"medtta {method}"

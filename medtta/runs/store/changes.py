@@ -20,6 +20,7 @@ from medtta.runs.store.record import Record
 logger = logging.getLogger(__name__)
 
 _HISTORY = "what the method learnt beforehand (the earlier cases, their order or `reset`)"
+_USE_SEGMENT = "For scans that come and go, `medtta segment --state DIR` keeps what was learnt."
 
 
 class Changes:
@@ -94,6 +95,13 @@ class Changes:
             places, history = {visit.slot[:2] for visit in stream}, ""
             gone = sorted({s.case for s in unlisted if s[:2] in places})
             cause = f"{_HISTORY}, as {some_of(gone)} is missing" if gone else _HISTORY
+            new = any(visit.slot not in self._made for visit in stream)
+            if gone and new and stream[0].reset != "case":
+                logger.warning(
+                    "%s: what it learnt from %s is not carried on, as a run learns only from the "
+                    "scans that its sites hold now. %s",
+                    *(stream[0].lane.name, some_of(gone, 3), _USE_SEGMENT),
+                )
             for visit in stream:
                 record = self._records.get(visit.slot)
                 if record and record.error:
@@ -146,6 +154,7 @@ class Changes:
                 f"{self._folder.root}: holds results that are out of date. What has changed:\n"
                 + "\n".join(causes)
                 + "\nChoose another --out to keep them, or add --overwrite to replace them."
+                + (f" {_USE_SEGMENT}" if any(_HISTORY in cause for cause in examples) else "")
             )
 
 

@@ -13,6 +13,9 @@ from medtta.evaluation.tables import write_table
 from medtta.runs.plan.schedule import Slot, Visit
 from medtta.version import __version__
 
+LOW_ESTIMATE = 0.7
+"""Under this Dice, by the usual convention, an overlap is no longer called good."""
+
 
 class Columns(BaseModel):
     """How a mask was made. Each field is a column of cases.csv, empty where it is None."""

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
+from io import BytesIO
 from pathlib import Path
 from threading import RLock
 from typing import TYPE_CHECKING
@@ -42,7 +43,7 @@ def discreetly(path: Path) -> Iterator[None]:
                 logger.setLevel(level)
 
 
-def read_dataset(path: Path, *, pixels: bool = True) -> "Dataset":
+def read_dataset(path: Path | BytesIO, *, pixels: bool = True) -> "Dataset":
     """Call this, and use its result, inside `discreetly`: values are parsed on first use."""
     from pydicom import dcmread
     from pydicom.uid import ExplicitVRLittleEndian, ImplicitVRLittleEndian

@@ -1,35 +1,28 @@
 """Writing a mask as a DICOM Segmentation that refers to its series."""
 
 from collections.abc import Mapping
-from colorsys import hsv_to_rgb
-from io import BytesIO
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from medtta.atomic import written_whole
-from medtta.data.io.alignment import rearranged
-from medtta.data.io.dicom.files import discreetly, require_extra
-from medtta.data.io.dicom.series import series_frames
+from medtta.data.io.dicom.derived import (
+    IDENTIFIERS,
+    MODEL_NAME,
+    colour_of,
+    on_series,
+    short_text,
+    write_derived,
+)
+from medtta.data.io.dicom.files import require_extra
 from medtta.data.io.mask import Mask
 from medtta.data.io.sources import Series
-from medtta.errors import InputError
-from medtta.names import class_name
 from medtta.version import __version__
 
 if TYPE_CHECKING:
     from highdicom.seg import Segmentation, SegmentDescription
     from pydicom import Dataset
-
-# Anonymisers delete these or fill them with nonsense, and highdicom refuses both.
-_COPIED_UNCHECKED = (
-    *("PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber"),
-    *("StudyID", "StudyDate", "StudyTime", "ReferringPhysicianName"),
-)
-_LONGEST_TEXT = 64
-# Steps of this share of the colour wheel never repeat, and keep neighbours far apart.
-_GOLDEN_TURN = (3 - 5**0.5) / 2
 
 
 def write_seg(
@@ -44,20 +37,13 @@ def write_seg(
     The file repeats the series' patient and study identifiers, as viewers need it to.
     """
     require_extra(series.files[0], "highdicom")
-    frames, grid = series_frames(series)
+    frames, mask = on_series(mask, series, classes)
     # highdicom wants frames in the order of the source files, then of the frames within each.
     order = sorted(range(len(frames)), key=lambda place: (frames[place].path, frames[place].index))
     sources = list({frames[place].path: frames[place].dataset for place in order}.values())
-    values = sorted({*classes, *mask.values()} - {0}) or [1]
-    stored = rearranged(mask.stored, mask.grid, grid)
-    if stored is None:
-        raise InputError(
-            f"{series}: ({grid}) is not the mask's grid ({mask.grid}). Give its own scan."
-        )
-    pixels = _segment_pixels(Mask(stored[..., order], grid, bits=mask.bits), values)
-    names = [classes.get(value, class_name(value)) for value in values]
-    with written_whole(path) as scratch, scratch.open("wb") as file:
-        file.write(_encoded(series, sources, pixels, names, description))
+    pixels = _segment_pixels(replace(mask, stored=mask.stored[..., order]), list(mask.names))
+    names = list(mask.names.values())
+    write_derived(series, path, lambda: _segmentation(sources, pixels, names, description))
 
 
 def _segment_pixels(mask: Mask, values: list[int]) -> np.ndarray:
@@ -70,30 +56,16 @@ def _segment_pixels(mask: Mask, values: list[int]) -> np.ndarray:
     return numbers
 
 
-def _encoded(
-    series: Series, sources: list["Dataset"], pixels: np.ndarray, names: list[str], description: str
-) -> bytes:
-    buffer = BytesIO()
-    with discreetly(series.files[0]):
-        try:
-            _segmentation(sources, pixels, names, description).save_as(buffer)
-        except (AttributeError, KeyError, TypeError, ValueError):
-            raise InputError(
-                f"{series}: its headers lack UIDs or other attributes that a SEG must refer to. "
-                "Export the series again with them, or use the NIfTI mask."
-            ) from None
-    return buffer.getvalue()
-
-
 def _segmentation(
     sources: list["Dataset"], pixels: np.ndarray, names: list[str], description: str
 ) -> "Segmentation":
     import highdicom as hd
 
-    identifiers = {keyword: str(sources[0].get(keyword) or "") for keyword in _COPIED_UNCHECKED}
+    # Anonymisers delete these or fill them with nonsense, and highdicom refuses both.
+    identifiers = {keyword: str(sources[0].get(keyword) or "") for keyword in IDENTIFIERS}
     frame_of_reference = sources[0].get("FrameOfReferenceUID") or hd.UID()
     for source in sources:
-        for keyword in _COPIED_UNCHECKED:
+        for keyword in IDENTIFIERS:
             setattr(source, keyword, None)
         _share_geometry(source)
         source.FrameOfReferenceUID = frame_of_reference
@@ -108,10 +80,10 @@ def _segmentation(
         sop_instance_uid=hd.UID(),
         instance_number=1,
         manufacturer="medtta",
-        manufacturer_model_name="medtta (research use only)",
+        manufacturer_model_name=MODEL_NAME,
         software_versions=__version__,
         device_serial_number="none",
-        series_description=_short_text(description),
+        series_description=short_text(description),
         specific_character_set="ISO_IR 192",
     )
     for keyword, value in identifiers.items():
@@ -136,12 +108,7 @@ def _segment(number: int, name: str) -> "SegmentDescription":
         "medtta", codes.cid7162.ArtificialIntelligence, __version__
     )
     tissue = codes.SCT.Tissue
-    rgb = hsv_to_rgb((0.11 + (number - 1) * _GOLDEN_TURN) % 1, 0.75, 0.95)
-    colour = hd.color.CIELabColor.from_rgb(*(255 * part for part in rgb))
+    colour = hd.color.CIELabColor.from_rgb(*colour_of(number))
     return hd.seg.SegmentDescription(
-        number, _short_text(name), tissue, tissue, "AUTOMATIC", algorithm, display_color=colour
+        number, short_text(name), tissue, tissue, "AUTOMATIC", algorithm, display_color=colour
     )
-
-
-def _short_text(text: str) -> str:
-    return text.replace("\\", "/")[:_LONGEST_TEXT]

@@ -93,6 +93,9 @@ class TinyStudy:
         save((disc + random.normal(0, 0.25, disc.shape)).astype(np.float32), self.scan(site, case))
         save(disc.astype(np.uint8), self.label(site, case))
 
+    def configure(self, **keys):
+        self.config.write_text(yaml.safe_dump(yaml.safe_load(self.config.read_text()) | keys))
+
     def run(self, overrides=None, **options):
         return medtta.run(self.config, overrides=overrides, **options)
 

@@ -30,10 +30,6 @@ def scans(study):
     return [study.scan("site_a", f"case_{letter}") for letter in "abc"]
 
 
-def configure(study, **keys):
-    study.config.write_text(yaml.safe_dump(yaml.safe_load(study.config.read_text()) | keys))
-
-
 def column(out, name):
     return read_table(out / "cases.csv")[name].tolist()
 
@@ -61,7 +57,7 @@ def found(*paths):
     ],
 )
 def test_masks_maps_and_rows_are_those_of_a_run(study, scans, out, keys):
-    configure(study, sites={"site_a": "site_a"}, **keys)
+    study.configure(sites={"site_a": "site_a"}, **keys)
     method = study.run().cases["method"].iloc[-1]
     segment_scans(study.config, scans, out)
     assert len(voxels(out)) == 3
@@ -126,13 +122,13 @@ def test_the_command_reports_each_case_and_gives_its_status(study, scans, out, c
     ],
 )
 def test_the_choice_of_method(study, scans, out, methods, asked, used):
-    configure(study, methods=methods)
+    study.configure(methods=methods)
     assert segment_scans(study.config, scans[:1], out, asked)[0]["method"] == used
 
 
 @pytest.mark.parametrize("sites", [None, "absent.csv", {"a": "${NOT_SET_ANYWHERE}/a"}])
 def test_sites_are_ignored(study, scans, out, sites):
-    configure(study, sites=sites)
+    study.configure(sites=sites)
     assert segment_scans(study.config, scans[:1], out)[0]["status"] == "ok"
     if sites is None:
         with pytest.raises(InputError, match="no `sites`"):
@@ -140,13 +136,13 @@ def test_sites_are_ignored(study, scans, out, sites):
 
 
 def test_a_method_that_cannot_adapt_to_a_lone_scan_says_so(study, scans, out, caplog):
-    configure(study, methods=[{"name": "tsd", "batch_size": 8}])
+    study.configure(methods=[{"name": "tsd", "batch_size": 8}])
     assert segment_scans(study.config, scans[:1], out)[0]["status"] == "ok"
     assert "gives this scan the mask of `source`" in caplog.text
 
 
 def test_the_source_is_calibrated_once(study, scans, out, monkeypatch):
-    configure(study, methods=["histogram"], source={"train": "site_b"})
+    study.configure(methods=["histogram"], source={"train": "site_b"})
     segment_scans(study.config, scans[:1], out)
     monkeypatch.delattr(calibrating, "calibrate")
     assert segment_scans(study.config, scans[1:2], out)[0]["status"] == "ok"
@@ -154,7 +150,7 @@ def test_the_source_is_calibrated_once(study, scans, out, monkeypatch):
 
 def test_later_calls_add_rows_and_replace_those_of_the_same_scan(study, scans, out):
     segment_scans(study.config, scans[:2], out)
-    configure(study, save=[])
+    study.configure(save=[])
     segment_scans(study.config, scans[::2], out, "source")
     assert column(out, "case") == ["case_b", "case_a", "case_c"]
     assert column(out, "method") == ["tent", "source", "source"]
@@ -163,7 +159,7 @@ def test_later_calls_add_rows_and_replace_those_of_the_same_scan(study, scans, o
 
 
 def test_another_scan_of_the_same_name_waits_until_the_mask_is_moved(study, scans, out):
-    configure(study, save=[])
+    study.configure(save=[])
     other = study.scan("site_b", "case_a")
     with pytest.raises(InputError, match="would both be the case 'case_a'"):
         segment_scans(study.config, [scans[0], other], out)
@@ -269,7 +265,7 @@ def test_overlapping_classes_and_detached_voxel_data_are_filed_and_replaced(stud
 
     study.save_model(Threshold(2).set_weights(softmax=False))
     model = yaml.safe_load(study.config.read_text())["model"] | {"output": "sigmoid"}
-    configure(study, model=model, classes={1: "disc", 2: "core"}, save=[])
+    study.configure(model=model, classes={1: "disc", 2: "core"}, save=[])
     sitk.WriteImage(sitk.ReadImage(scans[0]), scan := study.folder / "x.mhd")
     for _ in range(2):
         segment_scans(study.config, [scan, scan.with_suffix(".raw")], out)
@@ -300,7 +296,7 @@ def test_a_dicom_series_is_one_case_by_its_folder_or_all_of_its_files(study, out
     assert found(series) == found(series.parent) == found(*files) == [("t2", ["IM1", "IM2", "IM3"])]
     with pytest.raises(InputError, match="only 1 of the 3 files"):
         found(files[0])
-    configure(study, save=["dicom_seg"])
+    study.configure(save=["dicom_seg"])
     segment_scans(study.config, [series], out)
     assert load(out / "t2.nii.gz").shape == (8, 6, 3)
     assert (out / "dicom_seg" / "t2.dcm").exists()

@@ -1,0 +1,126 @@
+"""One model and method that turn scans into masks and rows, for `segment` and `serve` alike."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from medtta.config.loading import ConfigSource, load_config
+from medtta.config.study import Config
+from medtta.data.cohorts.case import Case
+from medtta.data.preprocessing.prepared import Prepared
+from medtta.errors import InputError
+from medtta.runs.calibrating import calibration_files
+from medtta.runs.execution.saving import ResultFiles
+from medtta.runs.execution.workbench import load_calibration
+from medtta.runs.failures import blamed_on
+from medtta.runs.plan import preflight
+from medtta.runs.plan.fingerprints import Fingerprints, check_scan, check_unchanged, digest_scan
+from medtta.runs.plan.resolving import resolve_plan
+from medtta.runs.plan.schedule import Lane, Slot, Visit
+from medtta.runs.plan.setup import Scan, Setup
+from medtta.runs.store.record import Record, case_row
+from medtta.service.mask_folder import MaskFolder
+from medtta.service.state import StateFolder, digest_voxels
+from medtta.service.stream import Stream
+
+logger = logging.getLogger(__name__)
+
+# Replaced before the config is checked, so that they may name what this computer lacks.
+_STUDY_ONLY = {"sites": None, "out": "unused", "rounds": 1, "site_order": "listed"}
+
+
+def daily_config(config: ConfigSource, method: str | None) -> Config:
+    loaded = load_config(config, _STUDY_ONLY)
+    if method and method not in (entry.label for entry in loaded.methods):
+        return load_config(config, _STUDY_ONLY, [method])
+    return loaded
+
+
+class Segmenter:
+    """Loads the model at once. Call `start` before `segment`."""
+
+    def __init__(self, config: Config, label: str | None) -> None:
+        self._plan = plan = resolve_plan(config)
+        baseline, *others = plan.methods
+        method = baseline if label == baseline.label or not others else others[0]
+        method = next((other for other in others if other.label == label), method)
+        self.lane, self.extras = Lane(method, plan.seeds[0], method.label), config.save
+        self._fingerprints = fingerprints = Fingerprints(plan.setup, plan.methods)
+        self.setup = Setup(plan.setup)
+        fingerprints.loaded(self.setup.model.network)
+        self._inputs = fingerprints.shared | fingerprints.of_method(method, self.lane.seed)
+        self._code = fingerprints.code_of(method)
+        self.state_inputs = self._inputs | self._code
+        """What a state can be carried on under."""
+        del self.state_inputs["`largest_component`"]
+        self.classes: preflight.Classes | None = None
+        """Known from the first usable scan on."""
+
+    def start(self, cache: Path) -> None:
+        """Make the adapter, calibrating first unless `cache` holds the calibration."""
+        lane = self.lane
+        # For all of the config's methods, as in a run: what one asks for also rates the others.
+        files = calibration_files(self.setup, self._plan.methods, self._fingerprints, cache)
+        try:
+            self.adapter = self.setup.adapter(lane.method, lane.seed, load_calibration(files))
+        except InputError as error:
+            raise InputError(f"Method {lane.name}: {error}") from error
+        for note in self.adapter.notes:
+            logger.warning("%s: %s", lane.name, note)
+
+    def _classes_for(self, scan: Scan) -> preflight.Classes:
+        with blamed_on(scan.case):
+            return preflight.classes_of(self.setup, scan.prepared, self.setup.output(scan.prepared))
+
+    def visit(self, case: Case, position: int = 0) -> Visit:
+        inputs = self._inputs | {"the scan": digest_scan(case)}
+        slot = Slot(self.lane.name, case.site, case.name)
+        return Visit(self.lane, self.lane.method.reset, position, case, 1, slot, inputs, self._code)
+
+    def segment(
+        self,
+        visit: Visit,
+        folder: MaskFolder,
+        state: StateFolder | None = None,
+        series: str = "",
+        on_read: Callable[[Prepared], object] = lambda scan: None,
+    ) -> dict[str, Any]:
+        """Give the folder this case's files and row, and only then the state its lesson.
+
+        `series` names a scan whose files may have grown since it was last segmented.
+        """
+        case, record = visit.case, partial(Record, slot=visit.slot, inputs=visit.inputs, history="")
+        folder.clear_staging()
+        try:
+            scan = self.setup.read(case)
+            check_scan(case, visit.inputs)
+            check_unchanged(self._fingerprints.reread_files)
+            classes = self.classes = self.classes or self._classes_for(scan)
+            on_read(scan.prepared)
+            largest = self._plan.setup.largest_component
+            stream = Stream(self.adapter, visit.reset, classes.names, self.extras, largest)
+            if state is not None:
+                names = {digest_voxels(scan.prepared), series} - {""}
+                visit = replace(visit, position=state.position(names))
+                if visit.position < len(state) and (row := folder.row_if_whole(visit, self.extras)):
+                    logger.info("%s: was seen before, and keeps its mask.", case.name)
+                    return row
+                state.restore(self.adapter, visit.position)
+            result = stream.segment(scan)
+        except InputError as error:
+            scored = self.classes.scored if self.classes else {}
+            row = case_row(visit, record(error=str(error)), scored)
+            folder.add(visit, row, self.extras, grown=bool(series))
+            return row
+        place = partial(folder.staged, case.name)
+        label = self.lane.name + (", revised" if folder.holds_another(visit) else "")
+        files = ResultFiles(case, result, self.extras, label, place)
+        made = record(mask=files.mask.name, columns=result.columns, extras_error=files.write())
+        row = case_row(visit, made, classes.scored)
+        folder.add(visit, row, self.extras, grown=bool(series))
+        if state is not None and state.teaches(visit.position):
+            state.record(None if stream.reset == "case" else self.adapter, visit.position, names)
+        return row
