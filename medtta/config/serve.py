@@ -56,7 +56,7 @@ class ServeSpec(Section):
     """Each as TITLE, TITLE@10.0.0.7 or TITLE@10.0.0.0/24. By default, anyone may call."""
     tls: TlsSpec | None = None
     """Certificates for encrypted connections."""
-    keep_hours: PositiveFloat | Literal["forever"] = 24
+    keep_hours: PositiveFloat | Literal["forever"] = 24.0
     """How long received scans are kept once they have been dealt with."""
     max_instance_mb: PositiveFloat = 512
     """The size of one DICOM file."""

@@ -30,6 +30,7 @@ def test_outlines_enclose_exactly_the_centres_of_their_pixels(seed):
 @pytest.mark.parametrize("cosines", [[1, 0, 0, 0, 1, 0], [0.8, 0.6, 0, -0.6, 0.8, 0]])
 def test_another_library_reads_the_mask_back(tmp_path, cosines):
     size = {"Rows": SIDE, "Columns": SIDE, "PixelData": np.arange(SIDE**2, dtype="u2").tobytes()}
+    size["PixelSpacing"] = [0.7, 0.7]  # rt-utils mixes up the spacings of rows and columns
     write_series(folder := tmp_path / "scan", ImageOrientationPatient=cosines, **size)
     grid = read_scan(folder).grid
     mask = Mask.of_structures([(1, blobs(2, grid.shape)), (4, blobs(5, grid.shape))], grid)

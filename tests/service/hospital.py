@@ -35,6 +35,7 @@ def scan(folder, seed, slices=6, side=16, noise=20, **values):
         return {"PixelData": random.normal(ring, noise).clip(0).astype("u2").tobytes()}
 
     header = {"Rows": side, "Columns": side, "PatientBirthDate": "19700101"} | values
+    header["PixelSpacing"] = [0.7, 0.7]  # rt-utils mixes up the spacings of rows and columns
     write_series(folder, range(0, 2 * slices, 2), each=pixels, **header)
     return [folder / f"IM{number}" for number in range(slices, 0, -1)]
 
