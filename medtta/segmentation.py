@@ -1,7 +1,9 @@
 """From a scan's files to its mask."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import chain
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -27,11 +29,14 @@ class Prediction:
 
 
 def segment(
-    scan: ScanFiles, adapter: Adapter, preprocess: Preprocessor | Mapping[str, object]
+    scan: ScanFiles,
+    adapter: Adapter,
+    preprocess: Preprocessor | Mapping[str, object] | Callable[[Any], Any],
 ) -> Mask:
     """Adapt to one scan and return its mask, on the scan's own grid.
 
     `scan` is a file, a folder that holds one series, or a list of those as channels.
+    `preprocess` holds the keys of a config's `preprocess`, or is a MONAI Compose.
     """
     if not isinstance(adapter, Adapter):
         raise InputError(
@@ -40,6 +45,10 @@ def segment(
         )
     if isinstance(preprocess, Mapping):
         preprocess = Preprocess.parse(preprocess)
+    elif not isinstance(preprocess, Preprocessor):
+        preprocess = Preprocess.parse({"monai": preprocess})
+    if isinstance(preprocess, Preprocess):
+        preprocess = preprocess.for_network(adapter.network.spatial_dims)
     volume = read_scan(scan)
     path, prepared = volume.path, preprocess.prepare(volume)
     del volume
@@ -59,9 +68,11 @@ def predict(
 ) -> Prediction:
     """Stream a scan through the adapter, deciding each voxel at the scan's own resolution."""
     labels, probability_map, entropy_map = (_Canvas(prepared) for _ in range(3))
-    for indices, logits in prepared.restore(adapter.stream(prepared.slices)):
-        kind = adapter.output.kind
-        legend = prepared.legend.fitted(kind, adapter.output.channels)
+    stream = iter(adapter.stream(prepared.slices))
+    first = next(stream)  # only then is the output known
+    kind = adapter.output.kind
+    legend = prepared.legend.fitted(kind, adapter.output.channels)
+    for indices, logits in prepared.restore(chain([first], stream), legend.background):
         labels.put(indices, legend.decide(logits, kind))
         if probabilities:
             probability_map.put(indices, adapter.output.probabilities(logits).numpy())

@@ -38,6 +38,8 @@ class Conditions:
     patch: Sequence[int] | None
     context: int
     seed: int
+    overlap: float | None = None
+    blend: str = "gaussian"
 
 
 class DivergedError(InputError):
@@ -251,8 +253,11 @@ class Adapter(MethodInterface[S]):
         volume = volume.as_subclass(Tensor).detach().float()  # MONAI's transforms give a subclass
         if not volume.mean().isfinite():
             raise InputError("The input holds NaN or infinite values. Replace them first.")
-        windows = windows_for(volume.shape, dims, self.conditions.patch, self.conditions.context)
-        size = batch_size if batch_size and self.conditions.patch is None else None
+        given = self.conditions
+        windows = windows_for(
+            volume.shape, dims, given.patch, given.context, given.overlap, given.blend
+        )
+        size = batch_size if batch_size and given.patch is None else None
         batches = windows.batches(size or self.settings.batch_size, self.settings.order)
         return TensorCase(volume, windows, batches, self.network.device)
 

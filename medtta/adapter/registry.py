@@ -66,6 +66,8 @@ def adapt(
     output_key: str | int | None = None,
     features: str | None = None,
     patch: Sequence[int] | None = None,
+    overlap: float | None = None,
+    blend: str = "gaussian",
     context: int = 0,
     precision: str = "auto",
     device: str | torch.device | None = None,
@@ -84,6 +86,9 @@ def adapt(
             such as -1 or "out.0".
         features: the name of the module whose input is the feature map.
         patch: the size of a sliding window, (h, w) or (d, h, w).
+        overlap: the share by which windows overlap, placed as MONAI places them. By default they
+            are spread evenly and overlap by at least half.
+        blend: how overlapping windows are weighted, "gaussian" or "constant".
         context: how many slices on either side a 2.5D network takes as channels.
         precision: "fp32", "bf16", or "auto" for bfloat16 where the hardware has it natively.
         device: by default, CUDA where present.
@@ -97,7 +102,8 @@ def adapt(
     measured = _calibration_for(weights, calibration)
     wanted = measured.only(kind.wanted_calibration(parsed), view.device)
     anatomy = Anatomy(measured.only(["anatomy"]).tensors.get("anatomy", {}))
-    adapter = kind(name, view, parsed, Conditions(wanted, anatomy, weights, patch, context, seed))
+    conditions = Conditions(wanted, anatomy, weights, patch, context, seed, overlap, blend)
+    adapter = kind(name, view, parsed, conditions)
     if kind.__init__ is not Adapter.__init__:  # it may have kept more since
         adapter._initial = capture(adapter, adapter._initial)
     return adapter

@@ -88,10 +88,10 @@ def compare(
 
 
 def _voxel_mm(prepared: Prepared) -> np.ndarray | None:
-    # nnU-Net crops, and brings every scan to its plans' spacing anyway.
+    # nnU-Net and MONAI pipelines see to the spacing themselves.
     if not prepared.grid.measured or type(prepared) is not Prepared:
         return None
     left, right, top, bottom = prepared.margins
     count, _, rows, columns = prepared.slices.shape
-    extent = prepared.grid.steps[list(prepared.axes.order)] * prepared.shape
+    extent = prepared.grid.steps[list(prepared.axes.order)] * prepared.cropped_shape
     return extent / (count, rows - top - bottom, columns - left - right)

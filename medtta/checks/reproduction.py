@@ -20,6 +20,7 @@ from medtta.data.io.sources import files_of
 from medtta.data.io.volume import Volume
 from medtta.data.preprocessing.preprocess import Preprocess, Preprocessor
 from medtta.errors import InputError
+from medtta.models.nnunet.folder import results_folder
 from medtta.names import some_of
 from medtta.runs.execution.segmenting import largest_components
 from medtta.runs.plan.setup import Setup
@@ -31,6 +32,10 @@ REPRODUCED = 0.98
 SHORTLIST = 6
 CONFIRMING_SCANS = 3
 SLAB_SLICES = 4
+_REFINEMENTS: dict[str, tuple[object, ...]] = {
+    "crop_foreground": (True, False),
+    "antialias": (True, "gaussian", "area", False),
+}
 
 Pair = tuple[Case, Mask]
 
@@ -84,6 +89,13 @@ def _agreement(setup: Setup, preprocess: Preprocessor, pair: Pair) -> float:
 
 def _advice(setup: Setup, pairs: Sequence[Pair], current: float) -> str:
     given = setup.spec.preprocess
+    if (given is None and not results_folder(setup.spec.model)) or (
+        given and given.monai is not None
+    ):
+        return (
+            "Compare `patch`, `overlap`, `blend` and `thresholds` under `model`, the `layout` of "
+            "a 2D network's slices, and any post-processing with your own inference."
+        )
     if given is None:
         return (
             "nnU-Net's predictor mirrors by default, takes scans as they are stored and averages "
@@ -100,21 +112,42 @@ def _advice(setup: Setup, pairs: Sequence[Pair], current: float) -> str:
     else:
         candidates = _shortlist(setup, declared, volume, mask)
         tried = "No other orientation or layout does"
-    confirmed = []
+    dice, best = _best(setup, candidates, pairs, (current, declared))
+    if dice < min(REPRODUCED, current + 0.05):
+        dice, best = current, declared
+    # Each is tried on top of the best so far, since a pipeline may differ in several ways.
+    for key, values in _REFINEMENTS.items():
+        if dice < REPRODUCED:
+            variants = [Preprocess(**dict(best) | {key: value}) for value in values]
+            better, refined = _best(setup, variants, pairs, (dice, best))
+            if better >= min(REPRODUCED, (1 + dice) / 2):
+                dice, best = better, refined
+    changed = {key for key, value in best if value != getattr(declared, key)}
+    if not changed:
+        return f"{tried} clearly better, nor does antialiasing or cropping. {otherwise}"
+    changed |= {"orientation", "layout"} if changed & {"orientation", "layout"} else set()
+    settings = [f"`{key}: {_as_typed(value)}`" for key, value in best if key in changed]
+    them = "those" if len(settings) > 1 else "that"
+    advice = f"{' with '.join(settings)} gives {dice:.3f}: set {them} in `preprocess`."
+    return f"{advice} {otherwise}" if dice < REPRODUCED else advice
+
+
+def _best(
+    setup: Setup,
+    candidates: Sequence[Preprocess],
+    pairs: Sequence[Pair],
+    so_far: tuple[float, Preprocess],
+) -> tuple[float, Preprocess]:
+    scored = [so_far]
     for candidate in candidates:
         with suppress(InputError):
             preprocess = setup.model.with_legend(candidate, setup.spec.model)
-            least = min(_agreement(setup, preprocess, pair) for pair in pairs)
-            confirmed.append((least, candidate))
-    dice, best = max(confirmed, key=lambda scored: scored[0], default=(current, declared))
-    if dice < min(REPRODUCED, current + 0.05):
-        return f"{tried} clearly better. {otherwise}"
-    if volume.pictures:
-        keys, them = f"`transpose_pictures: {str(best.transpose_pictures).lower()}`", "that"
-    else:
-        keys, them = f"`orientation: {best.orientation}` with `layout: {best.layout}`", "those"
-    advice = f"{keys} gives {dice:.3f}: set {them} in `preprocess`."
-    return f"{advice} {otherwise}" if dice < REPRODUCED else advice
+            scored.append((min(_agreement(setup, preprocess, pair) for pair in pairs), candidate))
+    return max(scored, key=lambda pair: pair[0])
+
+
+def _as_typed(value: object) -> str:
+    return value if isinstance(value, str) else str(bool(value)).lower()
 
 
 def _shortlist(setup: Setup, declared: Preprocess, volume: Volume, mask: Mask) -> list[Preprocess]:

@@ -3,14 +3,13 @@
 import json
 import re
 from pathlib import Path
-from typing import Any
 
 from medtta.atomic import written_whole
-from medtta.checks.bundle_preprocess import translate_preprocessing
 from medtta.config.model import ModelSpec
 from medtta.config.sites import SiteSpec
 from medtta.data.cohorts.sites import sites_in, survey
 from medtta.errors import InputError
+from medtta.models import hugging_face
 from medtta.models.bundles.bundle import METADATA, Bundle
 from medtta.models.loading import model_files
 from medtta.models.nnunet.folder import results_folder
@@ -27,16 +26,16 @@ NNUNET = """\
   # orientation: LPS  # how the training scans were stored; unset, scans are taken as they are
   # folds: [0]  # unset, the ensemble of all finished folds
   # mirror: true  # average over flips, as nnU-Net's predictor does"""
-BUNDLE = "  # trust: true  # only if the bundle's config must run Python to build the network"
+BUNDLE = "  # trust: true  # only if the bundle's config must run Python"
+OWN_PREPROCESS = "# The model's folder brings its own preprocessing, unless you add `preprocess`."
 PREPROCESS_HINTS = {
     "orientation": "LPS, RAS and so on, or native for the order in which each file is stored",
     "layout": "the axes of slices, rows and columns: zyx from SimpleITK, zxy or xyz from nibabel",
     "intensity": "zscore, minmax, {percentiles: [1, 99]}, {window: {level: 40, width: 400}}, ...",
-    "spacing": "millimetres, in the order of `layout`",
-    "size": "the size to which the bundle resizes, in the order of `layout`",
-    "transpose_pictures": "MONAI's LoadImage gives a picture as (width, height)",
 }
-RESAMPLING = "  # size: [256, 256]  # if slices were resized; or spacing: [0.8, 0.8], in mm"
+RESAMPLING = """\
+  # size: [256, 256]  # if slices were resized; or spacing: [0.8, 0.8], in mm
+  # monai: pipeline.py:transforms  # your own MONAI Compose, in place of all these keys"""
 ENDING = """
 # classes: {1: organ, 2: lesion}  # names for the network's labels
 
@@ -59,13 +58,14 @@ def write_starter(model: Path, scans: Path, out: Path) -> list[str]:
     lines.append(f"  path: {_path(model, out)}")
     if results_folder(spec):
         lines.append(NNUNET)
-    elif (model / METADATA).is_file():
-        bundle = Bundle(spec)
-        lines += [BUNDLE, *_preprocess(*translate_preprocessing(bundle, _are_pictures(sites)))]
+    elif (model / METADATA).is_file() and Bundle(spec).transforms("preprocessing"):
+        lines += [BUNDLE, "", OWN_PREPROCESS, *_channel_order(Bundle(spec))]
+    elif hugging_face.is_folder(spec) and (model / hugging_face.PROCESSOR).is_file():
+        lines += ["", OWN_PREPROCESS]
     else:
-        lines += [BARE_CHECKPOINT] if model.is_file() else []
+        lines += [BARE_CHECKPOINT] if model.is_file() else [BUNDLE] * (model / METADATA).is_file()
         keys = ["intensity"] if _are_pictures(sites) else ["orientation", "layout", "intensity"]
-        lines += _preprocess(dict.fromkeys(keys), [])
+        lines += _preprocess(keys)
     lines += ["", "sites:"]
     for name, site in sites.items():
         found = survey(name, site)
@@ -78,13 +78,16 @@ def write_starter(model: Path, scans: Path, out: Path) -> list[str]:
     return re.findall(rf"(\w+): {PLACEHOLDER}", text)
 
 
-def _preprocess(values: dict[str, Any], remarks: list[str]) -> list[str]:
-    lines = ["", "# Exactly as in training: anything else gives wrong masks without an error."]
-    lines += [*(f"# {remark}" for remark in remarks), "preprocess:"]
-    for key, value in values.items():
-        written = PLACEHOLDER if value is None else _yaml(value)
-        lines.append(f"  {key}: {written}  # {PREPROCESS_HINTS[key]}")
-    return lines if values.keys() & {"spacing", "size"} else [*lines, RESAMPLING]
+def _preprocess(keys: list[str]) -> list[str]:
+    remark = "# Exactly as in training: anything else gives wrong masks without an error."
+    unknown = [f"  {key}: {PLACEHOLDER}  # {PREPROCESS_HINTS[key]}" for key in keys]
+    return ["", remark, "preprocess:", *unknown, RESAMPLING]
+
+
+def _channel_order(bundle: Bundle) -> list[str]:
+    channels = bundle.described("inputs").get("channel_def")
+    several = isinstance(channels, dict) and len(channels) > 1
+    return [f"# Give the channels in the bundle's order: {json.dumps(channels)}."] * several
 
 
 def _sites(scans: Path) -> dict[str, SiteSpec]:

@@ -117,6 +117,7 @@ def check(config: Config, masks: Path | None = None) -> Findings:
     plan, findings = resolve_plan(config), Findings()
     setup = _check_model(plan.setup, findings.about("Model"))
     declared = Preprocess(**dict(config.preprocess)) if config.preprocess else None
+    declared = declared if declared and declared.monai is None else None
     preprocess, classes = (setup.preprocess, setup.classes) if setup else (declared, config.classes)
 
     def check_site(name: str, spec: SiteSpec, title: str) -> SiteCheck:

@@ -154,7 +154,8 @@ def _commission_site(
     )
     # So that an earlier report is never taken for that of the new folder.
     (report := review / "report.html").unlink(missing_ok=True)
-    record = site_folder.hand_over(chosen, order.config.save, record, cache / "staging", folder)
+    daily = order.config.model_dump(mode="json", include={"save", "serve"}, exclude_defaults=True)
+    record = site_folder.hand_over(chosen, daily, record, cache / "staging", folder)
     suggested = worth_labelling(contest.masks[label], contest.cases)
     write_drafts(contest.masks[label], suggested, review / "to_label", cache / "drafts.json")
     write_table(evidence, review / "evidence.csv")

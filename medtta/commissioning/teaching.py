@@ -124,7 +124,7 @@ class Teacher:
                 Lesson(self._masks(believed, masks), "shading"),
                 Lesson(self.source, "robust"),
             ]
-            options = model.options | spec.model_dump(include={"device", "precision"})
+            options = model.source_options | spec.model_dump(include={"device", "precision"})
             with torch.random.fork_rng():
                 torch.manual_seed(recipe.seed)
                 train(unmirrored(network), lessons, recipe, before_step=before_step, **options)

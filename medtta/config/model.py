@@ -19,9 +19,10 @@ from medtta.user_code import file_of
 Fold = NonNegativeInt | Literal["all"]
 Patch = Annotated[tuple[PositiveInt, ...], Field(min_length=2, max_length=3)]
 Label = Annotated[int, Field(ge=0, le=255)]
+Probability = Annotated[float, Field(gt=0, lt=1)]
 Region = Annotated[tuple[Label, ...], BeforeValidator(as_list), Field(min_length=1)]
 
-ADAPTER_OPTIONS = {"output", "output_key", "features", "patch", "context"}
+ADAPTER_OPTIONS = {"output", "output_key", "features", "patch", "overlap", "blend", "context"}
 
 
 class ModelSpec(Section):
@@ -30,7 +31,7 @@ class ModelSpec(Section):
     model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
     path: ConfigPath
-    """A checkpoint, or an smp, nnU-Net or MONAI bundle folder."""
+    """A checkpoint, or an smp, nnU-Net, Hugging Face or MONAI bundle folder."""
     class_name: Code | None = Field(default=None, alias="class")
     """The network's class, as `monai.networks.nets.UNet` or `networks.py:MyNet`."""
     args: dict[str, Any] = {}
@@ -56,6 +57,13 @@ class ModelSpec(Section):
     """The name of the module whose input is the last feature map."""
     patch: Patch | None = None
     """The size of a sliding window. By default, the whole slice or volume."""
+    overlap: float | None = Field(None, ge=0, le=0.9)
+    """The share by which windows overlap, placed as MONAI places them. By default they are
+    spread evenly and overlap by at least half, as in nnU-Net."""
+    blend: Literal["gaussian", "constant"] | None = None
+    """How overlapping windows are weighted. By default, `gaussian`."""
+    thresholds: Annotated[tuple[Probability, ...], BeforeValidator(as_list)] = ()
+    """The probability above which a sigmoid channel is on: one for all, or one for each."""
     context: NonNegativeInt = 0
     """How many slices on either side a 2.5D network takes as channels."""
 

@@ -7,7 +7,9 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    NonNegativeInt,
     PositiveFloat,
+    field_serializer,
     field_validator,
     model_serializer,
     model_validator,
@@ -107,9 +109,20 @@ class Padding(Section):
     """What the margins hold."""
 
 
-class PreprocessSpec(Section):
-    """Applied in this order: pet, colour, orientation, layout, intensity, size or spacing, pad."""
+class Cropping(Section):
+    """The smallest box around the foreground. `true` stands for the defaults."""
 
+    above: float = 0.0
+    """A voxel is foreground if any channel is above this, in the scan's own units."""
+    margin: NonNegativeInt = 0
+    """Voxels to keep on each side, as far as the scan reaches."""
+
+
+class PreprocessSpec(Section):
+    """A MONAI pipeline, or keys that turn, crop, normalise, resize and pad, in that order."""
+
+    monai: Code | Function | None = None
+    """Your Compose, as `pipeline.py:transforms`. Only `layout` and `pet` go with it."""
     orientation: Orientation | None = None
     """The directions of x, y and z, such as `LPS`, or `native` for the file's own."""
     layout: Literal["zyx", "zxy", "yzx", "yxz", "xyz", "xzy"] | None = None
@@ -120,6 +133,11 @@ class PreprocessSpec(Section):
     """Resize to [rows, columns] or [slices, rows, columns]."""
     spacing: tuple[PositiveFloat, ...] | None = Field(None, min_length=2, max_length=3)
     """Resample to these millimetres, in the same order, instead."""
+    antialias: Literal[False, True, "gaussian", "area"] = False
+    """Smooth while shrinking: `true` as Pillow and torchvision do, `gaussian` as scikit-image
+    does, or `area` as MONAI's `Resize` does."""
+    crop_foreground: Cropping | None = None
+    """Crop to the foreground, before `intensity`."""
     pad: Padding | None = None
     """Centred margins, added last."""
     colour: Literal["grey", "rgb"] | None = None
@@ -134,8 +152,26 @@ class PreprocessSpec(Section):
     def _any_spelling(cls, value: object) -> object:
         return value.lower().replace("gray", "grey") if isinstance(value, str) else value
 
+    @field_validator("crop_foreground", mode="before")
+    @classmethod
+    def _switched(cls, value: object) -> object:
+        return (Cropping() if value else None) if isinstance(value, bool) else value
+
+    @field_serializer("monai", when_used="json-unless-none")
+    def _by_name(self, value: object) -> str:
+        return value if isinstance(value, str) else type(value).__name__
+
+    @model_validator(mode="before")
+    @classmethod
+    def _pipeline_needs_no_intensity(cls, value: object) -> object:
+        piped = isinstance(value, dict) and value.get("monai") is not None
+        return {"intensity": ()} | value if isinstance(value, dict) and piped else value
+
     @model_validator(mode="after")
-    def _check_resampling(self) -> Self:
+    def _check(self) -> Self:
+        others = [key for key, value in self if value and key not in ("monai", "layout", "pet")]
+        if self.monai is not None and others:
+            raise ValueError(f"`monai` does all the preprocessing, so remove `{others[0]}`")
         if self.size and self.spacing:
             raise ValueError("give size or spacing, since either decides the other")
         return self

@@ -54,17 +54,28 @@ class Slices:
 
 
 class Patches(Slices):
-    """A sliding window of (h, w) or (d, h, w), at most half a patch apart, blended by a Gaussian.
+    """A sliding window of (h, w) or (d, h, w): as in nnU-Net or, given `overlap`, as in MONAI.
 
     MONAI's version holds the whole case's logits; this lets go of each slice once it is whole.
     """
 
-    def __init__(self, shape: Sequence[int], patch: Sequence[int], context: int = 0) -> None:
+    def __init__(
+        self,
+        shape: Sequence[int],
+        patch: Sequence[int],
+        context: int = 0,
+        overlap: float | None = None,
+        blend: str = "gaussian",
+    ) -> None:
         super().__init__(shape, context)
         self.flat = len(patch) == 2
         self.size = (1, *patch) if self.flat else tuple(patch)
         self.extent = (shape[0], *shape[2:])
-        self.corners = list(product(*map(_starts, self.extent, self.size)))
+        self._starts = [
+            _starts(*axis, overlap) for axis in zip(self.extent, self.size, strict=True)
+        ]
+        self.corners = list(product(*self._starts))
+        self._overlap, self._blend = overlap, blend
 
     def __len__(self) -> int:
         return len(self.corners)
@@ -85,14 +96,16 @@ class Patches(Slices):
         """Interleaving goes by depth, so that only a batch's worth of slabs await their logits."""
         if order == "sequential":
             return super().batches(size)
-        by_depth = torch.arange(len(self)).view(len(_starts(self.extent[0], self.size[0])), -1)
+        by_depth = torch.arange(len(self)).view(len(self._starts[0]), -1)
         depths = Slices([len(by_depth)]).batches(size, order)
         return [batch for some in depths for batch in by_depth[some].T.flatten().split(size)]
 
     def assemble(self, predictions: Iterable[tuple[Tensor, Tensor]]) -> Batches:
         spans = (self._placement(index)[0][0] for index in range(len(self)))
         awaited = Counter(depth for span in spans for depth in range(span.start, span.stop))
-        weight = _gaussian(self.size)
+        weight = torch.ones(self.size)
+        if self._blend == "gaussian":
+            weight = _gaussian(self.size, as_monai=self._overlap is not None)
         sums: dict[int, Tensor] = {}  # per slice: weighted logits, then the weights as a channel
         for indices, logits in predictions:
             weight = weight.to(logits.device)
@@ -119,7 +132,12 @@ class Patches(Slices):
 
 
 def windows_for(
-    shape: Sequence[int], spatial_dims: int, patch: Sequence[int] | None, context: int
+    shape: Sequence[int],
+    spatial_dims: int,
+    patch: Sequence[int] | None,
+    context: int,
+    overlap: float | None = None,
+    blend: str = "gaussian",
 ) -> Slices:
     """How a network of `spatial_dims` reads a case. Without `patch`, a 3D one takes it whole."""
     if context < 0 or (context and spatial_dims == 3):
@@ -128,11 +146,17 @@ def windows_for(
         raise InputError(
             f"patch is {list(patch)}; this network needs {spatial_dims} positive sizes."
         )
+    if not 0 <= (overlap or 0) <= 0.9 or blend not in ("gaussian", "constant"):
+        raise InputError(
+            f"overlap is {overlap}, blend {blend!r}; expected 0 to 0.9, and gaussian or constant."
+        )
     if len(shape) == 5:  # the caller has cut the 3D patches already
         return Slices(shape)
     if patch is None and spatial_dims == 3:
         patch = (shape[0], *shape[2:])
-    return Slices(shape, context) if patch is None else Patches(shape, patch, context)
+    return (
+        Slices(shape, context) if patch is None else Patches(shape, patch, context, overlap, blend)
+    )
 
 
 def evenly_spaced(length: int, count: int, phase: float) -> Tensor:
@@ -140,14 +164,17 @@ def evenly_spaced(length: int, count: int, phase: float) -> Tensor:
     return ((torch.arange(count) + phase) * length / count).long().clamp_max(length - 1)
 
 
-def _starts(extent: int, size: int) -> list[int]:
+def _starts(extent: int, size: int, overlap: float | None) -> list[int]:
     if extent <= size:
         return [-((size - extent) // 2)]
+    if overlap is not None:
+        return [*range(0, extent - size, max(int(size * (1 - overlap)), 1)), extent - size]
     gaps = math.ceil((extent - size) / max(size / 2, 1))
     return [round((extent - size) / gaps * step) for step in range(gaps + 1)]
 
 
-def _gaussian(size: Sequence[int]) -> Tensor:
+def _gaussian(size: Sequence[int], as_monai: bool) -> Tensor:
     """Weights that fall off from a window's centre, with σ an eighth of its size."""
-    axes = [(torch.arange(n) - n // 2) / (n / 8) for n in size]
-    return torch.stack(torch.meshgrid(axes, indexing="ij")).square().sum(0).div(-2).exp()
+    axes = [(torch.arange(n) - ((n - 1) / 2 if as_monai else n // 2)) / (n / 8) for n in size]
+    weights = torch.stack(torch.meshgrid(axes, indexing="ij")).square().sum(0).div(-2).exp()
+    return weights.clamp(min=1e-3) if as_monai else weights

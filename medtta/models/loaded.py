@@ -1,6 +1,7 @@
 """A trained network, with whatever its files say about using it."""
 
 import json
+import math
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -30,16 +31,25 @@ class LoadedModel:
     def with_legend(self, preprocess: Preprocessor, spec: ModelSpec) -> Preprocessor:
         """`preprocess`, whose scans also know which labels the network's channels stand for."""
         legend = self.legend or (spec.output_labels and Legend.of_regions(spec.output_labels))
-        return _WithLegend(preprocess, legend) if legend else preprocess
+        return _WithLegend(preprocess, legend or None, spec.thresholds)
+
+    @property
+    def source_options(self) -> dict[str, Any]:
+        """For training and calibration, which never join windows."""
+        return {key: self.options[key] for key in self.options.keys() - {"overlap", "blend"}}
 
 
 @dataclass(frozen=True)
 class _WithLegend:
     preprocess: Preprocessor
-    legend: Legend
+    legend: Legend | None
+    probabilities: tuple[float, ...]
 
     def prepare(self, volume: Volume) -> Prepared:
-        return replace(self.preprocess.prepare(volume), legend=self.legend)
+        prepared = self.preprocess.prepare(volume)
+        legend = self.legend or prepared.legend
+        logits = tuple(math.log(p / (1 - p)) for p in self.probabilities)
+        return replace(prepared, legend=replace(legend, thresholds=logits or legend.thresholds))
 
 
 def read_description(file: Path) -> dict[str, Any]:

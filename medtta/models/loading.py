@@ -9,12 +9,14 @@ from torch import nn
 
 from medtta.config.model import ModelSpec
 from medtta.errors import InputError
+from medtta.models import hugging_face
 from medtta.models.building import build_network
 from medtta.models.bundles.bundle import METADATA, Bundle
 from medtta.models.bundles.meaning import Meaning
 from medtta.models.checkpoints import SUFFIXES, Checkpoint, read_checkpoint, refuse_exports
 from medtta.models.loaded import LoadedModel, read_description
 from medtta.models.nnunet.folder import ResultsFolder, results_folder
+from medtta.models.probe import spatial_dims
 from medtta.models.weights import load_weights
 from medtta.norms.convert import with_iabn
 from medtta.user_code import importing_beside
@@ -22,8 +24,11 @@ from medtta.user_code import importing_beside
 SMP_CONFIG = "config.json"
 
 
-def load_model(spec: ModelSpec) -> LoadedModel:
-    """Load the network strictly and offline, in eval mode."""
+def load_model(spec: ModelSpec, *, own_preprocess: bool = False) -> LoadedModel:
+    """Load the network strictly and offline, in eval mode.
+
+    `own_preprocess` asks for the preprocessing that a bundle or a Hugging Face folder describes.
+    """
     files = model_files(spec)
     if folder := results_folder(spec):
         loaded = _load_nnunet(folder, spec)
@@ -33,7 +38,9 @@ def load_model(spec: ModelSpec) -> LoadedModel:
             "would do nothing. Remove them. Its orientation belongs under `preprocess`."
         )
     elif (spec.path / METADATA).is_file():
-        loaded = _load_bundle(Bundle(spec))
+        loaded = _load_bundle(Bundle(spec), own_preprocess)
+    elif hugging_face.is_folder(spec):
+        loaded = hugging_face.load(spec, own_preprocess)
     else:
         loaded = LoadedModel(_load_file(smp_spec(spec) if spec.path.is_dir() else spec), files)
     loaded.network.eval()
@@ -49,6 +56,8 @@ def model_files(spec: ModelSpec) -> tuple[Path, ...]:
         files = folder.files
     elif (spec.path / METADATA).is_file():
         files = Bundle(spec).files
+    elif hugging_face.is_folder(spec):
+        files = hugging_face.files(spec.path)
     elif (spec.path / SMP_CONFIG).is_file():
         files = (spec.path / SMP_CONFIG, smp_spec(spec).path)
     elif spec.path.is_dir():
@@ -69,8 +78,9 @@ def _not_a_model(folder: Path) -> InputError:
     inside += [file for file in folder.iterdir() if file.suffix in SUFFIXES]
     choices = f", such as {', '.join(sorted(path.name for path in inside))}" if inside else ""
     return InputError(
-        f"{folder}: is not an smp folder (config.json), an nnU-Net v2 configuration (plans.json) "
-        f"or a MONAI bundle ({METADATA}). Let `path` name one of those or a checkpoint{choices}."
+        f"{folder}: is not an smp or Hugging Face folder (config.json), an nnU-Net v2 "
+        f"configuration (plans.json) or a MONAI bundle ({METADATA}). "
+        f"Let `path` name one of those or a checkpoint{choices}."
     )
 
 
@@ -119,13 +129,19 @@ def _pickled_network(checkpoint: Checkpoint) -> nn.Module:
     return network.module if isinstance(network, nn.DataParallel) else network
 
 
-def _load_bundle(bundle: Bundle) -> LoadedModel:
+def _load_bundle(bundle: Bundle, own_preprocess: bool) -> LoadedModel:
     spec, network, meaning = bundle.spec, bundle.network(), Meaning(bundle)
     load_weights(network, read_checkpoint(bundle.weights, trust=spec.trust), spec.weights_key)
     legend, classes = meaning.labels()
     options = {"patch": bundle.patch(), "output": "sigmoid" if meaning.sigmoid else None}
     stated = {key: value for key, value in options.items() if value}
-    return LoadedModel(network, bundle.files, stated, classes=classes, legend=legend)
+    pipeline = None
+    if own_preprocess and bundle.transforms("preprocessing"):
+        from medtta.models.bundles.inference import pipeline_of, window_of
+
+        pipeline = pipeline_of(bundle, meaning, spatial_dims(network))
+        stated |= window_of(bundle)
+    return LoadedModel(network, bundle.files, stated, pipeline, classes, legend)
 
 
 def _load_nnunet(folder: ResultsFolder, spec: ModelSpec) -> LoadedModel:

@@ -83,8 +83,7 @@ class Network(nn.Module):
 
     @property
     def spatial_dims(self) -> int:
-        first = probe.first_convolution(self.module)
-        return 2 if first is None else len(first.kernel_size)
+        return probe.spatial_dims(self.module)
 
     def forward(self, batch: Tensor) -> Tensor:
         logits = self._at_input_size(batch)

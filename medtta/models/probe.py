@@ -54,6 +54,11 @@ def first_convolution(module: nn.Module) -> _ConvNd | None:
     return next((layer for layer in convolutions if len(layer.kernel_size) > 1), None)
 
 
+def spatial_dims(module: nn.Module) -> int:
+    first = first_convolution(module)
+    return 2 if first is None else len(first.kernel_size)
+
+
 def find_feature_layer(module: nn.Module, run: Callable[[Tensor], Tensor], example: Tensor) -> str:
     """Name the last convolution on the way to the logits that takes more channels than they have.
 

@@ -88,4 +88,4 @@ def _measure(
 ) -> Calibration:
     hardware = setup.spec.model_dump(include={"device", "precision"})
     model, cases = setup.model, setup.source_cases()[:most_scans]
-    return calibrate(model.network, cases, parts, **hardware, **model.options)
+    return calibrate(model.network, cases, parts, **hardware, **model.source_options)

@@ -45,7 +45,7 @@ def train_model(
         validation = setup.source_cases("val", labelled=True) if has_val else []
         logger.info("Training for %d steps on %d scans.", recipe.steps, len(cases))
         hardware = config.model_dump(include={"device", "precision"})
-        train(network, [Lesson(cases, augment)], recipe, **setup.model.options, **hardware)
+        train(network, [Lesson(cases, augment)], recipe, **setup.model.source_options, **hardware)
     write_checkpoint(network, spec.path, iabn_alpha=IABN_ALPHA if iabn else None)
     logger.info("Wrote %s.", spec.path)
     # The first setup's adapter holds a copy of the network as it was before training.

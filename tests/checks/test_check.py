@@ -119,6 +119,14 @@ def test_monais_transposed_pictures_are_found(study, tmp_path):
     assert matching(check(mended, tmp_path / "own").texts("ok"), "reproduces them", "eye 1.000")
 
 
+def test_a_pipeline_that_antialiases_is_recognised(study, tmp_path):
+    small = {"preprocess.size": [8, 8]}
+    overrides = small | {"preprocess.antialias": "area"}
+    results = run(tmp_path / "study.yaml", methods=["source"], overrides=overrides)
+    (problem,) = check(study(small), results.folder / "masks/source/away").texts("problem")
+    assert "`antialias: area` gives 1.000" in problem
+
+
 def test_reproducing_masks_includes_the_configs_post_processing(study, tmp_path):
     tidy = {"largest_component": True}
     results = run(tmp_path / "study.yaml", methods=["source"], overrides=tidy)

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 import torch
+from monai.transforms import CropForeground, Resize
 from numpy.testing import assert_allclose, assert_array_equal
+from PIL import Image
 from scan_files import AFFINE, ORIENTATIONS, nifti, noise, oblique_itk, picture, reoriented
 from scipy.spatial.transform import Rotation
 from torch.nn.functional import interpolate
@@ -86,6 +88,33 @@ def test_slices_in_any_order_restore_as_the_whole_volume_would(wanted, monkeypat
     assert sorted(torch.cat(indices).tolist()) == list(range(wanted))
     assert_allclose(torch.cat(parts), whole[0].transpose(0, 1)[torch.cat(indices)], atol=1e-5)
     assert max(part.numel() for part in parts) <= 400
+
+
+def test_a_crop_is_monais_and_what_it_cuts_off_comes_back_as_background():
+    voxels = np.pad(1 + abs(noise(1, 5, 6, 4)), [(0, 0), (3, 0), (2, 5), (1, 3)])
+    as_stored = {"orientation": "native", "layout": "xyz"}
+    scan = prepared(volume_of(voxels), **as_stored, crop_foreground={"margin": 1})
+    expected = CropForeground(margin=1, allow_smaller=True)(voxels).as_tensor()
+    assert_allclose(scan.slices.transpose(0, 1), expected)
+    assert_allclose(scan.image(scan.slices), voxels, atol=1e-6)
+    targets = scan.targets(Mask((voxels[0] > 0).astype(np.uint8), scan.grid), "softmax", 2)
+    assert_array_equal(targets, scan.slices > 0)
+    with pytest.raises(InputError, match="leaves nothing"):
+        prepared(volume_of(voxels), crop_foreground={"above": 1e6})
+
+
+@pytest.mark.parametrize(
+    ("kind", "shrink"),
+    [
+        (True, lambda plane: Image.fromarray(plane).resize((7, 9), Image.Resampling.BILINEAR)),
+        ("area", lambda plane: Resize((9, 7))(plane[None])[0].as_tensor()),
+    ],
+)
+def test_antialiasing_is_that_of_the_library_it_stands_for(kind, shrink):
+    volume = volume_of(noise(1, 30, 26, 2))
+    plane = prepared(volume).slices[0, 0].numpy()
+    small = prepared(volume, size=[9, 7], antialias=kind).slices[0, 0]
+    assert_allclose(small, np.asarray(shrink(plane)), rtol=1e-4, atol=1e-4)
 
 
 def test_restoring_does_not_read_ahead():

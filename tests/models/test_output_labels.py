@@ -146,3 +146,9 @@ def test_training_targets_follow_the_channels(tmp_path, kind, regions):
     targets = prepared.targets(Mask(TISSUE, volume.grid), kind, len(regions))[0].numpy()
     expected = np.stack([np.isin(TISSUE[..., 0], region) for region in regions])
     np.testing.assert_array_equal(targets, expected if kind == "sigmoid" else [expected.argmax(0)])
+
+
+def test_each_channel_has_its_own_threshold(dice):
+    """Every channel's probability is 0.88 where it is on."""
+    scores = dice(EACH[1:], bias=-18, output="sigmoid", thresholds=[0.8, 0.9, 0.5])
+    assert list(scores.values()) == [1, 0, 1]

@@ -12,7 +12,6 @@ from medtta.commissioning.handover.expectations import Expectation
 from medtta.commissioning.handover.model_files import copy_code, write_model
 from medtta.commissioning.trials import Contender
 from medtta.config.loading import load_config
-from medtta.config.study import Extra
 from medtta.errors import InputError
 from medtta.models.network import weights_hash
 from medtta.runs.plan.fingerprints import digest_files
@@ -71,12 +70,12 @@ def check_replaceable(folder: Path) -> None:
 
 
 def hand_over(
-    chosen: Contender, save: list[Extra], record: CommissionRecord, staging: Path, folder: Path
+    chosen: Contender, daily: dict[str, Any], record: CommissionRecord, staging: Path, folder: Path
 ) -> CommissionRecord:
     """Wherever this is killed, no config.yaml stands beside files that are not its own."""
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir()
-    config = _config(chosen, staging) | {"seeds": [record.seed]} | ({"save": save} if save else {})
+    config = _config(chosen, staging) | {"seeds": [record.seed]} | daily
     text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True, default_flow_style=None)
     write_text(staging / CONFIG, f"# Made by `medtta commission`: {RECORD} says how.\n{text}")
     _check_loads(staging / CONFIG, chosen)
@@ -109,6 +108,9 @@ def _config(chosen: Contender, folder: Path) -> dict[str, Any]:
     for number, step in enumerate(config.get("preprocess", {}).get("intensity", ()), 1):
         if isinstance(step, dict) and "function" in step:
             step["function"] = copy_code(step["function"], folder, f"intensity{number}")
+    if pipeline := config.get("preprocess", {}).get("monai"):
+        config["preprocess"]["monai"] = copy_code(pipeline, folder, "pipeline")
+        del config["preprocess"]["intensity"]
     if chosen.calibration.parts:
         config["calibration"] = "calibration.safetensors"
         chosen.calibration.save(folder / config["calibration"])

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from medtta.config.model import ModelSpec
+from medtta.models import hugging_face
 from medtta.models.bundles.bundle import METADATA, Bundle
 from medtta.models.checkpoints import read_checkpoint, write_checkpoint
 from medtta.models.loaded import read_description
@@ -33,6 +34,8 @@ def write_model(spec: ModelSpec, network: nn.Module, folder: Path) -> dict[str, 
         _write_nnunet(nnunet, spec.trust, network, folder / path)
     elif (spec.path / METADATA).is_file():
         _write_bundle(Bundle(spec), network, folder / path)
+    elif hugging_face.is_folder(spec):
+        hugging_face.save(network, spec.path, folder / path)
     elif spec.class_name or spec.path.is_dir():
         spec, path = smp_spec(spec) if spec.path.is_dir() else spec, Path("model.safetensors")
         alpha = read_checkpoint(spec.path, trust=spec.trust).iabn_alpha

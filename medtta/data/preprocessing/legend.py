@@ -8,6 +8,7 @@ from itertools import permutations
 from typing import Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from medtta.data.io.mask import Mask
@@ -17,6 +18,7 @@ from medtta.names import class_name, folded
 log = logging.getLogger(__name__)
 
 _NEARLY_ALL = 0.9
+_CERTAIN = 20.0  # a logit whose probability rounds to 1 in float32
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,8 @@ class Legend:
     """All the labels that each channel covers, where some cover several."""
     order: tuple[int, ...] = ()
     """For sigmoid channels that are painted over one another: the channels, in turn."""
-    threshold: float | None = None
-    """The logit above which a sigmoid channel is on, where the model's files state one."""
+    thresholds: tuple[float, ...] = ()
+    """The logit above which a sigmoid channel is on: one for all, or one for each."""
 
     @classmethod
     def of_regions(cls, regions: Sequence[Sequence[int]]) -> Self:
@@ -53,6 +55,11 @@ class Legend:
     def fitted(self, kind: str, channels: int) -> Self:
         """With a label for each of this output's channels."""
         first = int(kind == "sigmoid")
+        if self.thresholds and (not first or len(self.thresholds) not in (1, channels)):
+            raise InputError(
+                f"`model.thresholds` has {len(self.thresholds)} value(s), and the network ends in "
+                f"a {kind} of {channels} channel(s). Give one, or one for each sigmoid channel."
+            )
         # A list of the mask's values, which is what some bundles give, fits either kind.
         counts_up = self.drawn == tuple(range(len(self.drawn)))
         if not self.drawn or (counts_up and (not first or len(self.drawn) == channels + 1)):
@@ -71,6 +78,11 @@ class Legend:
         """Those that a mask can hold, besides the background."""
         return sorted(set(self.drawn) - {0})
 
+    @property
+    def background(self) -> Tensor:
+        """Each channel's logit where there is certainly nothing."""
+        return torch.tensor([-_CERTAIN if label else _CERTAIN for label in self.drawn])
+
     def overlapping(self, kind: str) -> bool:
         """Whether each channel is a structure of its own, so that no label map can hold them."""
         return not (self._competing(kind) or self.order) and len(self.labels) > 1
@@ -79,7 +91,7 @@ class Legend:
         """uint8 (B, 1, ...) labels or, if they overlap, (B, bytes, ...) with a bit for each."""
         if self._competing(kind):
             return np.array(self.drawn, np.uint8)[logits.max(1, keepdim=True).indices.numpy()]
-        on = (logits > (self.threshold or 0)).numpy()
+        on = (logits.movedim(1, -1) > torch.tensor(self.thresholds or 0)).movedim(-1, 1).numpy()
         if self.overlapping(kind):
             planes = [on[:, np.equal(self.drawn, label)].any(1) for label in self.labels]
             return np.packbits(np.stack(planes, 1), axis=1, bitorder="little")
@@ -90,7 +102,7 @@ class Legend:
 
     def _competing(self, kind: str) -> bool:
         """Sigmoid channels that include the background were trained to exclude one another."""
-        return kind == "softmax" or (0 in self.drawn and self.threshold is None and not self.order)
+        return kind == "softmax" or (0 in self.drawn and not (self.thresholds or self.order))
 
 
 def names_background(name: str) -> bool:

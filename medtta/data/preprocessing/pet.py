@@ -1,6 +1,7 @@
 """PET that is not in standardised uptake values (SUV)."""
 
 import logging
+from dataclasses import replace
 
 import numpy as np
 
@@ -21,8 +22,15 @@ def warn_unless_suv(volume: Volume, remedy: str) -> None:
         )
 
 
-def in_suv(volume: Volume) -> np.ndarray:
-    """The voxels, with each PET channel in SUV by body weight."""
+def in_units(volume: Volume, pet: str | None) -> Volume:
+    """As `preprocess.pet` asks."""
+    if pet is None:
+        remedy = "Under `preprocess`, set `pet: suv` to convert it, or `pet: stored` to keep it."
+        warn_unless_suv(volume, remedy)
+    return replace(volume, array=_in_suv(volume)) if pet == "suv" else volume
+
+
+def _in_suv(volume: Volume) -> np.ndarray:
     array = volume.array.astype(np.float32) if volume.activities else volume.array
     for channel, units, factor in volume.activities:
         if factor is None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 import torch
@@ -13,6 +14,9 @@ from medtta.data.io.volume import Axes, Grid, Shape
 from medtta.data.preprocessing.legend import Legend
 from medtta.data.preprocessing.resizing import Batch, nearest, resized_batches
 from medtta.errors import InputError
+
+ZERO = torch.zeros(1)
+Interpolated = Literal["logits", "softmax", "sigmoid", "nothing"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +31,8 @@ class Prepared:
     """Which labels the network's channels stand for."""
     ignored: tuple[int, ...] = ()
     """Label values that, by the model's own account, mark unlabelled voxels."""
+    box: tuple[slice, ...] | None = None
+    """The part of the scan that was kept, in the network's axis order; None for all of it."""
 
     @property
     def painted(self) -> tuple[int, ...]:
@@ -38,13 +44,34 @@ class Prepared:
         """The scan's own size, in the network's axis order."""
         return tuple(self.grid.shape[axis] for axis in self.axes.order)
 
-    def restore(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """Undo padding and resizing, holding only a few slices at a time."""
+    @property
+    def cropped_shape(self) -> Shape:
+        return tuple(side.stop - side.start for side in self.box) if self.box else self.shape
+
+    def restore(self, batches: Iterable[Batch], outside: Tensor = ZERO) -> Iterator[Batch]:
+        """Undo padding, resizing and cropping, holding only a few slices at a time.
+
+        What was cropped away gets `outside`, a value for each channel.
+        """
+        if self.box is None:
+            yield from self._resized(batches)
+            return
+        slab, rows, columns = self.box
+        for indices, part in self._resized(batches):
+            blank = outside.view(-1, 1, 1).expand(1, part.shape[1], *self.shape[1:])
+            for index, plane in zip(indices.split(1), part, strict=True):
+                whole = blank.clone()
+                whole[0, :, rows, columns] = plane
+                yield index + slab.start, whole
+        for number in (*range(slab.start), *range(slab.stop, self.shape[0])):
+            yield torch.tensor([number]), blank
+
+    def _resized(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         left, right, top, bottom = self.margins
         rows, columns = self.slices.shape[2:]
         inside = (..., slice(top, rows - bottom), slice(left, columns - right))
         cropped = ((indices, batch[inside]) for indices, batch in batches)
-        return resized_batches(cropped, len(self.slices), self.shape)
+        return resized_batches(cropped, len(self.slices), self.cropped_shape)
 
     def on_grid(self, array: np.ndarray) -> np.ndarray:
         """View restored (..., slices, rows, columns) as the scan's (..., X, Y, Z)."""
@@ -92,5 +119,5 @@ class Prepared:
         left, right, top, bottom = self.margins
         count, _, rows, columns = self.slices.shape
         shape = (count, rows - top - bottom, columns - left - right)
-        small = nearest(self.axes.apply(labels), shape)
+        small = nearest(self.axes.apply(labels)[self.box or ...], shape)
         return pad(torch.from_numpy(small.astype(np.uint8)), self.margins)

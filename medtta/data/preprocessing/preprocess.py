@@ -2,20 +2,20 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Protocol, Self
+from typing import Protocol, Self, runtime_checkable
 
 import numpy as np
 import torch
 from torch.nn.functional import pad
 
-from medtta.config.preprocess import Padding, PreprocessSpec
+from medtta.config.preprocess import Cropping, Padding, PreprocessSpec
 from medtta.config.validation import validated
 from medtta.data.io.formats.checks import MOST_VALUES
 from medtta.data.io.volume import Axes, Shape, Volume
 from medtta.data.preprocessing import intensity
-from medtta.data.preprocessing.pet import in_suv, warn_unless_suv
+from medtta.data.preprocessing.pet import in_units
 from medtta.data.preprocessing.prepared import Prepared
-from medtta.data.preprocessing.resizing import resized
+from medtta.data.preprocessing.resizing import antialiased, resized
 from medtta.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -24,6 +24,7 @@ _AS_DISPLAYED, _TRANSPOSED = Axes((2, 1, 0)), Axes((2, 0, 1))
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # ITU-R BT.601, as Pillow and OpenCV use
 
 
+@runtime_checkable
 class Preprocessor(Protocol):
     """A `Preprocess`, or the preprocessing that a model brings with it."""
 
@@ -37,28 +38,38 @@ class Preprocess(PreprocessSpec):
     def parse(cls, settings: Mapping[str, object]) -> Self:
         return validated(cls, settings, "preprocess")
 
+    def for_network(self, spatial_dims: int | None) -> Preprocessor:
+        """A MONAI pipeline leaves a volume whole, to be sliced if the network is 2D."""
+        if self.monai is None:
+            return self
+        from medtta.data.preprocessing.pipelines.pipeline import Pipeline
+        from medtta.data.preprocessing.pipelines.steps import named_by
+
+        compose = named_by(self.monai) if isinstance(self.monai, str) else self.monai
+        return Pipeline(compose, spatial_dims, self.layout, self.pet)
+
     def prepare(self, volume: Volume) -> Prepared:
         """The network's input for this scan, with the way back to the scan's grid."""
-        _warn_of_units(volume, self)
+        if self.monai is not None:
+            return self.for_network(None).prepare(volume)
+        _warn_of_depth(volume, self)
         try:
             axes = _axes(volume, self)
-            voxels = in_suv(volume) if self.pet == "suv" else volume.array
-            channels = _coloured(axes.apply(voxels), self.colour)
-            shape = _network_shape(volume, axes, self)
+            channels = _coloured(axes.apply(in_units(volume, self.pet).array), self.colour)
+            box = _foreground(channels, self.crop_foreground) if self.crop_foreground else None
+            channels = channels[:, *box] if box else channels
+            shape = _network_shape(volume, axes, channels.shape[1:], self)
             channels = _normalised(channels, self)
         except InputError as error:
             raise InputError(f"{volume.path}: {error}") from error.__cause__
-        slices = resized(torch.from_numpy(channels).transpose(0, 1), shape)
-        if self.pad is None:
-            return Prepared(slices.contiguous(), volume.grid, axes)
-        margins = _margins(shape, self.pad)
-        return Prepared(pad(slices, margins, value=self.pad.value), volume.grid, axes, margins)
+        whole, smoothing = torch.from_numpy(channels).transpose(0, 1), self.antialias
+        slices = antialiased(whole, shape, smoothing) if smoothing else resized(whole, shape)
+        margins = _margins(shape, self.pad or Padding())
+        slices = pad(slices, margins, value=self.pad.value) if self.pad else slices
+        return Prepared(slices.contiguous(), volume.grid, axes, margins, box=box)
 
 
-def _warn_of_units(volume: Volume, settings: Preprocess) -> None:
-    if settings.pet is None:
-        remedy = "Under `preprocess`, set `pet: suv` to convert it, or `pet: stored` to keep it."
-        warn_unless_suv(volume, remedy)
+def _warn_of_depth(volume: Volume, settings: Preprocess) -> None:
     expects_8_bits = any(step.range == (0, 255) for step in settings.intensity[:1])
     if expects_8_bits and (volume.pictures or volume.colour) and volume.array.max() > 255:
         log.warning(
@@ -125,8 +136,22 @@ def _normalised(channels: np.ndarray, settings: Preprocess) -> np.ndarray:
     return values
 
 
-def _network_shape(volume: Volume, axes: Axes, settings: Preprocess) -> Shape:
-    shape = [volume.grid.shape[axis] for axis in axes.order]
+def _foreground(channels: np.ndarray, cropping: Cropping) -> tuple[slice, ...]:
+    inside: np.ndarray = channels.max(0) > cropping.above
+    if not inside.any():
+        raise InputError(
+            f"no voxel is above {cropping.above:g}, so `crop_foreground` leaves nothing. "
+            "Give `above` in the scan's own units."
+        )
+    spans = (np.flatnonzero(inside.any(others)).tolist() for others in ((1, 2), (0, 2), (0, 1)))
+    return tuple(
+        slice(max(span[0] - cropping.margin, 0), min(span[-1] + 1 + cropping.margin, length))
+        for span, length in zip(spans, inside.shape, strict=True)
+    )
+
+
+def _network_shape(volume: Volume, axes: Axes, cropped: Shape, settings: Preprocess) -> Shape:
+    shape = list(cropped)
     if settings.size:
         shape[-len(settings.size) :] = settings.size
     elif settings.spacing:

@@ -9,6 +9,7 @@ from typing import IO
 
 import numpy as np
 import torch
+from scipy.ndimage import gaussian_filter
 from torch import Tensor
 from torch.nn.functional import interpolate
 
@@ -30,12 +31,23 @@ def resized(slices: Tensor, shape: Shape) -> Tensor:
     return whole
 
 
+def antialiased(slices: Tensor, shape: Shape, kind: bool | str) -> Tensor:
+    """Resize as Pillow (True), scikit-image (gaussian) or MONAI's default (area) does."""
+    if kind == "area":
+        return interpolate(slices.transpose(0, 1)[None], shape, mode="area")[0].transpose(0, 1)
+    if kind == "gaussian":
+        shrinking = np.divide((len(slices), *slices.shape[2:]), shape)
+        sigma = np.insert(((shrinking - 1) / 2).clip(0), 1, 0)
+        return resized(torch.from_numpy(gaussian_filter(slices, sigma, mode="mirror")), shape)
+    return resized(interpolate(slices, shape[1:], mode="bilinear", antialias=True), shape)
+
+
 def resized_batches(batches: Iterable[Batch], count: int, shape: Shape) -> Iterator[Batch]:
     """Resize a volume of `count` slices that arrive in any order."""
     if count != shape[0]:
         batches = _across_slices(batches, count, shape[0])
     for indices, slices in batches:
-        step = _slices_at_once(slices.shape[1] * shape[1] * shape[2])
+        step = slices_at_once(slices.shape[1] * shape[1] * shape[2])
         for numbers, part in zip(indices.split(step), slices.split(step), strict=True):
             if part.shape[2:] != shape[1:]:
                 part = interpolate(part, shape[1:], mode="bilinear", align_corners=False)
@@ -50,7 +62,7 @@ def nearest(labels: np.ndarray, shape: Shape) -> np.ndarray:
     return labels
 
 
-def _slices_at_once(values_per_slice: int) -> int:
+def slices_at_once(values_per_slice: int) -> int:
     return max(1, _VALUES_AT_ONCE // values_per_slice)
 
 
@@ -65,7 +77,7 @@ def _across_slices(batches: Iterable[Batch], count: int, wanted: int) -> Iterato
             shelf.in_hand = dict(zip(indices.tolist(), slices, strict=True))
             arrived[indices.numpy()] = True
             ready = np.flatnonzero(arrived[below] & arrived[above] & ~done)
-            step = _slices_at_once(slices[0].numel())
+            step = slices_at_once(slices[0].numel())
             for start in range(0, len(ready), step):  # `split` would give one empty batch of none
                 numbers = torch.from_numpy(ready[start : start + step])
                 blended = slices.new_empty((len(numbers), *slices.shape[1:]))

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 METADATA = Path("configs", "metadata.json")
 LIBRARIES = ("monai.networks.", "segmentation_models_pytorch.")
+_TAKERS = ("evaluator", "dataset")
 
 Transform = tuple[str, dict[str, Any]]
 
@@ -79,11 +80,11 @@ class Bundle:
                     f"{self.config_file}: `{key}` is an expression, to which `args` cannot be "
                     "added. Under `model`, give the network's `class` too."
                 )
-            return self._evaluated(key, definition, alternative)
+            return self.evaluated(key, definition, alternative)
         name = str(definition.get("_target_", ""))
         name = f"monai.networks.nets.{name}" if name.isidentifier() else name
         if not name.startswith(LIBRARIES):
-            return self._evaluated(key, definition | self.spec.args, alternative)
+            return self.evaluated(key, definition | self.spec.args, alternative)
         arguments = {
             argument: self._value(f"{key}::{argument}", written, alternative)
             for argument, written in definition.items()
@@ -111,18 +112,26 @@ class Bundle:
             )
         return tuple(size)
 
+    def inferer(self) -> dict[str, Any]:
+        """Its `_target_` and arguments; empty if the bundle has none."""
+        return next((own for _, own in self._steps(self.config.get("inferer"))), {})
+
     def transforms(self, key: str) -> list[Transform]:
         """Each transform's plain name and arguments. Those that need code stay as written."""
-        evaluator = self.config.get("evaluator")
-        handed = evaluator.get(key) if isinstance(evaluator, dict) else None
-        return list(self._steps(self.config.get(key, handed)))
+        return list(self._steps(self.written(key)))
+
+    def written(self, key: str) -> Any:
+        """Some bundles define their transforms only where they hand them on."""
+        evaluator, dataset = (linked(self.config.get(k), self.config) for k in _TAKERS)
+        taker, name = (dataset, "transform") if key == "preprocessing" else (evaluator, key)
+        return self.config.get(key, taker.get(name) if isinstance(taker, dict) else None)
 
     def _steps(self, chain: Any) -> Iterator[Transform]:
         chain = linked(chain, self.config)
         if isinstance(chain, list):
             for step in chain:
                 yield from self._steps(step)
-        elif isinstance(chain, dict) and "transforms" in chain:
+        elif isinstance(chain, dict) and "transforms" in chain and _is_compose(chain):
             yield from self._steps(chain["transforms"])
         elif isinstance(chain, dict):
             arguments = dict(chain)
@@ -139,9 +148,9 @@ class Bundle:
             value = plain(written, self.config, self.config_file)
             if "_target_" not in str(value):
                 return value
-        return self._evaluated(key, written, alternative)
+        return self.evaluated(key, written, alternative)
 
-    def _evaluated(self, key: str, written: Any, alternative: str) -> Any:
+    def evaluated(self, key: str, written: Any, alternative: str) -> Any:
         if not self.spec.trust:
             raise InputError(
                 f"{self.config_file}: reading `{key}` would run Python from the bundle. Under "
@@ -159,6 +168,13 @@ class Bundle:
                 f"{self.config_file}: MONAI cannot evaluate `{key}` ({error.__cause__ or error}). "
                 f"Install what the bundle requires or, under `model`, {alternative}."
             ) from error
+
+
+def _is_compose(chain: dict[str, Any]) -> bool:
+    return (
+        re.fullmatch(r"(monai\.[\w.]+\.)?Compose", str(chain.get("_target_", "Compose")))
+        is not None
+    )
 
 
 def _is_window(size: Any) -> TypeGuard[Sequence[int]]:

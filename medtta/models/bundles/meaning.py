@@ -8,11 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 from medtta.data.preprocessing.legend import Legend, names_background, names_regions
+from medtta.data.preprocessing.prepared import Interpolated
 from medtta.models.bundles.bundle import Bundle
 
 log = logging.getLogger(__name__)
 
 _OTHER_KEYS = {"image", "label"}
+_TIDYING = {"KeepLargestConnectedComponent", "RemoveSmallObjects", "FillHoles", "LabelFilter"}
 
 
 class Meaning:
@@ -36,8 +38,8 @@ class Meaning:
         names = self._names()
         by_channel = self._by_channel(names, kind)
         legend = self._legend(by_channel, kind)
-        if kind == "sigmoid" and self.sigmoid:
-            legend = replace(legend, threshold=self._threshold())
+        if kind == "sigmoid" and self.sigmoid and (threshold := self._threshold()) is not None:
+            legend = replace(legend, thresholds=(threshold,))
         if by_channel and len(by_channel) == len(legend.drawn):
             regions = legend.regions or [(label,) for label in legend.drawn]
             # As for nnU-Net, a label keeps a region's name only where it is all of that region.
@@ -49,6 +51,22 @@ class Meaning:
             names = dict(enumerate(by_channel, int(kind == "sigmoid" or len(by_channel) == 1)))
         classes = {label: names[label] for label in sorted(names) if label}
         return (legend if legend != Legend() else None), classes or None
+
+    def interpolated(self) -> Interpolated:
+        """What the bundle's Invertd resamples. By default it takes the nearest voxel."""
+        names = [name for name, _ in self._steps]
+        if "Invert" not in names:
+            return "logits"
+        turn = names.index("Invert")
+        if self._steps[turn][1].get("nearest_interp", True) or "AsDiscrete" in names[:turn]:
+            return "nothing"
+        if "Activations" not in names[:turn]:
+            return "logits"
+        return "sigmoid" if self._activated else "softmax"
+
+    def unrepeated(self) -> list[str]:
+        """Steps that tidy the bundle's own masks."""
+        return [name for name, _ in self._steps if name in _TIDYING]
 
     def _legend(self, names: list[str], kind: str) -> Legend:
         if self._spec.output_labels:

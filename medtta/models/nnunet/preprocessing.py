@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,6 @@ from medtta.errors import InputError
 
 log = logging.getLogger(__name__)
 
-CERTAIN = 20.0  # A logit whose probability rounds to 1 in float32.
 PICTURE_SPACING = (999.0, 1.0, 1.0)  # As nnU-Net's reader of 2D images reports it.
 _AS_STORED = Axes((2, 1, 0))
 _MILLIMETRES = {1: 1000, 3: 0.001}  # in NIfTI's metre and micrometre
@@ -31,41 +30,20 @@ _MILLIMETRES = {1: 1000, 3: 0.001}  # in NIfTI's metre and micrometre
 class PlannedScan(Prepared):
     """A scan that nnU-Net cropped to `box` and resampled."""
 
-    box: tuple[slice, ...]
-    outside: tuple[float, ...]
-    """Each channel's value beyond the box."""
     coarse_axis: int | None
     """The axis of thick slices, along which nnU-Net repeats voxels and does not blend them."""
 
-    def restore(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        slab, rows, columns = self.box
-        outside = torch.tensor(self.outside).view(1, -1, 1, 1)
-        for indices, part in self._resized(batches):
-            for index, plane in zip(indices.split(1), part, strict=True):
-                whole = outside.expand(1, len(plane), *self.shape[1:]).clone()
-                whole[0, :, rows, columns] = plane
-                yield index + slab.start, whole
-        for number in (*range(slab.start), *range(slab.stop, self.shape[0])):
-            yield torch.tensor([number]), outside.expand(1, -1, *self.shape[1:])
-
     def _resized(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        count, shape = len(self.slices), [side.stop - side.start for side in self.box]
+        count, shape = len(self.slices), self.cropped_shape
         if self.coarse_axis is None:
-            return resized_batches(batches, count, tuple(shape))
+            return resized_batches(batches, count, shape)
         axis = self.coarse_axis
         old = np.arange((count, *self.slices.shape[2:])[axis]).reshape(1, 1, -1)
         origins = torch.from_numpy(nearest(old, (1, 1, shape[axis])).ravel())
         if axis == 0:
             return _repeated(resized_batches(batches, count, (count, *shape[1:])), origins)
         repeated = ((indices, part.index_select(axis + 1, origins)) for indices, part in batches)
-        return resized_batches(repeated, count, tuple(shape))
-
-    def image(self, slices: Tensor) -> np.ndarray:
-        return Prepared.image(replace(self, outside=(0.0,) * slices.shape[1]), slices)
-
-    def resampled(self, labels: np.ndarray) -> Tensor:
-        shape = (len(self.slices), *self.slices.shape[2:])
-        return torch.from_numpy(nearest(self.axes.apply(labels)[self.box], shape).astype(np.uint8))
+        return resized_batches(repeated, count, shape)
 
 
 def _repeated(batches: Iterable[Batch], origins: Tensor) -> Iterator[Batch]:
@@ -112,7 +90,6 @@ class PlannedPreprocess:
             self.dataset,
         )
         regions = self.labels.foreground_regions if self.labels.has_regions else []
-        others = (-CERTAIN,) * (self.labels.num_segmentation_heads - 1)
         return PlannedScan(
             torch.as_tensor(data, dtype=torch.float32).transpose(0, 1).contiguous(),
             volume.grid,
@@ -123,7 +100,6 @@ class PlannedPreprocess:
                 order=tuple(range(len(regions))),
             ),
             box=tuple(slice(*map(int, ends)) for ends in properties["bbox_used_for_cropping"]),
-            outside=(-CERTAIN if regions else CERTAIN, *others),
             coarse_axis=self._coarse_axis(planned, original),
             ignored=() if self.labels.ignore_label is None else (self.labels.ignore_label,),
         )

@@ -105,7 +105,9 @@ class Fingerprints:
         self._named_files = model_files(spec.model)
         self.model_files = snapshot([*self._named_files, *sources(spec.model.class_name or "")])
         steps = spec.preprocess.intensity if spec.preprocess else ()
-        functions = [step.function for step in steps if step.function]
+        functions: list[object] = [step.function for step in steps if step.function]
+        if spec.preprocess and spec.preprocess.monai is not None:
+            functions.append(_without_seed(spec.preprocess.monai))
         code = {"`preprocess`": [_code(function) for function in functions]}
         code |= {method.label: [_method_code(method)] for method in methods if not method.built_in}
         files = [file for parts in code.values() for files, _ in parts for file in files]
@@ -198,6 +200,8 @@ class Fingerprints:
         if self._spec.preprocess is None:
             return ""
         settings = self._spec.preprocess.model_dump(mode="json", exclude_defaults=True)
+        if pipeline := settings.pop("monai", None):
+            settings["monai"] = _by_content({"function": pipeline})
         return digest(settings | {"intensity": list(map(_by_content, settings["intensity"]))})
 
 
@@ -211,6 +215,13 @@ def _by_content(step: Any) -> Any:
     function = step.get("function", "") if isinstance(step, dict) else ""
     file = file_of(function)
     return [digest_files([file]), function.rpartition(":")[2]] if file else step
+
+
+def _without_seed(pipeline: object) -> object:
+    """A Compose holds a random generator, which differs in every process."""
+    from medtta.data.preprocessing.pipelines.steps import steps_of
+
+    return pipeline if isinstance(pipeline, str) else list(steps_of(pipeline))
 
 
 def _code(code: object, *, installed: bool = False) -> tuple[list[Path], str]:

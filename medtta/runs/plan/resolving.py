@@ -58,6 +58,8 @@ class Plan:
         functions = [step.function for step in steps if callable(step.function)]
         code: dict[str, object] = {f"The method {n}": c for n, c in self.assigned_classes().items()}
         code |= {f"The intensity function {getattr(f, '__name__', f)}": f for f in functions}
+        if self.setup.preprocess and callable(self.setup.preprocess.monai):
+            code["The MONAI pipeline"] = self.setup.preprocess.monai
         return code | {
             f"`model.args.{key}`": value
             for key, value in self.setup.model.args.items()

@@ -20,6 +20,7 @@ from medtta.errors import InputError
 from medtta.models.loaded import LoadedModel
 from medtta.models.loading import load_model
 from medtta.models.outputs import Output
+from medtta.models.probe import spatial_dims
 from medtta.names import BASELINE
 from medtta.runs.failures import blamed_on, reading
 from medtta.runs.plan.resolving import Method
@@ -41,10 +42,12 @@ class Setup:
 
     def __init__(self, spec: SetupSpec, model: LoadedModel | None = None) -> None:
         self.spec = spec
-        self.model = model or _load(spec.model)
+        self.model = model or _load(spec.model, own_preprocess=spec.preprocess is None)
         self.classes = spec.classes or self.model.classes
-        declared = Preprocess(**dict(spec.preprocess)) if spec.preprocess else None
-        preprocess = declared or self.model.preprocess
+        preprocess = self.model.preprocess
+        if spec.preprocess:
+            dims = spatial_dims(self.model.network)
+            preprocess = Preprocess(**dict(spec.preprocess)).for_network(dims)
         if spec.preprocess and self.model.preprocess:
             raise InputError(
                 f"{spec.model.path}: this model brings its own preprocessing. "
@@ -118,9 +121,9 @@ class Setup:
         return self.adapter(Method(BASELINE, BASELINE))
 
 
-def _load(spec: ModelSpec) -> LoadedModel:
+def _load(spec: ModelSpec, own_preprocess: bool) -> LoadedModel:
     """Only loading a pickled network shows which code it needs, and so whether that was edited."""
-    model = load_model(spec)
+    model = load_model(spec, own_preprocess=own_preprocess)
     modules = {type(layer).__module__ for layer in model.network.modules()}
     pickled = spec.class_name is None and spec.path.is_file()
     edited = [name for name in modules if pickled and is_own_module(name) and refresh(name)]
