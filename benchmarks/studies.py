@@ -10,6 +10,7 @@ import medtta
 from medtta.report.results import Results
 
 ROOT = Path(__file__).resolve().parent.parent
+RESULTS = ROOT / "benchmarks" / "results"
 BENCHMARKS = ("prostate", "prostate_monai", "cord", "breast")
 HARM = 2  # Dice points
 
@@ -33,6 +34,9 @@ def cell(dice: pd.DataFrame, method: str) -> str:
     return f"{dice[method].mean():.1f}" + ("" if method == "source" else f" ({harmed})")
 
 
-def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], name: str = "") -> None:
+    """A table with a name is also kept in `results/`, from which the manual takes it."""
+    if name:
+        pd.DataFrame(rows, columns=header).to_csv(RESULTS / f"{name}.csv", index=False)
     for row in (header, ["---"] * len(header), *rows):
         print("| " + " | ".join(row) + " |")

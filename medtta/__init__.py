@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from medtta.checks.contract import check_adapter
     from medtta.commissioning.command import commission
     from medtta.data.preprocessing.preprocess import Preprocess
+    from medtta.report.paper.comparison import compare
     from medtta.report.results import load_results
     from medtta.runs.study import run
     from medtta.segmentation import segment
@@ -23,6 +24,7 @@ __all__ = [
     "adapt",
     "check_adapter",
     "commission",
+    "compare",
     "load_results",
     "run",
     "segment",
@@ -34,6 +36,7 @@ _HOMES = {
     "adapt": "medtta.adapter.registry",
     "check_adapter": "medtta.checks.contract",
     "commission": "medtta.commissioning.command",
+    "compare": "medtta.report.paper.comparison",
     "load_results": "medtta.report.results",
     "run": "medtta.runs.study",
     "segment": "medtta.segmentation",

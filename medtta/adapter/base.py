@@ -258,7 +258,7 @@ class Adapter(MethodInterface[S]):
             volume.shape, dims, given.patch, given.context, given.overlap, given.blend
         )
         size = batch_size if batch_size and given.patch is None else None
-        batches = windows.batches(size or self.settings.batch_size, self.settings.order)
+        batches = windows.batches(size or self.settings.batch_size, self.settings.order, given.seed)
         return TensorCase(volume, windows, batches, self.network.device)
 
     def _restore(self, earlier: state.State) -> None:

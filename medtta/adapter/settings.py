@@ -7,7 +7,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from medtta.config.validation import Section, validated
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
-Order = Literal["sequential", "interleaved"]
+Order = Literal["sequential", "interleaved", "shuffled"]
 Timing = Literal["before", "after"]
 NormChoice = Literal["source", "batch", "iabn", "ttn"]
 
@@ -16,7 +16,7 @@ class Settings(Section):
     batch_size: PositiveInt = 8
     """Slices or windows in a batch."""
     order: Order = "sequential"
-    """Whether a batch holds neighbouring slices, or is spread through the volume."""
+    """Whether a batch holds neighbouring slices, evenly spread ones, or random ones."""
     guard: bool = False
     """Check each mask against the unadapted network's, and keep the sounder one."""
 

@@ -1,9 +1,9 @@
-"""Scoring masks: `evaluate` and `report`."""
+"""Scoring masks: `evaluate`, `report` and `compare`."""
 
 import math
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -150,3 +150,50 @@ def report(
         pictures = results.record["config"]["report"]["pictures"]
     page = write_report(results, pictures, out)
     typer.echo(f"{results}\n\nReport: {page}")
+
+
+def compare(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Folders that `run` wrote.")],
+    out: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE",
+            help="Save the table as .tex, .md or .csv, or the figure as .pdf, .png or .svg. "
+            "Repeatable.",
+        ),
+    ] = None,
+    baseline: Annotated[
+        str, typer.Option(metavar="LABEL", help="The method that the others are tested against.")
+    ] = "source",
+    metric: Annotated[str, typer.Option(metavar="NAME", help="Such as hd95_mm.")] = "dice",
+    structure: Annotated[
+        str | None,
+        typer.Option("--class", metavar="NAME", help="One class or region, not the classes' mean."),
+    ] = None,
+    by: Annotated[
+        Literal["case", "patient"], typer.Option(help="What counts once in a mean.")
+    ] = "case",
+    intersect: Annotated[
+        bool, typer.Option("--intersect", help="Use only the cases that every method has.")
+    ] = False,
+    each_round: Annotated[
+        bool, typer.Option("--each-round", help="Show every round, not only the last.")
+    ] = False,
+) -> None:
+    """Make a paper's table and figure from one or more runs."""
+    from medtta.report.paper.comparison import check_output, compare
+
+    for path in out or []:
+        check_output(path)
+    comparison = compare(
+        runs,
+        baseline=baseline,
+        metric=metric,
+        structure=structure,
+        by=by,
+        intersect=intersect,
+        each_round=each_round,
+    )
+    typer.echo(comparison)
+    for path in out or []:
+        comparison.export(path)

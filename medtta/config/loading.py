@@ -3,11 +3,13 @@
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from medtta.config.study import Config, label_of
+from medtta.config.sweeps import grid_of, points_of
 from medtta.config.validation import as_list, validated
 from medtta.config.yaml_text import read_yaml
 from medtta.errors import InputError
@@ -43,6 +45,10 @@ def load_config(
     data = {"out": f"runs/{name}", **_copied(content)}
     if methods:
         listed = {label_of(entry): entry for entry in as_list(data.get("methods") or [])}
+        for label, entry in list(listed.items()):
+            # A faulty grid is reported if its sweep is chosen.
+            with suppress(ValueError):
+                listed = (points_of(entry, label) if grid_of(entry) else {}) | listed
         data["methods"] = [listed.get(label, label) for label in methods]
     for key, value in (overrides or {}).items():
         _assign(data, key, _copied(value))

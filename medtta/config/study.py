@@ -22,6 +22,7 @@ from medtta.config.model import ModelSpec
 from medtta.config.preprocess import PreprocessSpec
 from medtta.config.serve import ServeSpec
 from medtta.config.sites import SiteSpec
+from medtta.config.sweeps import grid_of, points_of
 from medtta.config.validation import Code, ConfigPath, Section
 from medtta.names import ALL, BASELINE, checked_name
 
@@ -45,7 +46,7 @@ def label_of(entry: Any) -> str:
 
 
 class MethodSpec(Section):
-    """One entry of `methods`. Every key besides these three is a setting of the method."""
+    """One entry of `methods`. Any other key is a setting of the method, or a `grid` of them."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -65,6 +66,12 @@ class MethodSpec(Section):
                 raise ValueError("needs a `name`, as in {name: tsd, lr: 1e-3}")
             return {"label": label_of(entry), **entry}
         return entry
+
+    def points(self) -> list[Self]:
+        """Itself or, for a sweep, a method for each point of its grid."""
+        if not grid_of(entry := dict(self)):
+            return [self]
+        return [type(self).model_validate(one) for one in points_of(entry, self.label).values()]
 
 
 class SourceSpec(Section):
@@ -127,8 +134,8 @@ class Config(SetupSpec):
     """The methods to compare. By default `auto`; `source` always runs too."""
     batch_size: PositiveInt | None = None
     """Slices in a batch, for every method that gives none."""
-    order: Literal["sequential", "interleaved"] | None = None
-    """Whether a batch holds neighbouring slices, or is spread through the volume."""
+    order: Literal["sequential", "interleaved", "shuffled"] | None = None
+    """Whether a batch holds neighbouring slices, evenly spread ones, or random ones."""
     reset: Reset | None = None
     """When a method forgets what it has learnt. By default, after each site."""
     site_order: Literal["listed", "shuffled"] = "listed"
@@ -168,9 +175,11 @@ class Config(SetupSpec):
     def _baseline_first(cls, methods: list[MethodSpec]) -> list[MethodSpec]:
         methods = methods or [MethodSpec(name="auto", label="auto")]
         _refuse_repeats((method.label for method in methods), "Give each method its own `label`.")
+        points = [point.label for method in methods for point in method.points()]
+        _refuse_repeats(points, "Give each method its own `label`.")
         others = [method for method in methods if method.label.casefold() != BASELINE]
         baseline = next((method for method in methods if method not in others), None)
-        if baseline and (baseline.name, baseline.label) != (BASELINE, BASELINE):
+        if baseline and (baseline.name, baseline.points()[0].label) != (BASELINE, BASELINE):
             raise ValueError(f"the label {BASELINE!r} is kept for the unadapted model")
         return [baseline or MethodSpec(name=BASELINE, label=BASELINE), *others]
 
@@ -182,13 +191,16 @@ class Config(SetupSpec):
 
     @model_validator(mode="after")
     def _site_order_can_matter(self) -> Self:
-        continual = "never" in (self.reset, *(method.reset for method in self.methods))
+        continual = "never" in (self.reset, *(method.reset for method in self.expanded_methods()))
         if not continual and (self.rounds > 1 or self.site_order != "listed"):
             raise ValueError(
                 "`rounds` and `site_order` change nothing while every method is reset between "
                 "sites. Add `reset: never`, or remove them."
             )
         return self
+
+    def expanded_methods(self) -> list[MethodSpec]:
+        return [point for method in self.methods for point in method.points()]
 
     def settings_of(self, method: MethodSpec) -> dict[str, Any]:
         """A method's own settings, over those that the config gives to every method."""

@@ -40,10 +40,12 @@ class Slices:
         """Turn the logits of windows into those of slices, each as soon as it is whole."""
         return iter(predictions)
 
-    def batches(self, size: int, order: str = "sequential") -> list[Tensor]:
+    def batches(self, size: int, order: str = "sequential", seed: int = 0) -> list[Tensor]:
         """Interleaved batches each take every n-th window, so each samples the whole case."""
         indices = torch.arange(len(self))
-        if order == "sequential":
+        if order == "shuffled":
+            indices = torch.randperm(len(self), generator=torch.Generator().manual_seed(seed))
+        if order != "interleaved":
             return list(indices.split(size))
         count = math.ceil(len(self) / size)
         return [indices[start::count] for start in range(count)]
@@ -92,12 +94,12 @@ class Patches(Slices):
             patches.append(functional.pad(patch, [n for pair in margins[::-1] for n in pair]))
         return torch.stack(patches).squeeze(2) if self.flat else torch.stack(patches)
 
-    def batches(self, size: int, order: str = "sequential") -> list[Tensor]:
-        """Interleaving goes by depth, so that only a batch's worth of slabs await their logits."""
+    def batches(self, size: int, order: str = "sequential", seed: int = 0) -> list[Tensor]:
+        """The order goes by depth, so that only a batch's worth of slabs await their logits."""
         if order == "sequential":
             return super().batches(size)
         by_depth = torch.arange(len(self)).view(len(self._starts[0]), -1)
-        depths = Slices([len(by_depth)]).batches(size, order)
+        depths = Slices([len(by_depth)]).batches(size, order, seed)
         return [batch for some in depths for batch in by_depth[some].T.flatten().split(size)]
 
     def assemble(self, predictions: Iterable[tuple[Tensor, Tensor]]) -> Batches:

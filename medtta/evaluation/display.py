@@ -3,7 +3,7 @@
 import html
 import re
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
@@ -23,6 +23,7 @@ _LATEX_COMMANDS = {
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
     "±": r"$\pm$",
+    "†": r"$^\dagger$",
     # These would be read as arguments of the line break that ends the row before.
     "[": "{[}",
     "*": "{*}",
@@ -40,9 +41,11 @@ class Table:
     rows: Sequence[Sequence[str]]
     notes: Sequence[str] = ()
     labels: int = 1
+    bold: Collection[tuple[int, int]] = ()
+    """Cells as (row, column). A terminal shows them between asterisks."""
 
     def __repr__(self) -> str:
-        header, *rows = self._cells(_one_line)
+        header, *rows = self._cells(_one_line, "*{}*")
         lines = [header, *rows]
         if len("  ".join(header)) > _TEXT_WIDTH:
             lines = [*_stacked(header), *rows]
@@ -60,7 +63,7 @@ class Table:
             cells = zip(sides, line, strict=True)
             return "".join(f"<{tag} style=text-align:{side}>{text}</{tag}>" for side, text in cells)
 
-        header, *rows = self._cells(html.escape)
+        header, *rows = self._cells(html.escape, "<b>{}</b>")
         body = "\n".join(f"<tr>{row('td', line)}</tr>" for line in rows)
         notes = "".join(f"<p><small>{html.escape(note)}</small></p>" for note in self.notes)
         return (
@@ -69,14 +72,15 @@ class Table:
         )
 
     def markdown(self) -> str:
-        header, *rows = self._cells(_markdown)
+        header, *rows = self._cells(_markdown, "**{}**")
         lines = [header, self._alignments(":--", "--:"), *rows]
         body = "\n".join(f"| {' | '.join(line)} |" for line in lines)
         return "\n\n".join([_markdown(self.title), body, *map(_markdown, self.notes)]) + "\n"
 
     def latex(self) -> str:
         """A `table` environment, which needs the booktabs package."""
-        header, *rows = (" & ".join(line) + r" \\" for line in self._cells(_latex))
+        cells = self._cells(_latex, r"\textbf{{{}}}")
+        header, *rows = (" & ".join(line) + r" \\" for line in cells)
         caption = " ".join([f"{self.title}.", *self.notes])
         lines = [
             r"\begin{table}",
@@ -88,8 +92,11 @@ class Table:
         ]
         return "\n".join(lines) + "\n"
 
-    def _cells(self, escape: Callable[[str], str]) -> list[list[str]]:
-        return [[escape(cell) for cell in line] for line in (self.header, *self.rows)]
+    def _cells(self, escape: Callable[[str], str], bold: str) -> list[list[str]]:
+        lines = [[escape(cell) for cell in line] for line in (self.header, *self.rows)]
+        for row, column in self.bold:
+            lines[row + 1][column] = bold.format(lines[row + 1][column])
+        return lines
 
     def _alignments(self, left: str, right: str) -> list[str]:
         return [left] * self.labels + [right] * (len(self.header) - self.labels)

@@ -33,7 +33,7 @@ def case_scores(scores: pd.DataFrame, metric: str = "dice") -> pd.DataFrame:
 
     `baseline` is the unadapted model's `metric` on that case, and `change` the method's minus it.
     """
-    return _paired(_with_class_means(last_round(scores)), metric)
+    return _paired(with_class_means(last_round(scores)), metric)
 
 
 def summarise(scores: pd.DataFrame, metric: str = "dice") -> pd.DataFrame:
@@ -45,7 +45,7 @@ def summarise(scores: pd.DataFrame, metric: str = "dice") -> pd.DataFrame:
         return pd.DataFrame(columns=["method", "site", "class", "cases", "patients", "dice"])
     if metric not in _metrics(scores):
         raise InputError(f"No metric {metric!r} here. Use one of: {', '.join(_metrics(scores))}.")
-    seeded = _with_class_means(last_round(scores))
+    seeded = with_class_means(last_round(scores))
     summary = pd.concat(
         [_describe(seeded, metric, ["site"]), _describe(seeded, metric, []).assign(site=ALL)]
     )
@@ -63,7 +63,7 @@ def _averaging(scores: pd.DataFrame) -> dict[str, str]:
     return dict.fromkeys(_metrics(scores), "mean") | {"missed": "any", "spurious": "any"}
 
 
-def _with_class_means(scores: pd.DataFrame) -> pd.DataFrame:
+def with_class_means(scores: pd.DataFrame) -> pd.DataFrame:
     """Add each case's mean over its classes. Regions stay out: they repeat those classes."""
     counted = scores.assign(
         missed=scores["detection"] == "missed", spurious=scores["detection"] == "spurious"

@@ -30,6 +30,7 @@ from medtta.report.overlays import Overlay
 from medtta.report.plots import plot_paired, plot_stream
 from medtta.report.results import Results
 from medtta.report.review import QUALITY_RULE, decision, final_cases, quality
+from medtta.report.sensitivity import FLATTERY, plot_sensitivity, sweeps
 from medtta.report.style import encoded
 
 # The methods' lists of cases share these rows, which bounds the page. cases.csv has them all.
@@ -49,6 +50,7 @@ def write_report(results: Results, pictures: bool = True, path: Path | None = No
         scored=scored,
         problems=_by_cause(problems),
         sections=[section(results, method, pictures) for method in ranked_methods(results)],
+        sweeps={name: _svg(plot_sensitivity(results, name)) for name in sweeps(results) if scored},
         details=[statistics_table(results.summary), metrics_table(results.summary)]
         if scored
         else [],
@@ -87,7 +89,7 @@ def _template(name: str) -> jinja2.Template:
         "volume": _volume,
         "growth": _growth,
     }
-    constants = {"MARGIN": MARGIN, "QUALITY_RULE": QUALITY_RULE}
+    constants = {"MARGIN": MARGIN, "QUALITY_RULE": QUALITY_RULE, "FLATTERY": FLATTERY}
     return environment.get_template(name, globals=constants)
 
 

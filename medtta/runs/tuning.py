@@ -60,7 +60,8 @@ def tune(config: Config, out: Path, *, overwrite: bool = False) -> pd.DataFrame:
         _try_all(setup, method, grid, cases, calibration, plan.seeds[0]) for method, grid in grids
     ]
     chosen = [_best(group) for group in trials]
-    methods = [m.model_copy(update=t.tried) for m, t in zip(config.methods, chosen, strict=True)]
+    pairs = zip(config.expanded_methods(), chosen, strict=True)
+    methods = [method.model_copy(update=trial.tried) for method, trial in pairs]
     # With absolute paths, and a run folder of its own, since its results will differ.
     changes = {"methods": methods, "out": config.out.with_name(f"{config.out.name}-tuned")}
     content = config.model_copy(update=changes).model_dump(mode="json", exclude_unset=True)

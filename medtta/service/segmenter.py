@@ -34,7 +34,7 @@ _STUDY_ONLY = {"sites": None, "out": "unused", "rounds": 1, "site_order": "liste
 
 def daily_config(config: ConfigSource, method: str | None) -> Config:
     loaded = load_config(config, _STUDY_ONLY)
-    if method and method not in (entry.label for entry in loaded.methods):
+    if method and method not in (entry.label for entry in loaded.expanded_methods()):
         return load_config(config, _STUDY_ONLY, [method])
     return loaded
 

@@ -73,7 +73,7 @@ def resolve_plan(config: Config) -> Plan:
         sites = validated(Sites, sites_in(sites), str(sites)).root
     methods = [
         Method(m.label, m.name, config.settings_of(m), m.reset or reset, m.reset is not None)
-        for m in config.methods
+        for m in config.expanded_methods()
     ]
     shuffled = config.site_order == "shuffled"
     return Plan(config.setup_spec(), methods, sites, config.seeds, config.rounds, shuffled)

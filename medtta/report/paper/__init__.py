@@ -1,0 +1,1 @@
+"""`medtta compare`: several runs as one table and one figure."""
