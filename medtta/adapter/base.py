@@ -20,8 +20,10 @@ from medtta.adapter.interface import MethodInterface, S
 from medtta.dense.tensor_case import HeldLogits, Predict, Tally, TensorCase
 from medtta.dense.windows import Batches, windows_for
 from medtta.errors import InputError
-from medtta.models.folding import FoldedNetwork
+from medtta.models.folding import FoldedNetwork, SharedLogits
+from medtta.models.hardware import voxels_at_once
 from medtta.models.network import Network
+from medtta.norms.convert import mixes_windows
 from medtta.safety.anatomy import Anatomy, Glance
 from medtta.safety.guard import NOT_FINITE, Candidate, Decision, Outcome, Referee
 from medtta.safety.rating import Rating, rate
@@ -145,6 +147,15 @@ class Adapter(MethodInterface[S]):
         """Why, straight after a reset, this case would get just the source's mask."""
         return None
 
+    def share(self, shared: SharedLogits) -> None:
+        """Pool the unadapted network's logits with other adapters of the very same network."""
+        if self._plain:
+            self._plain.shared = shared
+
+    def keeps_network(self) -> bool:
+        """Whether it predicts with the network as it was trained, one window like another."""
+        return False
+
     def forget_case(self) -> None:
         """Let go of the last case's voxels, which `quality` and `corrected` need."""
         self._last = None
@@ -258,7 +269,10 @@ class Adapter(MethodInterface[S]):
             volume.shape, dims, given.patch, given.context, given.overlap, given.blend
         )
         size = batch_size if batch_size and given.patch is None else None
-        batches = windows.batches(size or self.settings.batch_size, self.settings.order, given.seed)
+        size = size or self.settings.batch_size
+        if self.keeps_network() and not mixes_windows(self.network.module):
+            size = min(size, max(1, voxels_at_once(self.network.device) // windows.voxels))
+        batches = windows.batches(size, self.settings.order, given.seed)
         return TensorCase(volume, windows, batches, self.network.device)
 
     def _restore(self, earlier: state.State) -> None:
@@ -302,3 +316,8 @@ class FrozenAdapter(Adapter[S]):
 
     def predict(self, batch: Tensor) -> Tensor:
         return self._folded(batch)
+
+    def share(self, shared: SharedLogits) -> None:
+        super().share(shared)
+        if self.keeps_network():
+            self._folded.shared = shared

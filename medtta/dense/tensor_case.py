@@ -14,6 +14,7 @@ Predict = Callable[[Tensor], Tensor]
 
 _SAMPLED_WINDOWS = 16
 _FEWEST_SLICES = 4
+_LEAST_LOG = -60.0
 _MOST_KEPT = 2**25  # logits; a larger case is computed a second time instead
 
 
@@ -76,12 +77,20 @@ class Tally:
             if not len(self.decisions):
                 self.decisions = decided.new_empty(self._slices, *decided.shape[1:])
             self.decisions[indices] = decided
-            p = self.output.choices(logits).flatten(3)
-            classes = torch.arange(p.shape[2], device=p.device)[:, None]
-            drawn = decided.flatten(2)[:, :, None] == classes
-            self._sums = self._sums + torch.stack([x.sum((0, 3)) for x in (p, p * drawn, drawn)])
+            self._sums = self._sums + self._sums_of(logits, decided)
             self._total = self._total + logits.mean()
             yield indices, logits
+
+    def _sums_of(self, logits: Tensor, decided: Tensor) -> Tensor:
+        # The clamp spares the CPU subnormal numbers, on which it is many times slower.
+        p = self.output.log_choices(logits).flatten(3).clamp_min_(_LEAST_LOG).exp_()
+        chosen, classes = (x.transpose(0, 1).flatten(1) for x in (p.amax(2), decided))
+        drawn = [
+            [own.bincount(weights, p.shape[2]) for weights in (likeliest.double(), None)]
+            for own, likeliest in zip(classes, chosen, strict=True)
+        ]
+        shared, size = (torch.stack(sums).float() for sums in zip(*drawn, strict=True))
+        return torch.stack([p.sum((0, 3)), shared, size])
 
     @cached_property
     def finite(self) -> bool:

@@ -21,6 +21,7 @@ class Slices:
     def __init__(self, shape: Sequence[int], context: int = 0) -> None:
         self.depth = shape[0]
         self.context = context
+        self.voxels = math.prod(shape[2:])  # of one window
 
     def __len__(self) -> int:
         return self.depth
@@ -72,6 +73,7 @@ class Patches(Slices):
         super().__init__(shape, context)
         self.flat = len(patch) == 2
         self.size = (1, *patch) if self.flat else tuple(patch)
+        self.voxels = math.prod(patch)
         self.extent = (shape[0], *shape[2:])
         self._starts = [
             _starts(*axis, overlap) for axis in zip(self.extent, self.size, strict=True)

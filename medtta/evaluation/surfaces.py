@@ -25,11 +25,11 @@ class SurfaceDistances:
         unlabelled: np.ndarray | None = None,
     ) -> "SurfaceDistances":
         """Measure between voxel centres. Neither mask may be empty, or hold unlabelled voxels."""
-        predicted, true = (_surface(mask, unlabelled) * spacing for mask in (prediction, reference))
+        predicted, true = (_surface(mask, unlabelled) for mask in (prediction, reference))
         if not (len(predicted) and len(true)):
             # Unlabelled voxels enclose a mask, so its edge against them is all there is to measure.
             return cls.between(prediction, reference, spacing)
-        return cls(_nearest(predicted, true), _nearest(true, predicted))
+        return cls(_nearest(predicted, true, spacing), _nearest(true, predicted, spacing))
 
     def hd95(self) -> float:
         """The larger of the two directed 95th percentiles."""
@@ -78,5 +78,12 @@ def _surface(mask: np.ndarray, unlabelled: np.ndarray | None) -> np.ndarray:
     return np.column_stack(indices) + np.array([side.start for side in box])
 
 
-def _nearest(points: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    return KDTree(targets, leafsize=64, balanced_tree=False).query(points)[0]
+def _nearest(points: np.ndarray, targets: np.ndarray, spacing: np.ndarray) -> np.ndarray:
+    """Much of a good mask's surface lies on the other's, and needs no search."""
+    shape = np.maximum(points.max(0), targets.max(0)) + 1
+    ours, theirs = (np.ravel_multi_index(tuple(voxels.T), shape) for voxels in (points, targets))
+    apart, distances = np.isin(ours, theirs, assume_unique=True, invert=True), np.zeros(len(points))
+    if apart.any():
+        tree = KDTree(targets * spacing, leafsize=64, balanced_tree=False)
+        distances[apart] = tree.query(points[apart] * spacing)[0]
+    return distances

@@ -97,5 +97,8 @@ class Harmonize(FrozenAdapter[HarmonizeSettings]):
         self.fit = InputFit(self.network, self.calibration, self.settings, self.name)
         self.learns = self.settings.pooling > 0
 
+    def keeps_network(self) -> bool:
+        return type(self) is Harmonize
+
     def look(self, case: TensorCase) -> TensorCase:
         return self.fit.corrected(case, self.fit.reference.gap_of(case))

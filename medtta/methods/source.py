@@ -11,6 +11,9 @@ class Source(FrozenAdapter[Settings]):
 
     summary = "The unadapted network"
 
+    def keeps_network(self) -> bool:
+        return type(self) is Source  # a subclass may not
+
     def look(self, case: TensorCase) -> TensorCase:
         self.outcome = Outcome("source")
         return case

@@ -4,6 +4,9 @@ import torch
 
 from medtta.errors import InputError
 
+_CPU_VOXELS = 2**19  # eight slices of 256 by 256; larger batches only miss the caches
+_BYTES_PER_VOXEL = 2048  # an estimate of a 3D nnU-Net's activations
+
 
 def choose_device(requested: str | torch.device | None) -> torch.device:
     if requested is None or requested == "auto":
@@ -22,6 +25,14 @@ def choose_device(requested: str | torch.device | None) -> torch.device:
             f"device is {requested!r}, but torch finds {torch.cuda.device_count()} GPUs."
         )
     return device
+
+
+def voxels_at_once(device: torch.device) -> int:
+    """How large a batch may be where its size changes no mask."""
+    if device.type != "cuda":
+        return _CPU_VOXELS
+    # By the total, since what is free varies, and a resumed run must cut the same batches.
+    return torch.cuda.get_device_properties(device).total_memory // 2 // _BYTES_PER_VOXEL
 
 
 def uses_bfloat16(precision: str, device: torch.device) -> bool:

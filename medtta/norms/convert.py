@@ -78,3 +78,9 @@ def recording(layers: dict[str, nn.Module]) -> Iterator[dict[str, Moments]]:
             hook = partial(record, name)
             hooks.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
         yield seen
+
+
+def mixes_windows(module: nn.Module) -> bool:
+    """Batch norm without running statistics uses the batch's, even in eval mode."""
+    kinds = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+    return any(isinstance(one, kinds) and one.running_mean is None for one in module.modules())

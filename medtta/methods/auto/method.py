@@ -68,6 +68,9 @@ class Auto(FrozenAdapter[AutoSettings]):
         else:
             self.notes.append(f"This network has no norm layers to adapt by. {GET_CALIBRATION}")
 
+    def keeps_network(self) -> bool:
+        return type(self) is Auto and self.learner is None
+
     def look(self, case: TensorCase) -> TensorCase:
         self._mixing = None
         if self.learner:

@@ -6,10 +6,14 @@ from operator import or_
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from medtta.adapter.base import Adapter
 from medtta.adapter.calibration import Calibration
 from medtta.config.evaluation import Evaluation
 from medtta.config.study import Extra, SetupSpec
+from medtta.models.folding import SharedLogits
+from medtta.names import BASELINE
 from medtta.runs.plan.fingerprints import Snapshot, check_scan, check_unchanged
 from medtta.runs.plan.preflight import Classes
 from medtta.runs.plan.schedule import Lane, Visit
@@ -39,6 +43,7 @@ class Workbench:
         self.job = job
         self._setup = setup
         self._adapters: dict[str, Adapter[Any]] = {}
+        self._unadapted: dict[bytes, Tensor] = {}
 
     @property
     def setup(self) -> Setup:
@@ -67,6 +72,7 @@ class Workbench:
                 adapter = self.setup.adapter(lane.method, lane.seed, calibration)
             finally:
                 check_unchanged(self.job.reread_files)
+            adapter.share(SharedLogits(self._unadapted, writes=lane.method.label == BASELINE))
             self._adapters[lane.name] = adapter
         return self._adapters[lane.name]
 

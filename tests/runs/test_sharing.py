@@ -1,0 +1,32 @@
+"""Work that a run spares itself must change no mask."""
+
+import pytest
+import torch
+from tiny_study import LEARNER, Threshold, images
+
+import medtta
+from medtta.models.folding import SharedLogits
+from medtta.models.network import Network
+
+
+def test_guarded_methods_reuse_the_unadapted_logits_and_give_the_same_masks(study, monkeypatch):
+    study.configure(methods=["auto", LEARNER | {"guard": True, "batch_size": 8}])
+    passes, forward = [], Network.forward
+    monkeypatch.setattr(Network, "forward", lambda *given: passes.append(1) or forward(*given))
+    shared, with_sharing = images(study.run().folder), len(passes)
+    monkeypatch.setattr(SharedLogits, "__call__", lambda _, network, batch: network(batch))
+    assert images(study.run(out=study.folder / "alone").folder) == shared
+    assert len(passes) - with_sharing >= with_sharing + 2 * 5
+
+
+@pytest.mark.parametrize(
+    ("method", "running", "size"),
+    [("source", True, 2), ("auto", True, 2), ("tent", True, 8), ("source", False, 8)],
+)
+def test_large_slices_come_in_smaller_batches_only_where_no_mask_depends_on_it(
+    method, running, size
+):
+    network = Threshold()
+    network[1] = torch.nn.BatchNorm2d(4, track_running_stats=running)
+    case = medtta.adapt(network, method, device="cpu").as_case(torch.zeros(8, 1, 512, 512))
+    assert len(case.batches[0]) == size
