@@ -29,7 +29,7 @@ def main() -> None:
         for name in BENCHMARKS
     }
     rows = [[label, *(cell(table, label) for table in dice.values())] for label in VARIANTS]
-    print_table(["Variant", *BENCHMARKS], rows)
+    print_table(["Variant", *BENCHMARKS], rows, "ablations")
 
 
 if __name__ == "__main__":

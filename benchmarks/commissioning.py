@@ -120,7 +120,7 @@ def show(rows: pd.DataFrame) -> None:
 
     first = rows.query("group == 'first' and with_source")
     plain = rows.query("labels == 0 and with_source")
-    for title, table in [*plain.groupby("group"), ("one label", first.query("labels == 1"))]:
+    for title, table in [*plain.groupby("group"), ("one_label", first.query("labels == 1"))]:
         lines, studies = [], table.groupby("study")
         for study, own in studies:
             tuned = own.groupby("site")["chosen"].first() == "fine-tuned"
@@ -128,7 +128,8 @@ def show(rows: pd.DataFrame) -> None:
             lines.append([f"{study} ({len(own)})", *figures, f"{tuned.sum()} of {len(tuned)}"])
         means = studies[["source", "auto", "commissioned"]].mean().mean()
         lines.append(["mean", *map("{:.1f}".format, means), ""])
-        print_table([title, "source", "auto", "commissioned", "sites fine-tuned"], lines)
+        header = ["Study (cases)", "`source`", "`auto`", "Commissioned", "Sites fine-tuned"]
+        print_table(header, lines, f"commissioning_{title}")
 
     curves = rows.query("group == 'first' and study in @CURVES and position >= @LABELS[-1]")
     lines = [
@@ -136,7 +137,7 @@ def show(rows: pd.DataFrame) -> None:
         + [cell(own[own["labels"] == count]) for count in LABELS]
         for (study, kept), own in curves.groupby(["study", "with_source"])
     ]
-    print_table(["labels", *map(str, LABELS)], lines)
+    print_table(["Labels at each site", *map(str, LABELS)], lines, "commissioning_curves")
 
     case = ["study", "site", "case"]
     for group, other in (("suggested", "first by name"), ("later", "seen unlabelled")):
@@ -152,7 +153,7 @@ def show(rows: pd.DataFrame) -> None:
             ]
             for study, own in both.groupby("study")
         ]
-        print_table(["one label", "auto", other, group], lines)
+        print_table(["Study (cases)", "`auto`", other, group], lines, f"commissioning_{group}")
 
     sites = rows.query("chosen == 'fine-tuned' and labels < 3").groupby(["trial", "site"])
     error = sites["expected"].first() - sites["commissioned"].mean()

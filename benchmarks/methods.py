@@ -38,7 +38,9 @@ def main() -> None:
         dice, seconds = case_dice(results), results.cases.groupby("method")["seconds"].sum()
         for row, method in zip(rows, methods, strict=True):
             row += [cell(dice, method), f"{seconds[method]:.0f}" if method in seconds else ""]
-    print_table(["Method", *(title for name in benchmarks for title in (name, "s"))], rows)
+    whole = len(methods) == len(METHODS) and len(benchmarks) == len(BENCHMARKS)
+    header = ["Method", *(title for name in benchmarks for title in (name, "s"))]
+    print_table(header, rows, "methods" * whole)
 
 
 if __name__ == "__main__":

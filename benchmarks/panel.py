@@ -3,6 +3,7 @@
 MEDTTA_DATA=... python benchmarks/panel.py [--workers 2] [--only heart]
 
 Each study's masks and signs are cached under --out, by method. Delete those whose code has changed.
+Each group's table replaces its file in results/, so commit only those of whole groups.
 """
 
 import argparse

@@ -9,6 +9,12 @@ from medtta.safety.signs import Signs
 
 CASE = ["group", "organ", "study", "site", "case", "picture"]
 SIGNS = list(Signs._fields)
+_HEADINGS = {
+    "auto's worst": "Worst",
+    "ρ": "ρ",
+    "error": "Error",
+    "error, organ left out": "Error, organ left out",
+}
 
 
 def show(rows: pd.DataFrame) -> None:
@@ -53,7 +59,8 @@ def _fitted(rows: pd.DataFrame) -> np.ndarray:
 
 
 def _scores(cases: pd.DataFrame) -> None:
-    by_site = cases.index.unique("group")[0] == "lesions"
+    group = cases.index.unique("group")[0]
+    by_site = group == "lesions"
     methods = [method for method in ("auto", "tsd") if ("dice", method) in cases]
     lines, figures = [], []
     for name, own in cases.groupby("site" if by_site else "study"):
@@ -71,7 +78,8 @@ def _scores(cases: pd.DataFrame) -> None:
         lines.append([f"{name} ({len(own)})", *(_cell(k, row[k]) + harmed.get(k, "") for k in row)])
     mean = pd.DataFrame(figures).mean()
     last = ["mean", *("" if k == "auto's worst" else _cell(k, mean[k]) for k in mean.index)]
-    print_table(["", *mean.index], [*lines, last])
+    header = ["Study (cases)", *(_HEADINGS.get(key, f"`{key}`") for key in mean.index)]
+    print_table(header, [*lines, last], group)
     bias = (cases["estimate"] - cases["dice"]).groupby(["study", "site"]).mean().stack()
     print(
         f"\nA site's estimate less its Dice: {bias.quantile([0, 0.05, 0.95, 1]).round(1).tolist()}"
@@ -84,7 +92,8 @@ def _cell(column: str, value: float) -> str:
 
 def _empty(cases: pd.DataFrame) -> None:
     marked = (cases["voxels"] / 100).groupby("study").sum().round().astype(int)
-    print_table(["voxels marked", *marked], [[n, *map(str, row)] for n, row in marked.iterrows()])
+    rows = [[name, *map(str, row)] for name, row in marked.iterrows()]
+    print_table(["Voxels marked", *marked], rows, "empty")
 
 
 def _wrong(cases: pd.DataFrame) -> None:
@@ -92,5 +101,5 @@ def _wrong(cases: pd.DataFrame) -> None:
     groups = flagged.groupby(["study", "site"])
     counts = groups.sum().astype(str) + " of " + groups.size().astype(str)
     table = counts.unstack(fill_value="–")
-    print_table(["flagged", *table], [[name, *row] for name, row in table.iterrows()])
+    print_table(["Flagged", *table], [[name, *row] for name, row in table.iterrows()], "wrong")
     print(f"\nIn all, {flagged.sum()} of {len(flagged)}.")

@@ -1,6 +1,7 @@
 """What docs/architecture.md promises of the code."""
 
 import re
+import runpy
 from collections import Counter
 from pathlib import Path
 
@@ -30,3 +31,8 @@ def test_every_config_key_has_a_description():
             undescribed += [key for key, x in section.model_fields.items() if not x.description]
     assert Config in sections
     assert undescribed == []
+
+
+def test_the_manuals_generated_blocks_are_up_to_date():
+    stale = runpy.run_path(ROOT / "docs/generate.py")["refreshed"]()
+    assert list(stale) == [], "Run python docs/generate.py"

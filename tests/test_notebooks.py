@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import nbformat
@@ -28,9 +29,12 @@ def kernel():
 
 
 @each_notebook
-def test_a_notebook_is_stored_clean_with_one_cell_for_real_data(path):
+def test_a_notebook_is_stored_with_its_figures_and_one_cell_for_real_data(path):
     cells = nbformat.read(path, 4).cells
-    assert not any(cell.get("outputs") for cell in cells)
+    code = [cell for cell in cells if cell.cell_type == "code"]
+    assert [cell.execution_count for cell in code] == list(range(1, len(code) + 1))
+    assert_figures(code)
+    assert not re.search(r"(?<![\w/+<])/(tmp|home|work|Users)/", path.read_text("utf-8"))
     marked = [cell for cell in cells if "your-data" in cell.metadata.get("tags", [])]
     assert len(marked) == 1
     assert marked == [cell for cell in cells if "prepare_demo(" in cell.source]
@@ -44,7 +48,11 @@ def test_a_notebook_runs_and_shows_every_figure(path, kernel, tmp_path, tmp_path
     client = NotebookClient(notebook, km=kernel)
     client.execute()
     client.kc.stop_channels()
-    for cell in notebook.cells:
+    assert_figures(notebook.cells)
+
+
+def assert_figures(cells):
+    for cell in cells:
         last_line = cell.source.splitlines()[-1]
-        if last_line.startswith("plot_") and "savefig" not in last_line:
+        if re.match(r"plot_|\w+\.figure\(", last_line) and "savefig" not in last_line:
             assert "image/png" in cell.outputs[-1].data

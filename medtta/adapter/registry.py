@@ -76,23 +76,22 @@ def adapt(
 ) -> Adapter[Any]:
     """Wrap a copy of `network` so that it adapts as it predicts. The original never changes.
 
-    Args:
-        method: a name that `medtta methods` lists, your own subclass of Adapter, or
-            "file.py:Class".
-        calibration: the file that `medtta calibrate` wrote for these weights.
-        output: "softmax" or "sigmoid". By default, one channel or a sigmoid head means sigmoid;
-            a multi-label network that returns logits must say "sigmoid".
-        output_key: the segmentation's entry, where the network returns a tuple, list or dict,
-            such as -1 or "out.0".
-        features: the name of the module whose input is the feature map.
-        patch: the size of a sliding window, (h, w) or (d, h, w).
-        overlap: the share by which windows overlap, placed as MONAI places them. By default they
-            are spread evenly and overlap by at least half.
-        blend: how overlapping windows are weighted, "gaussian" or "constant".
-        context: how many slices on either side a 2.5D network takes as channels.
-        precision: "fp32", "bf16", or "auto" for bfloat16 where the hardware has it natively.
-        device: by default, CUDA where present.
-        settings: the method's own, such as `lr`. A misspelt one is an error.
+    - `method`: a name that `medtta methods` lists, your own subclass of Adapter, or
+      "file.py:Class".
+    - `calibration`: the file that `medtta calibrate` wrote for these weights.
+    - `output`: "softmax" or "sigmoid". By default, one channel or a sigmoid head means sigmoid;
+      a multi-label network that returns logits must say "sigmoid".
+    - `output_key`: the segmentation's entry, where the network returns a tuple, list or dict,
+      such as -1 or "out.0".
+    - `features`: the name of the module whose input is the feature map.
+    - `patch`: the size of a sliding window, (h, w) or (d, h, w).
+    - `overlap`: the share by which windows overlap, placed as MONAI places them. By default they
+      are spread evenly and overlap by at least half.
+    - `blend`: how overlapping windows are weighted, "gaussian" or "constant".
+    - `context`: how many slices on either side a 2.5D network takes as channels.
+    - `precision`: "fp32", "bf16", or "auto" for bfloat16 where the hardware has it natively.
+    - `device`: by default, CUDA where present.
+    - `settings`: the method's own, such as `lr`. A misspelt one is an error.
     """
     kind = method_class(method) if isinstance(method, str) else method
     name = method.rpartition(":")[2] if isinstance(method, str) else method.__name__

@@ -153,7 +153,7 @@ class Config(SetupSpec):
     serve: ServeSpec = ServeSpec()
     """How `medtta serve` receives and returns scans."""
     out: ConfigPath
-    """The run's folder. By default, runs/<the config's name>."""
+    """The run's folder. By default, `runs/` and then the config's name."""
 
     @field_validator("methods", "seeds", "save", mode="before")
     @classmethod

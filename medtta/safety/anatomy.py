@@ -18,6 +18,7 @@ _ONE_PIECE = 0.95  # the share in the largest piece, since labels have specks
 _SETTLED = 0.075  # of the field of view: how far an organ's centre varies between patients
 _LEAST_TURN = 0.07  # in correlation
 _COMMON_LAYOUT = 0.1  # in correlation
+_BY_CHANCE = 0.6  # n unrelated scans reach a mean correlation of up to this over √n
 _MOST_RESCALED = 5
 _LEAST_EVIDENCE = 0.85  # half the likeness of the layout, plus the estimated Dice
 
@@ -68,7 +69,8 @@ class Anatomy:
         # A few scans always resemble their own mean. A common layout shows in the others' mean.
         total = torch.stack(sketches).sum(0)
         others = [_standardised(total - own) for own in sketches]
-        common = _least_likeness(sketches, others) > _COMMON_LAYOUT
+        evidence = sum(map(_likeness, sketches, others)) / len(sketches) ** 0.5
+        common = (_least_likeness(sketches, others) > _COMMON_LAYOUT) & (evidence > _BY_CHANCE)
         known = {
             "sketch": sketch,
             "likeness": common * _least_likeness(sketches, [sketch] * len(sketches)),

@@ -31,7 +31,7 @@ Run = str | Path | Results
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison:
-    """Printing it gives the table."""
+    """What `compare` returns. Printing it gives the table."""
 
     rows: pd.DataFrame
     """A row per method, seed and case."""
@@ -43,7 +43,7 @@ class Comparison:
 
     @cached_property
     def numbers(self) -> pd.DataFrame:
-        """A row per method and site, unrounded. The site `all` pools the others."""
+        """A row per method and site, unrounded. The site `(all)` pools the others."""
         sites = [*self.rows.groupby("site", sort=False), (ALL, self.rows)]
         table = pd.DataFrame(
             {"method": method, "site": site} | self._cell(own, rows)
@@ -56,6 +56,7 @@ class Comparison:
         return table.assign(metric=self.metric, averaged_by=self.by, baseline=self.baseline)
 
     def table(self) -> Table:
+        """The rounded figures, with their caption."""
         sites = self._shown()
         pooled_rows = self.numbers[self.numbers["site"] == ALL]
         columns = [[self._text(row) for row in own.itertuples()] for own in sites.values()]
