@@ -11,7 +11,7 @@ from medtta.evaluation.metrics import FRACTIONS
 from medtta.names import ALL
 from medtta.report.style import BLUE, GREY, NotebookFigure, literal
 
-_MOST_PANELS_ACROSS = 4
+_MOST_PANELS_ACROSS = 5
 
 
 def plot_methods(
@@ -38,6 +38,7 @@ def plot_methods(
         )
         axes.set_title(literal(title), fontsize="medium")
         axes.set_xlabel(heading(metric))
+        axes.tick_params(labelbottom=True)
         axes.spines[["top", "right"]].set_visible(False)
     for axes in grid[len(panels) :]:
         axes.set_visible(False)
