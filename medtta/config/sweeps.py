@@ -1,6 +1,6 @@
 """A method's `grid`, which stands for one method for each combination of its values."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import product
 from math import prod
 from typing import Any
@@ -11,7 +11,7 @@ from medtta.names import file_safe
 MOST_POINTS = 256
 
 
-def grid_of(entry: Any) -> dict[str, list[Any]]:
+def grid_of(entry: Any) -> dict[str, Sequence[Any]]:
     """Empty for an ordinary method. A `grid` that is no mapping is a setting of the method."""
     grid = entry.get("grid") if isinstance(entry, Mapping) else None
     return {key: as_list(grid[key]) for key in grid} if isinstance(grid, Mapping) else {}
