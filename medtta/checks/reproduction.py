@@ -32,6 +32,10 @@ REPRODUCED = 0.98
 SHORTLIST = 6
 CONFIRMING_SCANS = 3
 SLAB_SLICES = 4
+_COMPARE_INFERENCE = (
+    "Compare `patch`, `overlap`, `blend` and `thresholds` under `model`, and any post-processing, "
+    "with your own inference."
+)
 _REFINEMENTS: dict[str, tuple[object, ...]] = {
     "crop_foreground": (True, False),
     "antialias": (True, "gaussian", "area", False),
@@ -89,13 +93,15 @@ def _agreement(setup: Setup, preprocess: Preprocessor, pair: Pair) -> float:
 
 def _advice(setup: Setup, pairs: Sequence[Pair], current: float) -> str:
     given = setup.spec.preprocess
-    if (given is None and not results_folder(setup.spec.model)) or (
-        given and given.monai is not None
-    ):
-        return (
-            "Compare `patch`, `overlap`, `blend` and `thresholds` under `model`, the `layout` of "
-            "a 2D network's slices, and any post-processing with your own inference."
-        )
+    if given and given.monai is not None:
+        declared = Preprocess(**dict(given))
+        layouts = ("".join(axes) for axes in permutations("xyz"))
+        candidates = [declared.model_copy(update={"layout": layout}) for layout in layouts]
+        dice, best = _best(setup, candidates, pairs, (current, declared))
+        advice = f"`layout: {best.layout}` gives {dice:.3f}: set that in `preprocess`."
+        return advice if dice >= REPRODUCED else _COMPARE_INFERENCE
+    if given is None and not results_folder(setup.spec.model):
+        return _COMPARE_INFERENCE
     if given is None:
         return (
             "nnU-Net's predictor mirrors by default, takes scans as they are stored and averages "
@@ -141,7 +147,8 @@ def _best(
     scored = [so_far]
     for candidate in candidates:
         with suppress(InputError):
-            preprocess = setup.model.with_legend(candidate, setup.spec.model)
+            sliced = candidate.for_network(setup.baseline.network.spatial_dims)
+            preprocess = setup.model.with_legend(sliced, setup.spec.model)
             scored.append((min(_agreement(setup, preprocess, pair) for pair in pairs), candidate))
     return max(scored, key=lambda pair: pair[0])
 

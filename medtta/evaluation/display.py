@@ -84,6 +84,7 @@ class Table:
         caption = " ".join([f"{self.title}.", *self.notes])
         lines = [
             r"\begin{table}",
+            r"\centering",
             rf"\caption{{{_latex(caption)}}}",
             rf"\begin{{tabular}}{{{''.join(self._alignments('l', 'r'))}}}",
             *[r"\toprule", header, r"\midrule", *rows, r"\bottomrule"],

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import torch
 from blob_study import SHAPE, write_case, write_nifti, write_study
-from monai.transforms import LoadImage
+from monai.transforms import Compose, LoadImage, NormalizeIntensity, Orientation
 from PIL import Image
 from scan_files import noise, picture
 from typer.testing import CliRunner
@@ -117,6 +117,13 @@ def test_monais_transposed_pictures_are_found(study, tmp_path):
     assert "`transpose_pictures: true` gives 1.000" in problem
     mended = study(site | {"preprocess.transpose_pictures": True})
     assert matching(check(mended, tmp_path / "own").texts("ok"), "reproduces them", "eye 1.000")
+
+
+def test_the_layout_of_a_monai_pipelines_slices_is_found(study, tmp_path):
+    own = run(tmp_path / "study.yaml", methods=["source"]).folder / "masks/source/away"
+    steps = [LoadImage(ensure_channel_first=True), Orientation("LPS"), NormalizeIntensity()]
+    (problem,) = check(study({"preprocess": {"monai": Compose(steps)}}), own).texts("problem")
+    assert "`layout: zyx` gives 1.000" in problem
 
 
 def test_a_pipeline_that_antialiases_is_recognised(study, tmp_path):

@@ -79,7 +79,7 @@ class Review:
 
 
 def expected_table(expectations: Sequence[Expectation]) -> Table:
-    header = ["structure", "from", "patients", "Dice", "range"]
+    header = ["structure", "evidence", "patients", "Dice", "range"]
     rows = [
         [
             e.structure,

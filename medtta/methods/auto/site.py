@@ -34,6 +34,6 @@ class RecentGaps:
         # An ordinary scan that is unlike the site's others must not inherit their shift.
         stranger = len(earlier) and gap.in_spreads(gap.values - earlier.mean(0)) > self.limit
         if not len(earlier) or own > _ALONE or (stranger and own <= 1):
-            return Shift(own > 1, f"Its shift is {own:.2f} times the source's own range")
+            return Shift(own > 1, f"Its shift is {own:.2f} times the range among source scans")
         scans = f"The last {len(self.gaps)} scans'"
-        return Shift(site > 1, f"{scans} shift is {site:.2f} times the source's own range")
+        return Shift(site > 1, f"{scans} shift is {site:.2f} times the range among source scans")

@@ -129,13 +129,23 @@ class Comparison:
     def _notes(self) -> list[str]:
         seeds = sorted(set(self.numbers["seeds"]))
         spread = f"Mean ± standard deviation over {' or '.join(map(str, seeds))} seeds"
+        tested = self.numbers.dropna(subset="p")
+        # The least p of n patients is 2 / 2ⁿ, which Holm's correction multiplies.
+        family = tested.groupby(tested["site"] == ALL)["p"].transform("size")
+        hopeless = (family * 2.0 ** (1 - tested["patients"]) >= _SIGNIFICANT) & ~(
+            tested["p_holm"] < _SIGNIFICANT
+        )
+        few = hopeless.any() or self.numbers["patients"].min() < MIN_PATIENTS
+        pooling = ", or over methods for all sites together" * (len(self._shown()) > 1)
         return [
             f"{spread if seeds[-1] > 1 else 'One seed'}; the best is in bold.",
             f"† Differs from {self.baseline}, for better or worse (p < {_SIGNIFICANT}): Wilcoxon's "
-            "signed-rank test over patients, with Holm's correction over methods and sites, or "
-            f"over methods for all sites together. It needs {MIN_PATIENTS} patients.",
+            "signed-rank test over patients, with Holm's correction over methods and sites"
+            f"{pooling}."
+            + " Too few patients for so many tests can hide a difference."
+            * bool(few),
             f"A case is harmed when its Dice is over {100 * MARGIN:g} points below that of "
-            f"{self.baseline}. Seconds are those of adapting, predicting and rating.",
+            f"{self.baseline}. Seconds are those of adapting, predicting and estimating Dice.",
             *self.remarks,
         ]
 

@@ -24,6 +24,8 @@ def plot_methods(
     size = (max(2 + 2.3 * across, 6), 0.5 + down * (0.9 + 0.3 * len(methods)))
     figure = NotebookFigure(figsize=size, layout="constrained")
     grid = figure.subplots(down, across, sharex=True, sharey=True, squeeze=False).flatten()
+    seeded = any(numbers["sd"].notna().any() for numbers in panels.values())
+    label = "mean ± SD over seeds" if seeded else "mean"
     for axes, (title, numbers) in zip(grid, panels.items(), strict=False):
         site = numbers["site"].iloc[0]
         own = dots if site == ALL else dots[dots["site"] == site]
@@ -33,9 +35,7 @@ def plot_methods(
         means = scale * numbers.set_index("method")["mean"]
         axes.axvline(means[baseline], c=GREY, ls="--", lw=1, label=literal(baseline))
         places, spread = np.arange(len(methods)), scale * numbers["sd"].fillna(0)
-        axes.errorbar(
-            means, places, xerr=spread, fmt="D", c=BLUE, ms=5, label="mean ± SD over seeds"
-        )
+        axes.errorbar(means, places, xerr=spread, fmt="D", c=BLUE, ms=5, label=label)
         axes.set_title(literal(title), fontsize="medium")
         axes.set_xlabel(heading(metric))
         axes.tick_params(labelbottom=True)

@@ -48,6 +48,8 @@ class Outbox:
         try:
             self._sender.send(file)
             file.unlink(missing_ok=True)
+            case, _, kind, _ = file.name.split(".")
+            logger.info("%s: its %s has been sent.", case, kind)
         except (InputError, OSError) as error:
             problem = f"Cannot send to {self._sender.destination}: {error}. Trying again."
             if problem != self.problem:
