@@ -11,10 +11,11 @@ import statistics
 import time
 from collections.abc import Callable
 from copy import deepcopy
+from tempfile import TemporaryDirectory
 
 import segmentation_models_pytorch as smp
 import torch
-from studies import ROOT, print_table
+from studies import ROOT, print_table, run
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 from torch_ttt.engine.tent_engine import TentEngine
@@ -32,7 +33,7 @@ BATCH = 8
 PROSTATE = ROOT / "configs" / "prostate.yaml"
 DEVICE = choose_device(None)
 PEERS = ("plain Tent", "torch-ttt Tent")
-ALSO_IN_FLOAT32 = ("source", "tent")
+MAIN = ("source", "tent", "tsd", "note")  # timed in float32 too, and on the large network
 Contender = Callable[[Tensor], object]
 
 
@@ -99,7 +100,7 @@ def race(
     contenders = {"plain forward": plain_forward(network)}
     contenders |= dict(zip(PEERS, (plain_tent(network), torch_ttt_tent(network)), strict=True))
     for name in methods:
-        for precision in ("auto", "fp32") if name in ALSO_IN_FLOAT32 else ("auto",):
+        for precision in ("auto", "fp32") if name in MAIN else ("auto",):
             # auto is timed at its slowest, where it corrects every scan.
             settings = {"gate": False} if name == "auto" else {}
             adapter = medtta.adapt(
@@ -131,7 +132,10 @@ def on_the_study(setup: Setup) -> str:
                 else:
                     plain(volume)
                 seconds[name] += time.perf_counter() - started
-    return ", ".join(f"{name} {seconds[name] / seconds['plain']:.2f}" for name in adapters)
+    with TemporaryDirectory() as out:
+        cases = run("prostate", ["auto"], out, precision="fp32").cases
+    seconds |= {f"{m} in a run": s for m, s in cases.groupby("method")["seconds"].sum().items()}
+    return ", ".join(f"{name} {seconds[name] / seconds['plain']:.2f}" for name in seconds)
 
 
 def main() -> None:
@@ -161,9 +165,10 @@ def main() -> None:
             network.eval(),
             [SourceCase(zoomed(case.slices), zoomed(case.targets)) for case in source],
             [zoomed(volume) for volume in volumes],
-            arguments.methods.split(","),
+            [method for method in arguments.methods.split(",") if zoom == 1 or method in MAIN],
         )
-        print_table([name, "ms a slice", "× plain forward", "× faster Tent peer"], rows)
+        header = ["", "ms a slice", "× plain forward", "× faster plain Tent"]
+        print_table(header, rows, f"speed_{name}" * (arguments.methods == ",".join(METHODS)))
 
 
 if __name__ == "__main__":

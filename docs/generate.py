@@ -21,7 +21,7 @@ from medtta.adapter.registry import METHODS
 from medtta.adapter.settings import GradientSettings, Settings
 from medtta.cli.main import app
 from medtta.config.study import Config
-from medtta.report.paper.comparison import Comparison
+from medtta.report.paper.comparison import PaperTable
 from medtta.report.results import Results
 
 ROOT = Path(__file__).parents[1]
@@ -155,7 +155,7 @@ def api():
         thing = getattr(medtta, name)
         usage = [call(f"medtta.{name}", thing)] if inspect.isfunction(thing) else []
         parts += [f"## `{name}`", *usage, inspect.getdoc(thing)]
-    for kind in (Results, Comparison):
+    for kind in (Results, PaperTable):
         rows = [
             [call(key, member) if inspect.isfunction(member) else f"`{key}`", member.__doc__]
             for key, member in vars(kind).items()

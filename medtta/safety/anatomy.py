@@ -69,12 +69,12 @@ class Anatomy:
         # A few scans always resemble their own mean. A common layout shows in the others' mean.
         total = torch.stack(sketches).sum(0)
         others = [_standardised(total - own) for own in sketches]
-        evidence = sum(map(_likeness, sketches, others)) / len(sketches) ** 0.5
-        common = (_least_likeness(sketches, others) > _COMMON_LAYOUT) & (evidence > _BY_CHANCE)
+        alike = sum(map(_likeness, sketches, others)) / len(sketches) ** 0.5 > _BY_CHANCE
+        common = alike & (_least_likeness(sketches, others) > _COMMON_LAYOUT)
         known = {
             "sketch": sketch,
             "likeness": common * _least_likeness(sketches, [sketch] * len(sketches)),
-            "turn": torch.tensor(max(map(_turn, sketches, others))),
+            "turn": alike * torch.tensor(max(map(_turn, sketches, others))),
             "measures": torch.stack(torch.stack(measures).aminmax(dim=0)),
         }
         if len(shares) >= FEWEST_CASES:

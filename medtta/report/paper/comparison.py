@@ -30,7 +30,7 @@ Run = str | Path | Results
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Comparison:
+class PaperTable:
     """What `compare` returns. Printing it gives the table."""
 
     rows: pd.DataFrame
@@ -165,7 +165,7 @@ def compare(
     by: Literal["case", "patient"] = "case",
     intersect: bool = False,
     each_round: bool = False,
-) -> Comparison:
+) -> PaperTable:
     """Compare the methods of one or more runs, given as folders or as results.
 
     The other arguments are the flags of `medtta compare`; `structure` is `--class`.
@@ -187,7 +187,7 @@ def compare(
     names = dict(zip(rows["label"][::-1], rows["method"][::-1], strict=True))
     names |= {name: name for name in rows["method"]}
     check_choice("method", baseline, names)
-    return Comparison(rows, names[baseline], metric, structure or ALL, by, remarks)
+    return PaperTable(rows, names[baseline], metric, structure or ALL, by, remarks)
 
 
 def check_output(path: Path) -> None:

@@ -21,7 +21,7 @@ _SOONEST_SECONDS, _LATEST_SECONDS = 2, 60
 
 
 @dataclass(frozen=True)
-class Scanner:
+class ScannerStatus:
     name: str
     recent: list[dict[str, Any]]
     """The newest first."""
@@ -71,10 +71,10 @@ class StatusPage:
             LOW_ESTIMATE=LOW_ESTIMATE,
         )
 
-    def _scanner(self, key: str, name: str) -> Scanner:
+    def _scanner(self, key: str, name: str) -> ScannerStatus:
         rated = self._newest("scanner = ? AND estimate IS NOT NULL", HISTORY, key)[::-1]
         recent = self._newest("scanner = ? AND status != 'skipped'", _RECENT, key)
-        return Scanner(name, recent, rated, list(signs_of_drift(rated)))
+        return ScannerStatus(name, recent, rated, list(signs_of_drift(rated)))
 
     def _newest(self, condition: str, most: int, *values: object) -> list[dict[str, Any]]:
         statement = f"SELECT * FROM arrivals WHERE {condition} ORDER BY first_arrived DESC LIMIT ?"
