@@ -34,5 +34,5 @@ def test_every_config_key_has_a_description():
 
 
 def test_the_manuals_generated_blocks_are_up_to_date():
-    stale = runpy.run_path(ROOT / "docs/generate.py")["refreshed"]()
+    stale = runpy.run_path(str(ROOT / "docs/generate.py"))["refreshed"]()
     assert list(stale) == [], "Run python docs/generate.py"
