@@ -97,7 +97,7 @@ def _empty(cases: pd.DataFrame) -> None:
 
 
 def _wrong(cases: pd.DataFrame) -> None:
-    flagged = cases["flagged", "auto"] > 0
+    flagged = cases["flagged"]["auto"] > 0
     groups = flagged.groupby(["study", "site"])
     counts = groups.sum().astype(str) + " of " + groups.size().astype(str)
     table = counts.unstack(fill_value="–")
