@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.ndimage import distance_transform_edt
 from scipy.spatial import KDTree
 
 # Headers store spacing in single precision: two voxels of 0.5 mm must still be within 1 mm.
 _SPACING_PRECISION = 1e-6
+_VOXELS_PER_SEARCH = 50  # mapping this many takes about as long as one search
+_MOST_MAPPED = 2**27  # voxels, at 13 bytes each
 
 
 @dataclass(frozen=True)
@@ -80,10 +83,19 @@ def _surface(mask: np.ndarray, unlabelled: np.ndarray | None) -> np.ndarray:
 
 def _nearest(points: np.ndarray, targets: np.ndarray, spacing: np.ndarray) -> np.ndarray:
     """Much of a good mask's surface lies on the other's, and needs no search."""
+    corner = np.minimum(points.min(0), targets.min(0))
+    points, targets = points - corner, targets - corner
     shape = np.maximum(points.max(0), targets.max(0)) + 1
     ours, theirs = (np.ravel_multi_index(tuple(voxels.T), shape) for voxels in (points, targets))
     apart, distances = np.isin(ours, theirs, assume_unique=True, invert=True), np.zeros(len(points))
-    if apart.any():
+    points = points[apart]
+    if shape.prod() < min(_VOXELS_PER_SEARCH * len(points), _MOST_MAPPED):
+        # A speckled mask has millions of surface voxels, for which one map beats a search each.
+        empty = np.ones(shape, bool)
+        empty[*targets.T] = False
+        found = distance_transform_edt(empty, spacing, return_distances=False, return_indices=True)
+        distances[apart] = np.linalg.norm((found[:, *points.T].T - points) * spacing, axis=1)
+    elif len(points):
         tree = KDTree(targets * spacing, leafsize=64, balanced_tree=False)
-        distances[apart] = tree.query(points[apart] * spacing)[0]
+        distances[apart] = tree.query(points * spacing)[0]
     return distances

@@ -14,7 +14,8 @@ BELOW, ABOVE = 0.11, 0.09
 RANGE_RULE = (
     "The estimate needs no labels. The range is that of its errors at nine in ten of the "
     "benchmark's sites, and is no guarantee: a network that is consistently wrong looks right. "
-    "A single case, or a weak network, can be off by far more. A structure that is not drawn counts as 0."
+    "A single case, or a weak network, can be off by far more. A structure that is not drawn "
+    "counts as 0."
 )
 
 

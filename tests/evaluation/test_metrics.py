@@ -105,3 +105,12 @@ def test_real_anisotropic_masks_agree_with_monai(shared_data, site):
     for value in (1, 2):
         true = reference.select(value)
         assert_agrees_with_monai(np.roll(true, (2, -1, 1), (0, 1, 2)), true, list(spacing))
+
+
+def test_mapping_and_searching_give_the_same_distances(monkeypatch):
+    speckled, other = np.random.default_rng(0).random((2, 14, 11, 9)) < [[[[0.3]]], [[[0.02]]]]
+    measures = []
+    for voxels_per_search in (0, 10**6):
+        monkeypatch.setattr("medtta.evaluation.surfaces._VOXELS_PER_SEARCH", voxels_per_search)
+        measures.append(measure(speckled, other, (0.7, 1.1, 3), tolerance=2))
+    assert measures[0] == pytest.approx(measures[1])
