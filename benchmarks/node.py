@@ -129,22 +129,29 @@ def overhead(folder):
     (config := folder / "study.yaml").write_text(yaml.safe_dump(keys))
     files = sorted(data.glob("data/prostate/bidmc/images/*"))
     series = [as_dicom(file, folder / f"s{number}") for number, file in enumerate(files)]
-    ends = []
-    segment_scans(
-        config, series, folder / "alone", on_row=lambda row: ends.append(time.monotonic())
-    )
-
-    port, pacs, served = free_port(), free_port(), []
-    with archive(pacs), start(config, folder / "out", port, pacs) as server:
+    port, pacs, alone, served = free_port(), free_port(), [], []
+    with archive(pacs) as received, start(config, folder / "out", port, pacs) as server:
         next(line for line in server.stderr if "Listening" in line)
-        for one in series:
-            store(port, list(one.iterdir()))
+        resumed = time.monotonic()
+
+        def serve_the_same(row):
+            """The two take turns, so that a busy minute slows both."""
+            nonlocal resumed
+            alone.append(time.monotonic() - resumed)
+            store(port, list(series[len(served)].iterdir()))
             complete = time.monotonic() + QUIET
             next(line for line in server.stderr if "estimated Dice" in line)
-            served.append(time.monotonic() - complete)
+            written = time.monotonic() - complete
+            wait_for(lambda: len(received) == 2 * len(alone))
+            resumed = time.monotonic()
+            served.append((written, resumed - complete))
+
+        segment_scans(config, series, folder / "alone", on_row=serve_the_same)
         server.kill()
-    own, warm = np.diff(ends).mean(), np.mean(served[1:])
-    print(f"{len(series) - 1} scans: {own:.2f} s alone, {warm:.2f} s served, {warm / own - 1:+.0%}")
+    own = np.mean(alone[1:])
+    print(f"{len(series) - 1} scans after the first: {own:.2f} s each alone")
+    for stage, seconds in zip(("written", "in the archive"), np.mean(served[1:], 0), strict=True):
+        print(f"{stage} after {seconds:.2f} s, {seconds / own - 1:+.0%}")
 
 
 if __name__ == "__main__":
