@@ -9,6 +9,11 @@ from tiny_study import TinyStudy
 from medtta.cli.main import main
 
 
+def pytest_configure(config):
+    if config.getoption("numprocesses", None):
+        os.environ["OMP_NUM_THREADS"] = "1"  # the workers would compete for the same cores
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     """The folder of real scans, models and format samples."""
