@@ -88,7 +88,8 @@ def test_one_label_gives_a_folder_that_works_elsewhere_and_names_nobody(
 ):
     hospital()
     before = dice_of("study.yaml", "before")["auto"]
-    status, printed, _ = command("commission", "study.yaml", "--out", "out", "--steps", STEPS)
+    steps = 2 * STEPS  # fewer leave the Dice so near its bound that rounding decides
+    status, printed, _ = command("commission", "study.yaml", "--out", "out", "--steps", steps)
     assert (status, "chose fine-tuned" in printed) == (0, True)
 
     moved = Path(shutil.move("out/north", tmp_path / "elsewhere"))
@@ -102,7 +103,7 @@ def test_one_label_gives_a_folder_that_works_elsewhere_and_names_nobody(
     assert json.loads(files["commission.json"])["format"] == 1
     assert yaml.safe_load(files["config.yaml"])["methods"] == ["source"]
     assert before < 0.4
-    assert dice_of(moved / "config.yaml")["source"] > 0.7  # about 0.8, give or take the rounding
+    assert dice_of(moved / "config.yaml")["source"] > 0.8
     assert command("segment", moved / "config.yaml", "north/images", "--out", "masks")[0] == 0
     drafts = sorted(Path("out/north-review/to_label").iterdir())
     assert [draft.name for draft in drafts] == [f"Smith0{n}.nii.gz" for n in (1, 2, 3)]
