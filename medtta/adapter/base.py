@@ -17,10 +17,11 @@ from torch import Tensor
 from medtta.adapter import state, state_file
 from medtta.adapter.calibration import Calibration
 from medtta.adapter.interface import MethodInterface, S
+from medtta.adapter.sharing import Shared
 from medtta.dense.tensor_case import HeldLogits, Predict, Tally, TensorCase
 from medtta.dense.windows import Batches, windows_for
 from medtta.errors import InputError
-from medtta.models.folding import FoldedNetwork, SharedLogits
+from medtta.models.folding import FoldedNetwork
 from medtta.models.hardware import voxels_at_once
 from medtta.models.network import Network
 from medtta.norms.convert import mixes_windows
@@ -56,7 +57,7 @@ class Adapter(MethodInterface[S]):
 
     untracked = frozenset(
         {"settings", "conditions", "calibration", "anatomy", "notes", "outcome"}
-        | {"_given", "_initial", "_last", "_plain", "_folded"}
+        | {"_given", "_initial", "_last", "_plain", "_folded", "_shared"}
     )
 
     def __init__(self, name: str, network: Network, settings: S, conditions: Conditions) -> None:
@@ -72,6 +73,7 @@ class Adapter(MethodInterface[S]):
         self.notes: list[str] = []
         self.outcome = Outcome("source", "No case has been seen yet.")
         self._last: _LastCase | None = None
+        self._shared = Shared()
         self._plain = FoldedNetwork(deepcopy(network)) if settings.guard else None
         # A list in the class's body would be shared by every adapter, and outlive a reset.
         for key, value in getmembers(
@@ -147,10 +149,11 @@ class Adapter(MethodInterface[S]):
         """Why, straight after a reset, this case would get just the source's mask."""
         return None
 
-    def share(self, shared: SharedLogits) -> None:
-        """Pool the unadapted network's logits with other adapters of the very same network."""
+    def share(self, shared: Shared) -> None:
+        """Pool the unadapted network's results with other adapters of the very same network."""
+        self._shared = shared
         if self._plain:
-            self._plain.shared = shared
+            self._plain.through = shared.logits
 
     def keeps_network(self) -> bool:
         """Whether it predicts with the network as it was trained, one window like another."""
@@ -206,6 +209,8 @@ class Adapter(MethodInterface[S]):
                 f"{self.name} gave non-finite logits. Check the input's range and the checkpoint; "
                 "if the method diverged, lower its lr or set `guard: true`."
             )
+        if self.keeps_network() and self.outcome.decision == "source":
+            self._shared.keep_counts(case, tally)
         used = self.outcome.decision in ("adapted", "blended")
         self._last = _LastCase(case, seen if used else case, tally, stable)
         if undo and self._heeds_anatomy and self.unsuitable():
@@ -228,7 +233,9 @@ class Adapter(MethodInterface[S]):
                 state.restore(before)
                 self.record("rolled back", NOT_FINITE)
             return case, None
-        referee = Referee(self.candidate("unadapted", case, plain), anatomy)
+        again = partial(case.predictions, plain)
+        unadapted = HeldLogits(case, self.output, again, counts=self._shared.counts(case))
+        referee = Referee(Candidate("unadapted", case, unadapted, plain), anatomy)
         outcome, logits, seen, stable = referee.judge(self.candidates(case, seen, referee))
         if outcome.decision == "rolled back":
             state.restore(before)
@@ -317,7 +324,7 @@ class FrozenAdapter(Adapter[S]):
     def predict(self, batch: Tensor) -> Tensor:
         return self._folded(batch)
 
-    def share(self, shared: SharedLogits) -> None:
+    def share(self, shared: Shared) -> None:
         super().share(shared)
         if self.keeps_network():
-            self._folded.shared = shared
+            self._folded.through = shared.logits

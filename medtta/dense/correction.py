@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from medtta.dense.tensor_case import TensorCase
+from medtta.dense.windows import Patches
 
 KNOTS = 5
 _SCALARS = 4  # the shading's share, the tone curve's exponent, a gain and an offset
@@ -124,10 +125,12 @@ class CorrectedCase(TensorCase):
 
     def inputs(self, indices: Tensor) -> Tensor:
         rows, columns, channels = self.gains.shape
+        values = super().inputs(indices).unflatten(1, (-1, channels)).movedim(2, -1)
+        if not isinstance(self.windows, Patches):
+            return self._corrected(values, self.gains).movedim(-1, 2).flatten(1, 2)
         # Cutting a map of pixel numbers the same way tells where each value lies; 0 is padding.
         numbers = torch.arange(1, rows * columns + 1).view(rows, columns)
         pixels = self.to_device(self.windows.inputs(numbers.expand_as(self.volume[:, :1]), indices))
-        values = super().inputs(indices).unflatten(1, (-1, channels)).movedim(2, -1)
         gains = functional.embedding((pixels - 1).relu(), self.gains.reshape(-1, channels))
         corrected = self._corrected(values, gains) * (pixels > 0)[..., None]
         return corrected.movedim(-1, 2).flatten(1, 2)

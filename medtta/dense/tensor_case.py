@@ -1,14 +1,16 @@
 """One scan as a network reads it, and what is kept of its logits as they stream past."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from medtta.dense.windows import Batches, Slices
 from medtta.models.outputs import Output
+from medtta.pixelwise import below_top, first_zero, pieces
 
 Predict = Callable[[Tensor], Tensor]
 
@@ -31,6 +33,10 @@ class TensorCase:
     def is_picture(self) -> bool:
         """Whether it has too few slices to be a sample of a scanner's statistics."""
         return self.volume[:, 0, ..., 0, 0].numel() < _FEWEST_SLICES
+
+    def is_large(self, output: Output) -> bool:
+        """Whether its logits are too many to hold."""
+        return self.volume[:, 0].numel() * output.channels > _MOST_KEPT
 
     def inputs(self, indices: Tensor) -> Tensor:
         return self.to_device(self.windows.inputs(self.volume, indices))
@@ -61,52 +67,78 @@ class TensorCase:
         return max(1, round((self.volume[:, 0].numel() / most) ** 0.5))
 
 
+class Counts(NamedTuple):
+    decisions: Tensor
+    sums: Tensor  # Σp, Σp·m and Σm, each (G, C), in float64 so that voxels count exactly
+    total: Tensor  # finite only if all the logits were
+
+
 class Tally:
     """A case's decisions, and the sums behind their soft Dice."""
 
     def __init__(self, slices: int, output: Output) -> None:
         self._slices = slices
         self.output = output
-        self.decisions = torch.empty(0)
-        self._sums = torch.zeros(())  # Σp, Σp·m and Σm, each (G, C)
-        self._total = torch.zeros(())
+        self.counts = Counts(torch.empty(0), torch.zeros(()), torch.zeros(()))
 
-    def counting(self, batches: Batches) -> Batches:
+    @property
+    def decisions(self) -> Tensor:
+        return self.counts.decisions
+
+    def counting(self, batches: Iterable[tuple[Tensor, Tensor]]) -> Batches:
+        if isinstance(batches, HeldLogits):
+            self.counts = batches.counts
+            yield from batches
+            return
         for indices, logits in batches:
-            decided = self.output.decide(logits)
-            if not len(self.decisions):
-                self.decisions = decided.new_empty(self._slices, *decided.shape[1:])
-            self.decisions[indices] = decided
-            self._sums = self._sums + self._sums_of(logits, decided)
-            self._total = self._total + logits.mean()
+            self._count(indices, logits)
             yield indices, logits
 
-    def _sums_of(self, logits: Tensor, decided: Tensor) -> Tensor:
-        # The clamp spares the CPU subnormal numbers, on which it is many times slower.
-        p = self.output.log_choices(logits).flatten(3).clamp_min_(_LEAST_LOG).exp_()
-        chosen, classes = (x.transpose(0, 1).flatten(1) for x in (p.amax(2), decided))
+    def _count(self, indices: Tensor, logits: Tensor) -> None:
+        taken, highest, masses, totals = zip(*map(self._read, pieces(logits)), strict=True)
+        decided = torch.cat(taken, 2).unflatten(2, logits.shape[2:])
+        chosen, classes = (x.transpose(0, 1).flatten(1) for x in (torch.cat(highest, 2), decided))
         drawn = [
-            [own.bincount(weights, p.shape[2]) for weights in (likeliest.double(), None)]
+            [own.bincount(weights, self.output.classes) for weights in (likeliest.double(), None)]
             for own, likeliest in zip(classes, chosen, strict=True)
         ]
-        shared, size = (torch.stack(sums).float() for sums in zip(*drawn, strict=True))
-        return torch.stack([p.sum((0, 3)), shared, size])
+        shared, size = (torch.stack(sums).double() for sums in zip(*drawn, strict=True))
+        decisions, sums, total = self.counts
+        if not len(decisions):
+            decisions = decided.new_empty(self._slices, *decided.shape[1:])
+        decisions[indices] = decided
+        sums = sums + torch.stack([torch.stack(masses).sum(0), shared, size])
+        self.counts = Counts(decisions, sums, total + torch.stack(totals).mean())
+
+    def _read(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Each pixel's class and its probability, each class's summed probability, and a total."""
+        gaps = below_top(self.output.scores(logits))
+        taken, total = first_zero(gaps), gaps.sum()
+        # The clamp spares the CPU subnormal numbers, on which softmax is many times slower.
+        odds = gaps.clamp_min_(_LEAST_LOG).exp_()
+        highest = odds.sum(2, keepdim=True).reciprocal_()
+        return taken[:, :, 0], highest[:, :, 0], odds.mul_(highest).sum((0, 3)), total
 
     @cached_property
     def finite(self) -> bool:
         """Asked once, at the end, since each check makes the host wait for the device."""
-        return bool(self._total.isfinite())
+        return bool(self.counts.total.isfinite())
 
     def soft_dice(self) -> Tensor:
         """2·Σ(p·m) / (Σp + Σm) for each structure's probabilities p and mask m, as (G, C − 1)."""
-        mass, shared, size = self._sums[..., 1:].cpu()
-        return 2 * shared / (mass + size)
+        mass, shared, size = self.counts.sums[..., 1:].cpu()
+        return (2 * shared / (mass + size)).float()
+
+    def areas(self) -> Tensor:
+        """The voxel count of each structure, as (G, C − 1)."""
+        return self.counts.sums[2, :, 1:].long().cpu()
 
 
 class HeldLogits(Tally):
     """A tally whose logits can be streamed again: kept if small, or else made anew.
 
-    Where `predictions` learns, `bookmark` gives the way back to before it did.
+    Where `predictions` learns, `bookmark` gives the way back to before it did. Where the `counts`
+    are known already, nothing is predicted until the logits themselves are wanted.
     """
 
     def __init__(
@@ -115,12 +147,17 @@ class HeldLogits(Tally):
         output: Output,
         predictions: Callable[[], Batches],
         bookmark: Callable[[], Callable[[], None]] | None = None,
+        counts: Counts | None = None,
     ) -> None:
         super().__init__(len(case.volume), output)
-        small = case.volume[:, 0].numel() * output.channels <= _MOST_KEPT
+        small = not case.is_large(output)
         self._rewind = bookmark() if bookmark and not small else None
-        self._kept = [batch for batch in self.counting(predictions()) if small]
         self._predictions = predictions
+        self._kept: list[tuple[Tensor, Tensor]] = []
+        if counts:
+            self.counts = counts
+        else:
+            self._kept = [batch for batch in self.counting(predictions()) if small]
 
     def __iter__(self) -> Batches:
         if self._kept:

@@ -1,20 +1,20 @@
 """Quicker inference for a network that will never change: batch norm folded into convolutions."""
 
-import hashlib
+from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
+from medtta.models.convolutions import ThinConv2d
 from medtta.models.network import Network
 from medtta.norms.convert import replace_layers
 
-_CONVOLUTIONS = (nn.Conv2d, nn.Conv3d)
+_CONVOLUTIONS = (nn.Conv2d, nn.Conv3d, ThinConv2d)
 _BATCH_NORMS = (nn.BatchNorm2d, nn.BatchNorm3d)
-_MOST_SHARED = 2**27  # bytes
 _TOLERANCE = 1e-4  # of the largest logit
 
 
@@ -24,33 +24,12 @@ class FoldedNetwork:
     def __init__(self, network: Network) -> None:
         self._network = network
         self._tried = False
-        self.shared: SharedLogits | None = None
+        self.through: Callable[[Network, Tensor], Tensor] = Network.__call__  # or a cache
 
     def __call__(self, batch: Tensor) -> Tensor:
         if not self._tried:
             self._network, self._tried = _folded(self._network, batch), True
-        return self.shared(self._network, batch) if self.shared else self._network(batch)
-
-
-class SharedLogits(NamedTuple):
-    """The unadapted network's logits by the content of their batch, so that reuse is exact."""
-
-    kept: dict[bytes, Tensor]
-    writes: bool
-    """The writer never reads, so that its own seconds stay true."""
-
-    def __call__(self, network: Network, batch: Tensor) -> Tensor:
-        # A GPU predicts about as fast as a batch could be fetched from it.
-        if not batch.is_cpu or batch.requires_grad:
-            return network(batch)
-        key = hashlib.sha256(batch.contiguous().numpy().data).digest() + str(batch.shape).encode()
-        if not self.writes and key in self.kept:
-            return self.kept[key].clone()
-        logits = network(batch)
-        # Methods take their turns one after another, so evicting the oldest would leave no hit.
-        if self.writes and sum(one.nbytes for one in (logits, *self.kept.values())) <= _MOST_SHARED:
-            self.kept[key] = logits.clone()
-        return logits
+        return self.through(self._network, batch)
 
 
 @torch.no_grad()

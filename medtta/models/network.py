@@ -14,11 +14,13 @@ from torch.nn import functional
 
 from medtta.errors import InputError
 from medtta.models import probe, selection
+from medtta.models.convolutions import quicken_convolutions
 from medtta.models.copying import adaptable, copy_of, without_checkpointing
 from medtta.models.hardware import choose_device, uses_bfloat16
 from medtta.models.outputs import Output
 from medtta.norms.base import InstanceNorm
 from medtta.norms.convert import with_own_instance_norm
+from medtta.pixelwise import channels_first
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +53,7 @@ class Network(nn.Module):
         self.reduced_precision = uses_bfloat16(precision, self.device)
         self.module = copy_of(module)
         with_own_instance_norm(self.module)
+        quicken_convolutions(self.module)
         for layer in self.module.modules():
             if isinstance(layer, nn.GroupNorm) and not isinstance(layer, InstanceNorm):
                 layer.register_forward_pre_hook(_contiguous_for_learning)
@@ -98,7 +101,7 @@ class Network(nn.Module):
         if logits.shape[2:] != size:
             mode = "bilinear" if len(size) == 2 else "trilinear"
             logits = functional.interpolate(logits.float(), size, mode=mode)
-        return logits[:, :, *map(slice, batch.shape[2:])].float().contiguous()
+        return channels_first(logits)[:, :, *map(slice, batch.shape[2:])].float().contiguous()
 
     def original_state(self) -> dict[str, Tensor]:
         """The weights, under the keys of the caller's own network."""

@@ -6,6 +6,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from medtta.pixelwise import top_channel
+
 OutputKind = Literal["softmax", "sigmoid"]
 
 
@@ -25,11 +27,15 @@ class Output:
         """C, the number of classes in one choice."""
         return self.channels if self.kind == "softmax" else 2
 
+    def scores(self, logits: Tensor) -> Tensor:
+        """Log-probabilities that are not normalised, shaped (B, G, C, ...)."""
+        if self.kind == "softmax":
+            return logits[:, None]
+        return torch.stack([torch.zeros_like(logits), logits], 2)
+
     def log_choices(self, logits: Tensor) -> Tensor:
         """Log-probabilities, shaped (B, G, C, ...)."""
-        if self.kind == "softmax":
-            return logits.log_softmax(1)[:, None]
-        return torch.stack([torch.zeros_like(logits), logits], 2).log_softmax(2)
+        return self.scores(logits).log_softmax(2)
 
     def choices(self, logits: Tensor) -> Tensor:
         """Probabilities, shaped (B, G, C, ...)."""
@@ -54,7 +60,7 @@ class Output:
     def decide(self, logits: Tensor) -> Tensor:
         """The class taken in each choice, as (B, G, ...) uint8. Class 0 is background."""
         if self.kind == "softmax":
-            return logits.max(1, keepdim=True).indices.to(torch.uint8)
+            return top_channel(logits)
         return (logits > 0).to(torch.uint8)
 
     def erased(self, logits: Tensor, where: Tensor) -> Tensor:

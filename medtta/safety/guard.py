@@ -13,7 +13,7 @@ from medtta.dense.tensor_case import HeldLogits, Predict, TensorCase
 from medtta.dense.windows import Batches
 from medtta.safety.anatomy import Anatomy
 from medtta.safety.signs import Signs, stability
-from medtta.safety.structures import areas, new_structures, strays
+from medtta.safety.structures import new_structures, strays
 
 Decision = Literal["source", "adapted", "blended", "fallback", "rolled back"]
 
@@ -46,14 +46,14 @@ class Candidate:
     def stability(self) -> Tensor:
         return stability(self.case, self.logits, self.predict)
 
-    @cached_property
+    @property
     def areas(self) -> Tensor:
-        return areas(self.logits.decisions, self.logits.output.classes)
+        return self.logits.areas()
 
 
 class Verdict(NamedTuple):
     outcome: Outcome
-    logits: Batches
+    logits: HeldLogits | Batches
     seen: TensorCase  # the input behind most of the mask
     stability: Tensor
 
@@ -66,11 +66,14 @@ class Referee:
         organs = anatomy.organs if anatomy.organs is not None else torch.tensor(False)
         # Where the source finds nothing at all, the scan may not reach the organs.
         self.organs = organs & (plain.areas.sum() > 0).expand_as(plain.areas)
-        decisions = plain.logits.decisions
-        usual = self.organs * anatomy.shares * decisions[:, 0].numel()
+        usual = self.organs * anatomy.shares * plain.logits.decisions[:, 0].numel()
         self.expected_areas = plain.areas.maximum(usual)
-        self._core = (decisions > 0) & ~strays(decisions).to(decisions.device)
         self._scores: dict[Candidate, float] = {}
+
+    @cached_property
+    def _core(self) -> Tensor:
+        decisions = self.plain.logits.decisions
+        return (decisions > 0) & ~strays(decisions).to(decisions.device)
 
     def score(self, candidate: Candidate) -> float:
         """Its estimated Dice, lowered where it abandons what the unadapted network found.
@@ -108,7 +111,7 @@ class Referee:
             failed = all(found and found.decision == "rolled back" for found in objections.values())
             reason = " ".join([*said, "The unadapted mask stands."])
             outcome = Outcome("rolled back" if failed else "fallback", reason)
-            return Verdict(outcome, iter(plain.logits), plain.case, plain.stability)
+            return Verdict(outcome, plain.logits, plain.case, plain.stability)
         weights = self._weights([plain, *sound])
         if len(weights) > 1:
             shares = ", ".join(f"{weight:.0%} {one.name}" for one, weight in weights.items())
@@ -128,7 +131,7 @@ class Referee:
         pairs = zip(candidates, (weights / weights.sum()).tolist(), strict=True)
         return {one: weight for one, weight in pairs if weight}
 
-    def _tidied(self, weights: dict[Candidate, float], said: list[str]) -> Batches:
+    def _tidied(self, weights: dict[Candidate, float], said: list[str]) -> HeldLogits | Batches:
         """The blend, without structures that it invents, and without stray pieces of organs."""
         plain, output = self.plain, self.plain.logits.output
         mask = next(iter(weights)).logits
@@ -145,7 +148,7 @@ class Referee:
                 ours = theirs.where(new[indices].to(ours.device), ours)
                 yield indices, output.erased(ours, stray[indices].to(ours.device))
 
-        return batches() if new.any() or stray.any() else iter(mask)
+        return batches() if new.any() or stray.any() else mask
 
 
 def _blend(weights: dict[Candidate, float]) -> Iterator[tuple[Tensor, Tensor]]:

@@ -31,7 +31,7 @@ class Signs(NamedTuple):
     def of(cls, mask: Tally, stable: Tensor, usual_cohesion: Tensor | float = 1.0) -> "Signs":
         decisions, classes = mask.decisions, mask.output.classes
         in_depth = len(decisions) > 2 and decisions.dim() == 4
-        steady = overlap(decisions[1:], decisions[:-1], classes) if in_depth else stable
+        steady = _continuity(mask) if in_depth else stable
         whole = (largest_shares(decisions, classes) / usual_cohesion).clamp_max(1)
         return cls(*(sign.nan_to_num(0) for sign in (mask.soft_dice(), stable, steady, whole)))
 
@@ -49,6 +49,13 @@ def overlap(first: Tensor, second: Tensor, classes: int) -> Tensor:
     """Each structure's Dice; NaN where neither mask draws it."""
     total = areas(first, classes) + areas(second, classes)
     return 2 * areas(first * (first == second), classes) / total
+
+
+def _continuity(mask: Tally) -> Tensor:
+    """`overlap` of the slices with their next ones, without counting each structure again."""
+    decisions, classes = mask.decisions, mask.output.classes
+    shared = areas(decisions[1:] * (decisions[1:] == decisions[:-1]), classes)
+    return 2 * shared / (2 * mask.areas() - areas(decisions[[0, -1]], classes))
 
 
 def stability(case: TensorCase, mask: Tally, predict: Predict) -> Tensor:

@@ -14,6 +14,7 @@ from torch import Tensor
 from medtta.data.io.mask import Mask
 from medtta.errors import InputError
 from medtta.names import class_name, folded
+from medtta.pixelwise import top_channel
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +91,7 @@ class Legend:
     def decide(self, logits: Tensor, kind: str) -> np.ndarray:
         """uint8 (B, 1, ...) labels or, if they overlap, (B, bytes, ...) with a bit for each."""
         if self._competing(kind):
-            return np.array(self.drawn, np.uint8)[logits.max(1, keepdim=True).indices.numpy()]
+            return np.array(self.drawn, np.uint8).take(top_channel(logits).numpy())
         on = (logits.movedim(1, -1) > torch.tensor(self.thresholds or 0)).movedim(-1, 1).numpy()
         if self.overlapping(kind):
             planes = [on[:, np.equal(self.drawn, label)].any(1) for label in self.labels]

@@ -1,18 +1,16 @@
 """What one process keeps in memory while it works on a study's streams."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from operator import or_
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from medtta.adapter.base import Adapter
 from medtta.adapter.calibration import Calibration
+from medtta.adapter.sharing import Shared
 from medtta.config.evaluation import Evaluation
 from medtta.config.study import Extra, SetupSpec
-from medtta.models.folding import SharedLogits
 from medtta.names import BASELINE
 from medtta.runs.plan.fingerprints import Snapshot, check_scan, check_unchanged
 from medtta.runs.plan.preflight import Classes
@@ -43,7 +41,7 @@ class Workbench:
         self.job = job
         self._setup = setup
         self._adapters: dict[str, Adapter[Any]] = {}
-        self._unadapted: dict[bytes, Tensor] = {}
+        self._shared = Shared()
 
     @property
     def setup(self) -> Setup:
@@ -72,7 +70,7 @@ class Workbench:
                 adapter = self.setup.adapter(lane.method, lane.seed, calibration)
             finally:
                 check_unchanged(self.job.reread_files)
-            adapter.share(SharedLogits(self._unadapted, writes=lane.method.label == BASELINE))
+            adapter.share(replace(self._shared, writes=lane.method.label == BASELINE))
             self._adapters[lane.name] = adapter
         return self._adapters[lane.name]
 
