@@ -53,12 +53,15 @@ class SurfaceDistances:
 
 def bounding_box(mask: np.ndarray) -> tuple[slice, ...]:
     """The smallest box that holds a mask which is not empty."""
-    box: list[slice] = []
-    for axis in range(mask.ndim):
-        others = tuple(other for other in range(mask.ndim) if other != axis)
-        occupied = np.flatnonzero(mask[tuple(box)].any(axis=others))
-        box.append(slice(occupied[0], occupied[-1] + 1))
-    return tuple(box)
+    if mask.ndim == 1:
+        occupied = np.flatnonzero(mask)
+        return (slice(occupied[0], occupied[-1] + 1),)
+    # Laying the planes of memory on one another is the only pass over the whole mask.
+    slowest = int(np.abs(mask.strides).argmax())
+    planes = np.moveaxis(mask, slowest, 0)
+    others = bounding_box(planes.max(axis=0))
+    along = bounding_box(planes[:, *others].max(axis=tuple(range(1, mask.ndim))))
+    return (*others[:slowest], *along, *others[slowest:])
 
 
 def _surface(mask: np.ndarray, unlabelled: np.ndarray | None) -> np.ndarray:

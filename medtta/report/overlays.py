@@ -67,10 +67,8 @@ class Overlay:
             change = -gain if self.harmed else gain
         else:
             change = self._differing(before, after)
-        for areas in (change, np.count_nonzero(self._marked, axis=(1, 2))):
-            if areas.max() > 0:
-                return int(areas.argmax())
-        return len(self.image) // 2
+        areas = change if change.max() > 0 else self._areas(self._marked)
+        return int(areas.argmax()) if areas.any() else len(self.image) // 2
 
     def draw(self, index: int) -> Figure:
         """The reference or the bare scan, then a panel for each prediction."""
@@ -95,11 +93,11 @@ class Overlay:
     @cached_property
     def _marked(self) -> np.ndarray:
         masks = (mask for mask in (*self.masks.values(), self.reference) if mask)
-        return self.view.axes.apply(reduce(or_, (mask.select(self.classes) for mask in masks)))
+        return reduce(or_, (mask.select(self.classes) for mask in masks))
 
     @cached_property
     def _frame(self) -> tuple[slice, slice]:
-        return self.view.frame_around(self._marked.max(axis=0))
+        return self.view.frame_around(self.view.axes.apply(self._marked).max(axis=0))
 
     @cached_property
     def _block(self) -> tuple[int, ...]:
@@ -118,8 +116,15 @@ class Overlay:
         unlabelled = self.reference.unlabelled if self.reference else None
         if unlabelled is not None:
             one, other = one.unlabelled_at(unlabelled), other.unlabelled_at(unlabelled)
-        differ = (self.view.axes.apply(one.select(v) ^ other.select(v)) for v in self.classes)
-        return np.sum([np.count_nonzero(voxels, axis=(1, 2)) for voxels in differ], axis=0)
+        if one.bits or other.bits:
+            differ = reduce(or_, (one.select(v) ^ other.select(v) for v in self.classes))
+        else:
+            differ = one.stored != other.stored
+        return self._areas(differ)
+
+    def _areas(self, voxels: np.ndarray) -> np.ndarray:
+        # Given an axis, numpy would add the voxels up as integers, many times more slowly.
+        return np.array([np.count_nonzero(plane) for plane in self.view.axes.apply(voxels)])
 
     def _structures(self, mask: Mask, index: int) -> Iterator[np.ndarray]:
         # Slicing before selecting spares a pass over the whole volume for each class.

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import reduce
+from operator import ior
 from pathlib import Path
 from typing import Self
 
@@ -67,14 +69,20 @@ class Mask:
 
     def select(self, values: int | Iterable[int]) -> np.ndarray:
         """The voxels that carry any of these labels, as a boolean (X, Y, Z) array."""
-        inside = np.zeros_like(self.stored[0] if self.bits else self.stored, dtype=bool)
-        for value in values if isinstance(values, Iterable) else [values]:
-            if not self.bits:
-                inside |= self.stored == value
-            elif value in self.bits:
-                plane, bit = divmod(self.bits.index(value), 8)
-                inside |= (self.stored[plane] & (1 << bit)) != 0
-        return inside
+        parts = map(self._select_one, values if isinstance(values, Iterable) else [values])
+        first = next(parts, None)
+        return self._nowhere() if first is None else reduce(ior, parts, first)
+
+    def _select_one(self, value: int) -> np.ndarray:
+        if not self.bits:
+            return self.stored == value
+        if value not in self.bits:
+            return self._nowhere()
+        plane, bit = divmod(self.bits.index(value), 8)
+        return (self.stored[plane] & (1 << bit)) != 0
+
+    def _nowhere(self) -> np.ndarray:
+        return np.zeros_like(self.stored[0] if self.bits else self.stored, dtype=bool)
 
     def ignoring(self, values: Iterable[int]) -> Self:
         """The mask without these labels, whose voxels are unlabelled instead."""
