@@ -22,3 +22,6 @@ class TTNAdapter(Adapter[TTNSettings]):
 
     def setup(self) -> None:
         self.notes += use_ttn(self.network.module, self.calibration, self.settings.alpha)
+
+
+TTN = TTNAdapter  # its name in 0.1.0
