@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-_VALUES_IN_CACHE = 2**17
+_VALUES_IN_CACHE = 2**17  # for each core
 _FEWEST_PIXELS = 256  # below this, starting an operation costs more than doing it
 _HUGE = 1e38  # only gaps under 1e-35 are not scaled past every channel's number
 
@@ -11,7 +11,8 @@ _HUGE = 1e38  # only gaps under 1e-35 are not scaled past every channel's number
 def pieces(maps: Tensor) -> tuple[Tensor, ...]:
     """The maps as (B, C, pixels), a run of pixels at a time. A GPU takes them whole."""
     flat = maps[..., None].flatten(2)
-    pixels = max(_FEWEST_PIXELS, _VALUES_IN_CACHE // max(maps.shape[:2].numel(), 1))
+    values = _VALUES_IN_CACHE * torch.get_num_threads()
+    pixels = max(_FEWEST_PIXELS, values // max(maps.shape[:2].numel(), 1))
     return flat.split(pixels, 2) if maps.is_cpu else (flat,)
 
 

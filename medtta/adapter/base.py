@@ -22,7 +22,6 @@ from medtta.dense.tensor_case import HeldLogits, Predict, Tally, TensorCase
 from medtta.dense.windows import Batches, windows_for
 from medtta.errors import InputError
 from medtta.models.folding import FoldedNetwork
-from medtta.models.hardware import voxels_at_once
 from medtta.models.network import Network
 from medtta.norms.convert import mixes_windows
 from medtta.safety.anatomy import Anatomy, Glance
@@ -278,7 +277,7 @@ class Adapter(MethodInterface[S]):
         size = batch_size if batch_size and given.patch is None else None
         size = size or self.settings.batch_size
         if self.keeps_network() and not mixes_windows(self.network.module):
-            size = min(size, max(1, voxels_at_once(self.network.device) // windows.voxels))
+            size = min(size, max(1, self.network.voxels_at_once() // windows.voxels))
         batches = windows.batches(size, self.settings.order, given.seed)
         return TensorCase(volume, windows, batches, self.network.device)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from medtta.config.evaluation import Evaluation
 from medtta.data.io.mask import Mask
-from medtta.evaluation.surfaces import SurfaceDistances, bounding_box
+from medtta.evaluation.surfaces import SurfaceDistances, surroundings
 
 # Column names and headings. Units are in the names, so that no mean mixes them.
 METRICS = {
@@ -63,11 +63,14 @@ def measure(
     if unlabelled is not None:
         unlabelled = unlabelled.squeeze()
         prediction, reference = prediction & ~unlabelled, reference & ~unlabelled
+    diagonal = math.hypot(*(steps * reference.shape))
+    box = surroundings(prediction, reference)
+    prediction, reference = prediction[box], reference[box]
+    unlabelled = None if unlabelled is None else unlabelled[box]
     predicted, true = int(np.count_nonzero(prediction)), int(np.count_nonzero(reference))
 
     if predicted and true:
-        box = bounding_box(reference)
-        shared = int(np.count_nonzero(prediction[box] & reference[box]))
+        shared = int(np.count_nonzero(prediction & reference))
         distances = SurfaceDistances.between(prediction, reference, steps, unlabelled)
         hd95, assd = distances.hd95(), distances.assd()
         fractions = {
@@ -79,7 +82,7 @@ def measure(
         }
     else:
         agree = predicted == true
-        hd95 = assd = 0.0 if agree else math.hypot(*(steps * reference.shape))
+        hd95 = assd = 0.0 if agree else diagonal
         fractions = dict.fromkeys(FRACTIONS, float(agree))
 
     return {

@@ -28,6 +28,9 @@ class SurfaceDistances:
         unlabelled: np.ndarray | None = None,
     ) -> "SurfaceDistances":
         """Measure between voxel centres. Neither mask may be empty, or hold unlabelled voxels."""
+        if prediction.ndim > 1 and abs(prediction.strides[0]) < abs(prediction.strides[-1]):
+            prediction, reference, spacing = prediction.T, reference.T, spacing[::-1]
+            unlabelled = None if unlabelled is None else unlabelled.T  # as they lie in memory
         predicted, true = (_surface(mask, unlabelled) for mask in (prediction, reference))
         if not (len(predicted) and len(true)):
             # Unlabelled voxels enclose a mask, so its edge against them is all there is to measure.
@@ -52,16 +55,25 @@ class SurfaceDistances:
 
 
 def bounding_box(mask: np.ndarray) -> tuple[slice, ...]:
-    """The smallest box that holds a mask which is not empty."""
-    if mask.ndim == 1:
+    """The smallest box that holds a mask. An empty mask's has no size."""
+    if mask.ndim < 2:
         occupied = np.flatnonzero(mask)
-        return (slice(occupied[0], occupied[-1] + 1),)
+        return (slice(occupied[0], occupied[-1] + 1) if len(occupied) else slice(0, 0),) * mask.ndim
     # Laying the planes of memory on one another is the only pass over the whole mask.
     slowest = int(np.abs(mask.strides).argmax())
     planes = np.moveaxis(mask, slowest, 0)
     others = bounding_box(planes.max(axis=0))
-    along = bounding_box(planes[:, *others].max(axis=tuple(range(1, mask.ndim))))
+    along = bounding_box(planes[:, *others].max(tuple(range(1, mask.ndim)), initial=0))
     return (*others[:slowest], *along, *others[slowest:])
+
+
+def surroundings(*masks: np.ndarray) -> tuple[slice, ...]:
+    """The box that holds these masks and each of their voxels' neighbours."""
+    boxes = [box for box in map(bounding_box, masks) if all(side.stop for side in box)]
+    return tuple(
+        slice(max(min(side.start for side in sides) - 1, 0), max(side.stop for side in sides) + 1)
+        for sides in zip(*boxes, strict=True)
+    )
 
 
 def _surface(mask: np.ndarray, unlabelled: np.ndarray | None) -> np.ndarray:
@@ -69,7 +81,7 @@ def _surface(mask: np.ndarray, unlabelled: np.ndarray | None) -> np.ndarray:
 
     An unlabelled neighbour makes no surface, since the structure may go on there.
     """
-    box = tuple(slice(max(side.start - 1, 0), side.stop + 1) for side in bounding_box(mask))
+    box = surroundings(mask)
     # Files hold voxels in either memory order, and mixing the two below is many times slower.
     inside = np.ascontiguousarray(mask[box])
     possible = inside if unlabelled is None else inside | np.ascontiguousarray(unlabelled[box])

@@ -5,6 +5,7 @@ import torch
 from medtta.errors import InputError
 
 _CPU_VOXELS = 2**19  # eight slices of 256 by 256; larger batches only miss the caches
+_USUAL_OUTPUTS = 8  # with more, the logits themselves are what fills the caches
 _BYTES_PER_VOXEL = 2048  # an estimate of a 3D nnU-Net's activations
 
 
@@ -27,10 +28,10 @@ def choose_device(requested: str | torch.device | None) -> torch.device:
     return device
 
 
-def voxels_at_once(device: torch.device) -> int:
+def voxels_at_once(device: torch.device, outputs: int) -> int:
     """How large a batch may be where its size changes no mask."""
     if device.type != "cuda":
-        return _CPU_VOXELS
+        return _CPU_VOXELS * _USUAL_OUTPUTS // max(outputs, _USUAL_OUTPUTS)
     # By the total, since what is free varies, and a resumed run must cut the same batches.
     return torch.cuda.get_device_properties(device).total_memory // 2 // _BYTES_PER_VOXEL
 

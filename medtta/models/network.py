@@ -16,7 +16,7 @@ from medtta.errors import InputError
 from medtta.models import probe, selection
 from medtta.models.convolutions import quicken_convolutions
 from medtta.models.copying import adaptable, copy_of, without_checkpointing
-from medtta.models.hardware import choose_device, uses_bfloat16
+from medtta.models.hardware import choose_device, uses_bfloat16, voxels_at_once
 from medtta.models.outputs import Output
 from medtta.norms.base import InstanceNorm
 from medtta.norms.convert import with_own_instance_norm
@@ -75,6 +75,9 @@ class Network(nn.Module):
         if self._output is None:
             raise InputError("The network's output kind is known only once it has seen an image.")
         return self._output
+
+    def voxels_at_once(self) -> int:
+        return voxels_at_once(self.device, self._output.channels if self._output else 1)
 
     def reading(self) -> dict[str, Any]:
         """How its output is read, as lists of what would have done alike, the given one first."""

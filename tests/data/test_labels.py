@@ -165,3 +165,11 @@ def test_many_overlapping_structures_are_kept_and_saved_apart(tmp_path):
     assert set(files) == set(tmp_path.iterdir())
     for file, inside in zip(files, structures.values(), strict=True):
         assert_array_equal(nib.load(file).get_fdata(), inside)
+
+
+@pytest.mark.parametrize(
+    "values", [[], [2], [3, 1, 2], [1, 2, 4], [1, 1, 3], [4, 5, 300], [0, 1, 2]]
+)
+def test_selecting_labels_takes_just_those(values):
+    labels = np.arange(6, dtype=np.uint8).reshape(1, 2, 3)
+    assert_array_equal(Mask(labels, None).select(values), np.isin(labels, values))

@@ -114,3 +114,12 @@ def test_mapping_and_searching_give_the_same_distances(monkeypatch):
         monkeypatch.setattr("medtta.evaluation.surfaces._VOXELS_PER_SEARCH", voxels_per_search)
         measures.append(measure(speckled, other, (0.7, 1.1, 3), tolerance=2))
     assert measures[0] == pytest.approx(measures[1])
+
+
+@pytest.mark.parametrize("orders", ["CF", "FC", "FF"])
+def test_the_order_of_voxels_in_memory_changes_no_metric(orders):
+    masks = np.random.default_rng(0).random((3, 9, 12, 15)) < 0.3
+    masks[:2, :3] = masks[:2, :, -4:] = False
+    prediction, reference = map(np.asarray, masks[:2], [bool] * 2, orders)
+    rest = (0.5, 1, 3), 1, masks[2]
+    assert measure(prediction, reference, *rest) == pytest.approx(measure(*masks[:2], *rest))

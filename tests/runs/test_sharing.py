@@ -57,3 +57,9 @@ def test_a_large_case_is_judged_from_the_counts_that_source_left(output, monkeyp
     assert more - fewer == len(volume.split(2))
     volume[-1, 0, -1, -1] += 1
     assert guarded(volume, shared) == guarded(volume, Shared())
+
+
+def test_a_network_with_many_outputs_takes_fewer_slices_at_once():
+    adapter = medtta.adapt(torch.nn.Conv2d(1, 32, 1), "source", device="cpu")
+    sizes = [len(indices) for indices, _ in adapter.stream(torch.zeros(5, 1, 256, 256))]
+    assert sizes == [2, 2, 1]

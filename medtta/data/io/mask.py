@@ -69,9 +69,10 @@ class Mask:
 
     def select(self, values: int | Iterable[int]) -> np.ndarray:
         """The voxels that carry any of these labels, as a boolean (X, Y, Z) array."""
-        parts = map(self._select_one, values if isinstance(values, Iterable) else [values])
-        first = next(parts, None)
-        return self._nowhere() if first is None else reduce(ior, parts, first)
+        chosen = sorted(set(values)) if isinstance(values, Iterable) else [values]
+        if not self.bits and len(chosen) > 2 and chosen[-1] - chosen[0] < len(chosen):
+            return (self.stored >= chosen[0]) & (self.stored <= chosen[-1])  # an unbroken run
+        return reduce(ior, map(self._select_one, chosen)) if chosen else self._nowhere()
 
     def _select_one(self, value: int) -> np.ndarray:
         if not self.bits:
