@@ -67,6 +67,8 @@ def predict(
     entropy: bool = False,
 ) -> Prediction:
     """Stream a scan through the adapter, deciding each voxel at the scan's own resolution."""
+    if not (probabilities or entropy) and _decides_alone(prepared, adapter):
+        return Prediction(_as_decided(prepared, adapter, names or {}), None, None)
     labels, probability_map, entropy_map = (_Canvas(prepared) for _ in range(3))
     stream = iter(adapter.stream(prepared.slices))
     first = next(stream)  # only then is the output known
@@ -86,6 +88,28 @@ def predict(
         mask,
         probability_map.on_grid() if probabilities else None,
         entropy_map.on_grid()[0] if entropy else None,
+    )
+
+
+def _decides_alone(prepared: Prepared, adapter: Adapter) -> bool:
+    """Whether the adapter's decisions are the mask, with no resizing or thresholds in between."""
+    # A subclass's own `stream` may change the logits.
+    if (
+        not prepared.is_only_turned
+        or getattr(adapter.stream, "__func__", None) is not Adapter.stream
+    ):
+        return False
+    adapter.inspect(prepared.slices)
+    return adapter.output.kind == "softmax"
+
+
+def _as_decided(prepared: Prepared, adapter: Adapter, names: Mapping[int, str]) -> Mask:
+    drawn = np.array(prepared.legend.fitted("softmax", adapter.output.channels).drawn, np.uint8)
+    decisions = adapter.decide_volume(prepared.slices)[:, 0].numpy()
+    return Mask(
+        prepared.on_grid(drawn[decisions]),
+        prepared.grid,
+        names,
     )
 
 

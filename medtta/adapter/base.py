@@ -144,6 +144,12 @@ class Adapter(MethodInterface[S]):
 
     # What runs and the built-in methods call.
 
+    def decide_volume(self, volume: Tensor) -> Tensor:
+        """As `stream`, but only each voxel's class, for which no logits need be made again."""
+        deque(self._checked(volume, replay=False), maxlen=0)
+        assert self._last
+        return self._last.mask.decisions.cpu()
+
     def idle_reason(self, case: TensorCase) -> str | None:
         """Why, straight after a reset, this case would get just the source's mask."""
         return None
@@ -191,7 +197,9 @@ class Adapter(MethodInterface[S]):
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def _checked(self, volume: Tensor, batch_size: int | None = None) -> Batches:
+    def _checked(
+        self, volume: Tensor, batch_size: int | None = None, replay: bool = True
+    ) -> Batches:
         self.forget_case()
         self.inspect(volume)
         case = self.as_case(volume, batch_size)
@@ -199,7 +207,7 @@ class Adapter(MethodInterface[S]):
         tally = Tally(len(volume), self.output)
         undo = state.capture(self, self._initial) if self._plain else None
         if self._plain and undo:
-            seen, stable = yield from self._guarded(case, tally, self._plain, undo)
+            seen, stable = yield from self._guarded(case, tally, self._plain, undo, replay)
         else:
             seen, stable = self.look(case), None
             yield from tally.counting(seen.predictions(self.step))
@@ -217,7 +225,7 @@ class Adapter(MethodInterface[S]):
             self.record(self.outcome.decision, "Nothing was learnt from it.")
 
     def _guarded(
-        self, case: TensorCase, tally: Tally, plain: Predict, before: state.State
+        self, case: TensorCase, tally: Tally, plain: Predict, before: state.State, replay: bool
     ) -> Generator[tuple[Tensor, Tensor], None, tuple[TensorCase, Tensor | None]]:
         """Stream the sounder logits. Returns the input behind them, and their stability."""
         anatomy = self.anatomy if self._heeds_anatomy else Anatomy({})
@@ -240,7 +248,11 @@ class Adapter(MethodInterface[S]):
             state.restore(before)
         failed = outcome.decision == "rolled back" and not self.learns
         self.record("fallback" if failed else outcome.decision, outcome.reason)
-        yield from tally.counting(logits)
+        if isinstance(logits, HeldLogits):
+            tally.counts = logits.counts
+            yield from logits if replay else ()
+        else:
+            yield from tally.counting(logits)
         return seen, stable
 
     @torch.inference_mode(False)

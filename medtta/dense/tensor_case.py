@@ -1,6 +1,6 @@
 """One scan as a network reads it, and what is kept of its logits as they stream past."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -85,11 +85,7 @@ class Tally:
     def decisions(self) -> Tensor:
         return self.counts.decisions
 
-    def counting(self, batches: Iterable[tuple[Tensor, Tensor]]) -> Batches:
-        if isinstance(batches, HeldLogits):
-            self.counts = batches.counts
-            yield from batches
-            return
+    def counting(self, batches: Batches) -> Batches:
         for indices, logits in batches:
             self._count(indices, logits)
             yield indices, logits

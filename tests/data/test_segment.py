@@ -1,13 +1,19 @@
+from dataclasses import replace
+
 import nibabel as nib
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from scan_files import AFFINE, ORIENTATIONS, in_ras, nifti, noise, reoriented
+from scipy import ndimage
 from torch import nn
 
 import medtta
 from medtta.data.io.reading import read_scan
+from medtta.data.preprocessing.legend import Legend
+from medtta.data.preprocessing.preprocess import Preprocess
+from medtta.methods.source import Source
 from medtta.segmentation import predict
 
 RECIPE = {"orientation": "LPS", "layout": "zyx", "intensity": "zscore"}
@@ -68,3 +74,39 @@ def test_a_wrong_channel_count_names_the_file_and_both_numbers(tmp_path):
 def test_a_bare_network_is_refused_with_the_remedy(tmp_path):
     with pytest.raises(medtta.InputError, match=r"not a Identity.*medtta\.adapt"):
         medtta.segment(nifti(tmp_path / "scan.nii", noise(6, 5, 4)), torch.nn.Identity(), RECIPE)
+
+
+@pytest.mark.parametrize("method", ["source", "tent", "auto"])
+@pytest.mark.parametrize("recipe", [{}, {"pad": {"multiple": 8}}, {"size": [8, 8]}])
+def test_asking_for_maps_changes_no_mask_of_a_large_scan(tmp_path, monkeypatch, method, recipe):
+    monkeypatch.setattr("medtta.dense.tensor_case._MOST_KEPT", 0)
+    torch.manual_seed(0)
+    network = nn.Sequential(nn.Conv2d(1, 4, 3, padding=1), nn.BatchNorm2d(4), nn.Conv2d(4, 3, 1))
+    nib.Nifti1Image(ndimage.gaussian_filter(noise(11, 9, 7), 2), AFFINE).to_filename(
+        tmp_path / "a.nii"
+    )
+    prepared = Preprocess.parse(RECIPE | recipe).prepare(read_scan(tmp_path / "a.nii"))
+    prepared = replace(prepared, legend=Legend((0, 7, 4)))
+
+    def two_visits(**maps):
+        adapter = medtta.adapt(network, method, guard=True, batch_size=2)
+        masks = [predict(prepared, adapter, **maps).mask.array for _ in range(2)]
+        return np.stack(masks), (adapter.outcome, adapter.quality())
+
+    (alone, said), (with_maps, said_too) = two_visits(), two_visits(entropy=True)
+    assert_array_equal(alone, with_maps)
+    assert {4, 7} & set(alone.flat)
+    assert said == said_too
+
+
+def test_a_subclass_that_changes_its_stream_changes_the_mask(tmp_path):
+    class Contrary(Source):
+        def stream(self, volume):
+            return ((indices, -logits) for indices, logits in super().stream(volume))
+
+    nib.Nifti1Image(noise(11, 9, 7), AFFINE).to_filename(tmp_path / "a.nii")
+    torch.manual_seed(0)
+    network = nn.Conv2d(1, 2, 1)
+    adapters = (medtta.adapt(network, kind) for kind in ("source", Contrary))
+    plain, contrary = (medtta.segment(tmp_path / "a.nii", one, RECIPE).array for one in adapters)
+    assert_array_equal(contrary, 1 - plain)

@@ -48,6 +48,12 @@ class Prepared:
     def cropped_shape(self) -> Shape:
         return tuple(side.stop - side.start for side in self.box) if self.box else self.shape
 
+    @property
+    def is_only_turned(self) -> bool:
+        """Whether the network's voxels are the scan's own, so that `restore` changes nothing."""
+        size = (len(self.slices), *self.slices.shape[2:])
+        return size == self.shape == self.cropped_shape and not any(self.margins)
+
     def restore(self, batches: Iterable[Batch], outside: Tensor = ZERO) -> Iterator[Batch]:
         """Undo padding, resizing and cropping, holding only a few slices at a time.
 

@@ -41,6 +41,10 @@ class PipedScan(Prepared):
     interpolated: Interpolated
     """The activation after which the user's own inference interpolates, if it does."""
 
+    @property
+    def is_only_turned(self) -> bool:
+        return False
+
     def restore(self, batches: Iterable[Batch], outside: Tensor = ZERO) -> Iterator[Batch]:
         whole = None
         for indices, batch in batches:
