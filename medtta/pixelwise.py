@@ -17,7 +17,7 @@ def pieces(maps: Tensor) -> tuple[Tensor, ...]:
 
 
 def channels_first(maps: Tensor) -> Tensor:
-    """`maps.contiguous()`, which reads channels-last maps from memory once for each channel."""
+    """As `contiguous()`, without reading channels-last maps from memory once for each channel."""
     return maps if maps.is_contiguous() else torch.cat(pieces(maps), 2).reshape(maps.shape)
 
 

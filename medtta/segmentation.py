@@ -93,11 +93,8 @@ def predict(
 
 def _decides_alone(prepared: Prepared, adapter: Adapter) -> bool:
     """Whether the adapter's decisions are the mask, with no resizing or thresholds in between."""
-    # A subclass's own `stream` may change the logits.
-    if (
-        not prepared.is_only_turned
-        or getattr(adapter.stream, "__func__", None) is not Adapter.stream
-    ):
+    own_stream = getattr(adapter.stream, "__func__", None) is not Adapter.stream
+    if own_stream or not prepared.is_only_turned:  # a subclass's stream may change the logits
         return False
     adapter.inspect(prepared.slices)
     return adapter.output.kind == "softmax"
@@ -106,11 +103,7 @@ def _decides_alone(prepared: Prepared, adapter: Adapter) -> bool:
 def _as_decided(prepared: Prepared, adapter: Adapter, names: Mapping[int, str]) -> Mask:
     drawn = np.array(prepared.legend.fitted("softmax", adapter.output.channels).drawn, np.uint8)
     decisions = adapter.decide_volume(prepared.slices)[:, 0].numpy()
-    return Mask(
-        prepared.on_grid(drawn[decisions]),
-        prepared.grid,
-        names,
-    )
+    return Mask(prepared.on_grid(drawn[decisions]), prepared.grid, names)
 
 
 class _Canvas:

@@ -46,12 +46,18 @@ class ThinConv2d(nn.Conv2d):
 
 
 class _Rearranged(torch.autograd.Function):
+    generate_vmap_rule = True  # a method may take per-sample gradients with torch.func
+
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair
-    ) -> Tensor:
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        x, weight, _, stride, padding = inputs
         ctx.save_for_backward(weight)
         ctx.geometry = x.shape, stride, padding
+
+    @staticmethod
+    def forward(
+        x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair
+    ) -> Tensor:
         if weight.shape[2:] == stride == (1, 1):
             result = _channels_first_product(x, weight, bias)
         else:
@@ -66,7 +72,7 @@ class _Rearranged(torch.autograd.Function):
             found = functional.fold(taps, shape[2:], weight.shape[2:], 1, padding, stride)
         elif stride == (1, 1):
             rest = (weight.shape[2] - 1 - padding[0], weight.shape[3] - 1 - padding[1])
-            last = slope.contiguous(memory_format=torch.channels_last)
+            last = slope.movedim(1, -1).contiguous().movedim(-1, 1)
             found = _convolved(last, weight.transpose(0, 1).flip(2, 3), None, stride, rest)
         else:
             found = conv2d_input(shape, weight, slope, stride, padding)

@@ -84,3 +84,14 @@ def test_a_gradient_can_be_differentiated_again(channels):
         return torch.autograd.grad(slope.square().sum(), x)
 
     torch.testing.assert_close(curvature(quickened(layer)), curvature(layer))
+
+
+@pytest.mark.parametrize(("channels", "kernel"), [((1, 6), 3), ((6, 2), 3), ((6, 2), 1)])
+def test_torch_func_gives_per_sample_gradients(channels, kernel):
+    layer = nn.Conv2d(*channels, kernel, padding=kernel // 2).requires_grad_(False)
+    x = torch.randn(3, 1, channels[0], 8, 8)
+
+    def slopes(network):
+        return torch.func.vmap(torch.func.grad(lambda one: network(one).sin().sum()))(x)
+
+    torch.testing.assert_close(slopes(quickened(layer)), slopes(layer))
