@@ -58,10 +58,11 @@ def measure(
     voxel_volume = 1.0 if spacing is None else float(steps.prod()) / 1000
 
     # A single slice is a picture: it has an outline, but no top or bottom surface.
-    steps = steps[np.array(reference.shape) > 1]
-    prediction, reference = prediction.squeeze(), reference.squeeze()
+    flat = tuple(np.flatnonzero(np.array(reference.shape) == 1)[: reference.ndim - 1])
+    steps = np.delete(steps, list(flat))
+    prediction, reference = prediction.squeeze(flat), reference.squeeze(flat)
     if unlabelled is not None:
-        unlabelled = unlabelled.squeeze()
+        unlabelled = unlabelled.squeeze(flat)
         prediction, reference = prediction & ~unlabelled, reference & ~unlabelled
     diagonal = math.hypot(*(steps * reference.shape))
     box = surroundings(prediction, reference)

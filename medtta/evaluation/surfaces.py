@@ -28,7 +28,7 @@ class SurfaceDistances:
         unlabelled: np.ndarray | None = None,
     ) -> "SurfaceDistances":
         """Measure between voxel centres. Neither mask may be empty, or hold unlabelled voxels."""
-        if prediction.ndim > 1 and abs(prediction.strides[0]) < abs(prediction.strides[-1]):
+        if abs(prediction.strides[0]) < abs(prediction.strides[-1]):
             prediction, reference, spacing = prediction.T, reference.T, spacing[::-1]
             unlabelled = None if unlabelled is None else unlabelled.T  # as they lie in memory
         predicted, true = (_surface(mask, unlabelled) for mask in (prediction, reference))
@@ -56,9 +56,9 @@ class SurfaceDistances:
 
 def bounding_box(mask: np.ndarray) -> tuple[slice, ...]:
     """The smallest box that holds a mask. An empty mask's has no size."""
-    if mask.ndim < 2:
+    if mask.ndim == 1:
         occupied = np.flatnonzero(mask)
-        return (slice(occupied[0], occupied[-1] + 1) if len(occupied) else slice(0, 0),) * mask.ndim
+        return (slice(occupied[0], occupied[-1] + 1) if len(occupied) else slice(0, 0),)
     # Laying the planes of memory on one another is the only pass over the whole mask.
     slowest = int(np.abs(mask.strides).argmax())
     planes = np.moveaxis(mask, slowest, 0)

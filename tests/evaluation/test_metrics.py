@@ -123,3 +123,9 @@ def test_the_order_of_voxels_in_memory_changes_no_metric(orders):
     prediction, reference = map(np.asarray, masks[:2], [bool] * 2, orders)
     rest = (0.5, 1, 3), 1, masks[2]
     assert measure(prediction, reference, *rest) == pytest.approx(measure(*masks[:2], *rest))
+
+
+def test_an_image_of_one_voxel_is_scored():
+    voxel = np.ones((1, 1, 1), bool)
+    scores = measure(voxel, voxel, (1, 1, 1), 1)
+    assert (scores["dice"], scores["hd95_mm"]) == (1, 0)
