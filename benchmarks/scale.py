@@ -2,6 +2,7 @@
 
     python benchmarks/scale.py cases    # 30 cases, then 300
     python benchmarks/scale.py scan     # 512×512×600 voxels, 14 classes
+    python benchmarks/scale.py          # both, which replaces the table in results/
 
 Each figure is a whole `medtta.run` in a fresh process, from calibration to the report. The network
 is tiny, so that what is measured is medtta's own share.
@@ -13,6 +14,7 @@ import resource
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -23,6 +25,11 @@ from torch import nn
 
 CHANNELS = 14
 STEP = 100  # between one class's intensity and the next's
+COHORTS = {
+    "cases": [(30, (64, 64, 8)), (300, (64, 64, 8))],
+    # Two, because the second arrives while whatever the first left behind is still held.
+    "scan": [(2, (512, 512, 600))],
+}
 
 
 class Levels(nn.Sequential):
@@ -94,22 +101,20 @@ def measure(count, shape, methods):
         wall, processor, peak = fresh.submit(run_study, Path(folder), methods).result()
     size = "×".join(map(str, shape))
     print(f"{count} of {size}: {wall:.0f} s, {processor:.0f} s of processor time, {peak:.2f} GB")
-    return np.array([wall, processor, peak])
+    return [f"{count} of {size}", f"{wall:.0f}", f"{peak:.2f}"]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("what", choices=["cases", "scan"])
+    parser.add_argument("what", nargs="?", choices=COHORTS)
     parser.add_argument("--methods", nargs="+", default=["source", "auto"])
     arguments = parser.parse_args()
-    if arguments.what == "scan":
-        # Two, because the second arrives while whatever the first left behind is still held.
-        measure(2, (512, 512, 600), arguments.methods)
-    else:
-        few, many = (measure(count, (64, 64, 8), arguments.methods) for count in (30, 300))
-        print(
-            "Ratios: {:.1f} in time, {:.1f} in processor time, {:.2f} in memory".format(*many / few)
-        )
+    cohorts = COHORTS.get(arguments.what) or chain(*COHORTS.values())
+    rows = [measure(count, shape, arguments.methods) for count, shape in cohorts]
+    if len(sys.argv) == 1:
+        from studies import print_table  # not at the top, which every timed process would import
+
+        print_table(["Scans", "Seconds", "Peak memory, GB"], rows, "scale")
 
 
 if __name__ == "__main__":

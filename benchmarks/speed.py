@@ -1,17 +1,20 @@
 """Milliseconds per slice of each method, beside a plain forward pass and two float32 Tents.
 
     pip install torch-ttt
-    MEDTTA_DATA=... python benchmarks/speed.py [--methods source,tent] [--rounds 5]
+    MEDTTA_DATA=... python benchmarks/speed.py [--precision fp32] [--methods source,tent]
 
 Contenders take turns, so that a busy moment slows them all. Each figure is the median round's.
+Unless `--methods` is given, the tables replace those in results/.
 """
 
 import argparse
 import statistics
 import time
+from collections import Counter
 from collections.abc import Callable
 from copy import deepcopy
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import segmentation_models_pytorch as smp
 import torch
@@ -24,7 +27,8 @@ import medtta
 from medtta.adapter.registry import METHODS
 from medtta.config.loading import load_config
 from medtta.data.cohorts.sites import find_cases
-from medtta.models.hardware import choose_device
+from medtta.models.hardware import choose_device, uses_bfloat16
+from medtta.runs.execution import streaming
 from medtta.runs.plan.setup import Setup
 from medtta.source.calibration import calibrate
 from medtta.source.cases import SourceCase
@@ -33,7 +37,7 @@ BATCH = 8
 PROSTATE = ROOT / "configs" / "prostate.yaml"
 DEVICE = choose_device(None)
 PEERS = ("plain Tent", "torch-ttt Tent")
-MAIN = ("source", "tent", "tsd", "note")  # timed in float32 too, and on the large network
+MAIN = ("source", "tent", "tsd", "note")  # timed in bfloat16 too, and on the large network
 Contender = Callable[[Tensor], object]
 
 
@@ -92,7 +96,11 @@ def milliseconds(contenders: dict[str, Contender], volumes: list[Tensor]) -> dic
 
 
 def race(
-    network: nn.Module, source: list[SourceCase], volumes: list[Tensor], methods: list[str]
+    network: nn.Module,
+    source: list[SourceCase],
+    volumes: list[Tensor],
+    methods: list[str],
+    precision: str,
 ) -> list[list[str]]:
     kinds = [METHODS[name] for name in methods]
     parts = set().union(*(kind.wanted_calibration(kind.parse_settings({})) for kind in kinds))
@@ -100,20 +108,18 @@ def race(
     contenders = {"plain forward": plain_forward(network)}
     contenders |= dict(zip(PEERS, (plain_tent(network), torch_ttt_tent(network)), strict=True))
     for name in methods:
-        for precision in ("auto", "fp32") if name in MAIN else ("auto",):
-            # auto is timed at its slowest, where it corrects every scan.
-            settings = {"gate": False} if name == "auto" else {}
-            adapter = medtta.adapt(
-                network, name, calibration=calibration, precision=precision, **settings
-            )
-            label = f"`{name}`" + (", float32" if precision == "fp32" else "")
-            contenders[label] = adapter.predict_volume
+        # auto is timed at its slowest, where it corrects every scan.
+        settings = {"gate": False} if name == "auto" else {}
+        adapter = medtta.adapt(
+            network, name, calibration=calibration, precision=precision, **settings
+        )
+        contenders[f"`{name}`"] = adapter.predict_volume
     times = milliseconds(contenders, volumes)
     forward, peer = times["plain forward"], min(times[name] for name in PEERS)
     return [[n, f"{t:.1f}", f"{forward / t:.2f}", f"{peer / t:.2f}"] for n, t in times.items()]
 
 
-def on_the_study(setup: Setup) -> str:
+def on_the_study(setup: Setup) -> list[list[str]]:
     """`source` and `auto` on every site, in float32 and with their rating."""
     network = setup.model.network
     calibration = calibrate(network, setup.source_cases(), ["statistics", "shift", "anatomy"])
@@ -132,15 +138,31 @@ def on_the_study(setup: Setup) -> str:
                 else:
                     plain(volume)
                 seconds[name] += time.perf_counter() - started
-    with TemporaryDirectory() as out:
+    alone, in_run = {m: seconds[m] / seconds["plain"] for m in adapters}, in_a_run(plain)
+    return [[f"`{m}`", f"{alone[m]:.2f}", f"{in_run[m]:.2f}"] for m in adapters]
+
+
+def in_a_run(plain: Contender) -> dict[str, float]:
+    """A plain pass follows each case, since a shared machine's speed drifts within minutes."""
+    segment_scan, seconds = streaming.segment_scan, Counter()
+
+    def with_a_plain_pass(scan, adapter, *rest, **named):
+        result = segment_scan(scan, adapter, *rest, **named)
+        started = time.perf_counter()
+        plain(scan.prepared.slices)
+        seconds[adapter.name] += time.perf_counter() - started
+        return result
+
+    with TemporaryDirectory() as out, patch.object(streaming, "segment_scan", with_a_plain_pass):
         cases = run("prostate", ["auto"], out, precision="fp32").cases
-    seconds |= {f"{m} in a run": s for m, s in cases.groupby("method")["seconds"].sum().items()}
-    return ", ".join(f"{name} {seconds[name] / seconds['plain']:.2f}" for name in seconds)
+    return {m: own / seconds[m] for m, own in cases.groupby("method")["seconds"].sum().items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--methods", default=",".join(METHODS))
+    parser.add_argument("--methods", type=lambda text: text.split(","))
+    native = "bf16" if uses_bfloat16("auto", DEVICE) else "fp32"
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default=native)
     parser.add_argument("--models", default="prostate,resnet34")
     parser.add_argument("--rounds", type=int, default=3, choices=range(1, 10))
     arguments = parser.parse_args()
@@ -154,7 +176,10 @@ def main() -> None:
         "resnet34": (smp.Unet("resnet34", encoder_weights=None, in_channels=1, classes=2), 2),
     }
     print(f"{DEVICE}, {torch.get_num_threads()} threads, torch {torch.__version__}")
-    print("The prostate study, in plain forward passes:", on_the_study(setup))
+    precision, chosen = arguments.precision, arguments.methods
+    if precision == "fp32" and (not chosen or "auto" in chosen):
+        header = ["Plain forward passes", "Alone", "In a run"]
+        print_table(header, on_the_study(setup), "" if chosen else "speed_study")
     for name in filter(None, arguments.models.split(",")):
         network, zoom = models[name]
 
@@ -165,10 +190,11 @@ def main() -> None:
             network.eval(),
             [SourceCase(zoomed(case.slices), zoomed(case.targets)) for case in source],
             [zoomed(volume) for volume in volumes],
-            [method for method in arguments.methods.split(",") if zoom == 1 or method in MAIN],
+            chosen or list(METHODS if (name, precision) == ("prostate", "fp32") else MAIN),
+            precision,
         )
         header = ["", "ms a slice", "× plain forward", "× faster plain Tent"]
-        print_table(header, rows, f"speed_{name}" * (arguments.methods == ",".join(METHODS)))
+        print_table(header, rows, "" if chosen else f"speed_{name}_{precision}")
 
 
 if __name__ == "__main__":
