@@ -18,7 +18,7 @@ from medtta.adapter import state, state_file
 from medtta.adapter.calibration import Calibration
 from medtta.adapter.interface import MethodInterface, S
 from medtta.adapter.sharing import Shared
-from medtta.dense.tensor_case import HeldLogits, Predict, Tally, TensorCase
+from medtta.dense.tensor_case import Counts, HeldLogits, Predict, Tally, TensorCase
 from medtta.dense.windows import Batches, windows_for
 from medtta.errors import InputError
 from medtta.models.folding import FoldedNetwork
@@ -188,8 +188,10 @@ class Adapter(MethodInterface[S]):
         logits.finite &= self.is_finite()
         return [Candidate("adapted", seen, logits, self.predict)]
 
-    def candidate(self, name: str, case: TensorCase, predict: Predict) -> Candidate:
-        logits = HeldLogits(case, self.output, partial(case.predictions, predict))
+    def candidate(
+        self, name: str, case: TensorCase, predict: Predict, counts: Counts | None = None
+    ) -> Candidate:
+        logits = HeldLogits(case, self.output, partial(case.predictions, predict), counts=counts)
         return Candidate(name, case, logits, predict)
 
     def is_finite(self) -> bool:
@@ -240,9 +242,8 @@ class Adapter(MethodInterface[S]):
                 state.restore(before)
                 self.record("rolled back", NOT_FINITE)
             return case, None
-        again = partial(case.predictions, plain)
-        unadapted = HeldLogits(case, self.output, again, counts=self._shared.counts(case))
-        referee = Referee(Candidate("unadapted", case, unadapted, plain), anatomy)
+        unadapted = self.candidate("unadapted", case, plain, self._shared.counts(case))
+        referee = Referee(unadapted, anatomy)
         outcome, logits, seen, stable = referee.judge(self.candidates(case, seen, referee))
         if outcome.decision == "rolled back":
             state.restore(before)
