@@ -1,7 +1,7 @@
 """From a scan's files to its mask."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -68,7 +68,21 @@ def predict(
 ) -> Prediction:
     """Stream a scan through the adapter, deciding each voxel at the scan's own resolution."""
     if not (probabilities or entropy) and _decides_alone(prepared, adapter):
-        return Prediction(_as_decided(prepared, adapter, names or {}), None, None)
+        prediction = Prediction(_as_decided(prepared, adapter, names or {}), None, None)
+    else:
+        prediction = _from_logits(prepared, adapter, names or {}, probabilities, entropy)
+    for step in prepared.postprocessing:
+        prediction = replace(prediction, mask=step(prediction.mask))
+    return prediction
+
+
+def _from_logits(
+    prepared: Prepared,
+    adapter: Adapter,
+    names: Mapping[int, str],
+    probabilities: bool,
+    entropy: bool,
+) -> Prediction:
     labels, probability_map, entropy_map = (_Canvas(prepared) for _ in range(3))
     stream = iter(adapter.stream(prepared.slices))
     first = next(stream)  # only then is the output known
@@ -81,7 +95,7 @@ def predict(
         if entropy:
             entropy_map.put(indices, adapter.output.entropy(logits).numpy())
     bits = tuple(legend.labels) if legend.overlapping(kind) else ()
-    mask = Mask(labels.on_grid() if bits else labels.on_grid()[0], prepared.grid, names or {}, bits)
+    mask = Mask(labels.on_grid() if bits else labels.on_grid()[0], prepared.grid, names, bits)
     if bits and not prepared.legend.drawn:
         warn_of_background(mask)
     return Prediction(

@@ -1,6 +1,6 @@
 """A scan as the network takes it, with the way back to the scan's own grid."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -33,6 +33,13 @@ class Prepared:
     """Label values that, by the model's own account, mark unlabelled voxels."""
     box: tuple[slice, ...] | None = None
     """The part of the scan that was kept, in the network's axis order; None for all of it."""
+    postprocessing: tuple[Callable[[Mask], Mask], ...] = ()
+    """What the model's own tool does to a finished mask on the scan's grid, in turn."""
+
+    @property
+    def is_postprocessed(self) -> bool:
+        """Whether the mask may differ from what `legend` decides from the network's logits."""
+        return bool(self.postprocessing)
 
     @property
     def painted(self) -> tuple[int, ...]:
