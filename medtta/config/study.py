@@ -33,6 +33,7 @@ def _usable_name(text: str) -> str:
     return checked_name(text, "name")
 
 
+Precision = Literal["auto", "fp32", "bf16"]
 Reset = Literal["case", "site", "never"]
 Extra = Literal["probabilities", "entropy", "corrected", "dicom_seg", "rtstruct"]
 Name = Annotated[str, AfterValidator(_usable_name)]
@@ -108,8 +109,8 @@ class SetupSpec(Section):
     """Scans from the hospital where the model was trained."""
     calibration: ConfigPath | None = None
     """A file from `medtta calibrate`, used in place of `source`."""
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """`auto` is bfloat16 where the hardware has it natively."""
+    precision: Precision = "auto"
+    """`auto` is float32, as is `fp32`. `bf16` can be quicker, but changes single masks."""
     device: str | None = None
     """`cpu`, `cuda` or `cuda:N`. By default, CUDA where present."""
     largest_component: bool = False
@@ -123,6 +124,11 @@ class SetupSpec(Section):
         if "unit" in foreground.values():
             raise ValueError("cases.csv has its own column volume_unit. Choose another name.")
         return foreground or None
+
+    @property
+    def number_format(self) -> Precision:
+        """`precision`, with `auto` spelt out."""
+        return "bf16" if self.precision == "bf16" else "fp32"
 
 
 class Config(SetupSpec):

@@ -11,6 +11,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from medtta.models.convolutions import ThinConv2d
 from medtta.models.network import Network
+from medtta.models.precision import in_full_float32
 from medtta.norms.convert import replace_layers
 
 _CONVOLUTIONS = (nn.Conv2d, nn.Conv3d, ThinConv2d)
@@ -33,7 +34,7 @@ class FoldedNetwork:
 
 
 @torch.no_grad()
-@torch.backends.cudnn.flags(enabled=True, allow_tf32=False)  # whose rounding exceeds the tolerance
+@in_full_float32
 def _folded(network: Network, batch: Tensor) -> Network:
     network.inspect(batch)
     if not any(type(layer) in _BATCH_NORMS for layer in network.modules()):

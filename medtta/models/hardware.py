@@ -10,8 +10,9 @@ _BYTES_PER_VOXEL = 2048  # an estimate of a 3D nnU-Net's activations
 
 
 def choose_device(requested: str | torch.device | None) -> torch.device:
+    """The device as its tensors name it: `cuda` never equals their `cuda:0`."""
     if requested is None or requested == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        requested = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         device = torch.device(requested)
     except RuntimeError as error:
@@ -21,11 +22,13 @@ def choose_device(requested: str | torch.device | None) -> torch.device:
             f"device is {requested!r}, for which torch lacks operations that medtta uses, such as "
             "the statistics of its norm layers. Choose cpu, cuda or cuda:N."
         )
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if (device.index or 0) >= torch.cuda.device_count():
         raise InputError(
             f"device is {requested!r}, but torch finds {torch.cuda.device_count()} GPUs."
         )
-    return device
+    return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
 
 
 def voxels_at_once(device: torch.device, outputs: int) -> int:
@@ -36,12 +39,14 @@ def voxels_at_once(device: torch.device, outputs: int) -> int:
     return torch.cuda.get_device_properties(device).total_memory // 2 // _BYTES_PER_VOXEL
 
 
-def uses_bfloat16(precision: str, device: torch.device) -> bool:
-    """`auto` takes bfloat16 only where it is native: emulated, it is slower than float32."""
+def uses_bfloat16(precision: str, device: torch.device | None = None) -> bool:
+    """Only on request: its rounding has moved a single scan by 9 Dice points."""
     if precision not in ("auto", "fp32", "bf16"):
         raise InputError(f"precision is {precision!r}; expected auto, fp32 or bf16.")
-    if precision != "auto":
-        return precision == "bf16"
+    return precision == "bf16"
+
+
+def has_native_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return torch.cpu._is_avx512_bf16_supported()

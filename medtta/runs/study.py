@@ -95,6 +95,7 @@ def _run(config: Config, plan: Plan, pool: Executor | None, overwrite: bool) -> 
         classes.check_file_names(cases)
     with folder.locked():
         changes = Changes(folder, overwrite)
+        changes.find_in_precision(plan.setup, fingerprints)
         changes.find_in_inputs(lanes(plan.methods, plan.seeds), cohort, fingerprints, setup.probe)
         files = calibration_files(setup, plan.methods, fingerprints, folder.state / "calibration")
         calibration = load_calibration(files)

@@ -15,6 +15,7 @@ from medtta.adapter.reference import Reference
 from medtta.errors import InputError
 from medtta.methods.histogram import intensity_quantiles
 from medtta.models.network import Network, weights_hash
+from medtta.models.precision import in_full_float32
 from medtta.norms.base import groups_of
 from medtta.norms.convert import norm_layers, recording, watched_layers
 from medtta.norms.moments import Moments
@@ -29,6 +30,7 @@ _CONFIDENCE_BINS = 1000
 
 @torch.inference_mode(False)
 @torch.no_grad()
+@in_full_float32
 def calibrate(
     network: nn.Module,
     cases: Sequence[SourceCase],

@@ -81,7 +81,11 @@ class _StreamRun:
     def _attempt(self, index: int, visit: Visit) -> None:
         job, previous = self._job, self._records[index]
         record = Record(
-            slot=visit.slot, inputs=visit.inputs, code=visit.code, history=self._histories[-1]
+            slot=visit.slot,
+            inputs=visit.inputs,
+            code=visit.code,
+            precision=job.setup.number_format,
+            history=self._histories[-1],
         )
         extras = extras_for(job, previous)
         result = self._segment(index, extras)

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from torch import nn
 
 from medtta.adapter.registry import METHODS
-from medtta.config.study import SetupSpec
+from medtta.config.study import Precision, SetupSpec
 from medtta.data.cohorts.case import Case
 from medtta.data.cohorts.sites import find_cases
 from medtta.errors import InputError
@@ -101,6 +101,7 @@ class Fingerprints:
 
     def __init__(self, spec: SetupSpec, methods: Sequence[Method]) -> None:
         self._spec = spec
+        self._precision = spec.precision
         self.of_case = cache(lambda case: {"the scan": digest_scan(case)})
         self._named_files = model_files(spec.model)
         self.model_files = snapshot([*self._named_files, *sources(spec.model.class_name or "")])
@@ -136,6 +137,10 @@ class Fingerprints:
             more += [digest_live(kind) for kind in kinds if is_own_module(kind.__module__)]
         self._network_code = digest(more) if more else ""
 
+    def spell_precision(self, word: Precision) -> None:
+        """Digest the precision under the word that earlier results have for it. Call it first."""
+        self._precision = word
+
     @cached_property
     def shared(self) -> dict[str, str]:
         return {
@@ -148,7 +153,7 @@ class Fingerprints:
         return {
             "the method's settings": digest(method.name.rpartition(":")[2], method.settings()),
             "the seed": digest(seed),
-            "`precision`": digest(self._spec.precision),
+            "`precision`": digest(self._precision),
             "the calibration": self.calibration if method.wanted_calibration() else "",
         }
 
@@ -171,7 +176,7 @@ class Fingerprints:
             return digest([self.reread_files[self._spec.calibration]])
         if self._spec.source is None:
             return ""
-        return digest(self._model, self._preprocess, self._spec.precision, self._source_material)
+        return digest(self._model, self._preprocess, self._precision, self._source_material)
 
     def check_source(self) -> None:
         if self._source_material != self._source_now():

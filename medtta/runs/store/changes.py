@@ -5,14 +5,17 @@ import logging
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import get_args
 
+from medtta.config.study import Precision, SetupSpec
 from medtta.data.cohorts.case import Case
 from medtta.data.io.formats.suffixes import stem_of
 from medtta.data.io.reading import read_image
 from medtta.errors import InputError
+from medtta.models.hardware import choose_device, has_native_bfloat16
 from medtta.names import file_safe, some_of
 from medtta.runs.failures import reading
-from medtta.runs.plan.fingerprints import Fingerprints
+from medtta.runs.plan.fingerprints import Fingerprints, digest
 from medtta.runs.plan.schedule import Cohort, Lane, Slot, Visit, streams_of
 from medtta.runs.store.folder import RunFolder
 from medtta.runs.store.record import Record
@@ -20,6 +23,7 @@ from medtta.runs.store.record import Record
 logger = logging.getLogger(__name__)
 
 _HISTORY = "what the method learnt beforehand (the earlier cases, their order or `reset`)"
+_OLD_DEFAULT = "the default precision, which was bfloat16 here (`precision: bf16` carries on in it)"
 _USE_SEGMENT = "For scans that come and go, `medtta segment --state DIR` keeps what was learnt."
 
 
@@ -33,6 +37,23 @@ class Changes:
         self._outdated: dict[Slot, str] = {}
         """What has changed since each was made."""
         self._damaged: list[Path] = []
+
+    def find_in_precision(self, spec: SetupSpec, fingerprints: Fingerprints) -> None:
+        """By what was used, since one precision has several spellings in a config."""
+        words = {digest(word): word for word in get_args(Precision)}
+        # Up to 0.2.0, `auto` chose by the hardware, and nothing recorded its choice.
+        native = has_native_bfloat16(choose_device(spec.device))
+        meant = {"auto": "bf16" if native else "fp32"}
+        for slot, record in self._made.items():
+            word = words.get(record.inputs.get("`precision`", ""), spec.precision)
+            used = record.precision or meant.get(word, word)
+            if used == spec.number_format:
+                fingerprints.spell_precision(word)
+            elif (word, used) == ("auto", "bf16"):
+                self._outdated[slot] = _OLD_DEFAULT
+                fingerprints.spell_precision("fp32")  # or its saved states would be found again
+            else:
+                self._outdated[slot] = "`precision`"
 
     def find_in_inputs(
         self,
@@ -54,7 +75,7 @@ class Changes:
             now = code.get(slot.lane, fingerprints.code_of())
             changed += [name for name in now if record.code.get(name, now[name]) != now[name]]
             if changed:
-                self._outdated[slot] = changed[0]
+                self._outdated.setdefault(slot, changed[0])
             if case and scan.keys() & changed and self._has_files(slot):
                 replaced[case] = None
         _refuse_lost_scans(replaced, probe)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import pandas as pd
 from pydantic import BaseModel, ConfigDict
 
-from medtta.config.study import Extra
+from medtta.config.study import Extra, Precision
 from medtta.evaluation.tables import write_table
 from medtta.runs.plan.schedule import Slot, Visit
 from medtta.version import __version__
@@ -59,6 +59,8 @@ class Record(BaseModel):
     """A digest of each thing that decided the mask."""
     code: dict[str, str] = {}
     """The same for the user's code. Apart from `inputs`, since 0.1.0 did not record it."""
+    precision: Precision | None = None
+    """`fp32` or `bf16`. None up to 0.2.0, whose `auto` depended on the hardware."""
     history: str
     """A digest of the scans that the method had learnt from by then."""
 
