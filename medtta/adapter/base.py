@@ -23,6 +23,7 @@ from medtta.dense.windows import Batches, windows_for
 from medtta.errors import InputError
 from medtta.models.folding import FoldedNetwork
 from medtta.models.network import Network
+from medtta.models.precision import in_full_float32
 from medtta.norms.convert import mixes_windows
 from medtta.safety.anatomy import Anatomy, Glance
 from medtta.safety.guard import NOT_FINITE, Candidate, Decision, Outcome, Referee
@@ -199,6 +200,7 @@ class Adapter(MethodInterface[S]):
 
     @torch.inference_mode(False)
     @torch.no_grad()
+    @in_full_float32
     def _checked(
         self, volume: Tensor, batch_size: int | None = None, replay: bool = True
     ) -> Batches:
@@ -258,6 +260,7 @@ class Adapter(MethodInterface[S]):
 
     @torch.inference_mode(False)
     @torch.no_grad()
+    @in_full_float32
     def _rated(self) -> Rating:
         if (last := self._last) is None:
             raise InputError("There is no case to rate yet: predict one first.")

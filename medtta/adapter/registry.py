@@ -89,7 +89,7 @@ def adapt(
       are spread evenly and overlap by at least half.
     - `blend`: how overlapping windows are weighted, "gaussian" or "constant".
     - `context`: how many slices on either side a 2.5D network takes as channels.
-    - `precision`: "fp32", "bf16", or "auto" for bfloat16 where the hardware has it natively.
+    - `precision`: "auto" and "fp32" are float32; "bf16" can be quicker, but changes single masks.
     - `device`: by default, CUDA where present.
     - `settings`: the method's own, such as `lr`. A misspelt one is an error.
     """

@@ -18,6 +18,7 @@ from medtta.models.convolutions import quicken_convolutions
 from medtta.models.copying import adaptable, copy_of, without_checkpointing
 from medtta.models.hardware import choose_device, uses_bfloat16, voxels_at_once
 from medtta.models.outputs import Output
+from medtta.models.precision import full_float32
 from medtta.norms.base import InstanceNorm
 from medtta.norms.convert import with_own_instance_norm
 from medtta.pixelwise import channels_first
@@ -50,7 +51,7 @@ class Network(nn.Module):
         _check_layer_name(module, features)
         self.original_keys = list(module.state_dict())
         self.device = choose_device(device)
-        self.reduced_precision = uses_bfloat16(precision, self.device)
+        self.reduced_precision = uses_bfloat16(precision)
         self.module = copy_of(module)
         with_own_instance_norm(self.module)
         quicken_convolutions(self.module)
@@ -248,6 +249,7 @@ class Network(nn.Module):
     def _call(self, batch: Tensor) -> Any:
         layout = _CHANNELS_LAST[batch.dim()] if self._channels_last else torch.contiguous_format
         with (
+            full_float32(),
             torch.autocast(self.device.type, torch.bfloat16, enabled=self.reduced_precision),
             nullcontext() if self.checkpointing else without_checkpointing(),
         ):

@@ -16,7 +16,6 @@ from torch.testing import assert_close
 from torch.utils import checkpoint
 
 from medtta import InputError
-from medtta.models.hardware import uses_bfloat16
 from medtta.models.network import Network, weights_hash
 from medtta.models.outputs import Output
 
@@ -279,12 +278,6 @@ def test_the_hash_follows_the_weights_and_not_their_wrapping():
 def test_bfloat16_is_used_on_request_and_stays_near_float32():
     gap = (view(tiny(), precision="bf16")(X) - view(tiny())(X)).abs().max()
     assert 1e-3 < gap < 0.5
-
-
-@pytest.mark.parametrize("native", [False, True])
-def test_auto_precision_takes_bfloat16_only_where_it_is_native(native, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
-    assert uses_bfloat16("auto", torch.device("cpu")) is native
 
 
 @pytest.mark.parametrize(
