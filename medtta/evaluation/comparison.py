@@ -6,7 +6,7 @@ import pandas as pd
 
 from medtta.evaluation.display import Table
 from medtta.evaluation.metrics import EMPTY_RULE, FRACTIONS, HD95_DEFINITION, METRICS
-from medtta.evaluation.statistics import MIN_PATIENTS
+from medtta.evaluation.statistics import MIN_FOR_INTERVAL, MIN_PATIENTS, SIGNIFICANT, direction
 from medtta.evaluation.summary import MARGIN, method_order
 from medtta.names import ALL, BASELINE
 
@@ -17,8 +17,10 @@ HARM_RULE = (
 )
 STATISTICS_RULE = (
     f"Each patient counts once, with the mean of their cases. The change from {BASELINE} has a "
-    "95% bootstrap interval; p is Wilcoxon's signed-rank test with Holm's correction over methods "
-    f"and sites (over methods alone for all sites together). Both need {MIN_PATIENTS} patients."
+    f"95% t interval, widened for skew and rare large changes, from {MIN_FOR_INTERVAL} patients "
+    "on; p is Wilcoxon's signed-rank test with Holm's correction over methods and sites (over "
+    f"methods alone for all sites together), from {MIN_PATIENTS} on. † marks a clear change: "
+    f"p is under {SIGNIFICANT}, and the interval excludes zero."
 )
 
 
@@ -121,7 +123,10 @@ def _change(row: pd.Series, metric: str = "dice") -> str:
 
 
 def _verdict(row: pd.Series) -> str:
-    return (row["note"] or GAP) if pd.isna(row["p_holm"]) else p_value(row["p_holm"])
+    if pd.isna(row["p_holm"]):
+        return row["note"] or GAP
+    clear = direction(row["p_holm"], row["ci_low"], row["ci_high"])
+    return p_value(row["p_holm"]) + ("†" if clear else "")
 
 
 def _without_repeats(summary: pd.DataFrame, columns: list[str]) -> pd.DataFrame:

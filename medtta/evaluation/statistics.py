@@ -6,10 +6,15 @@ from math import nan
 import numpy as np
 from scipy import stats
 
+from medtta.evaluation.metrics import FRACTIONS
+
+SIGNIFICANT = 0.05
+MIN_FOR_INTERVAL = 5
 # With five pairs, even the most one-sided outcome has p = 0.0625.
 MIN_PATIENTS = 6
-RESAMPLES = 9999
-_RESAMPLES_AT_ONCE = 1000
+# A small sample usually lacks its population's long tail. benchmarks/intervals.py tests both.
+UNSEEN_SKEWNESS = 2.0
+UNSEEN_CHANGE = 0.15
 # Beyond this many changed patients, counting is slow and the normal approximation is close.
 _MOST_COUNTED = 500
 # Differences that are equal but for rounding error must rank as ties.
@@ -18,7 +23,7 @@ _DECIMALS = 12
 
 @dataclass(frozen=True)
 class PairedTest:
-    """A mean difference with its 95% interval and p-value, or a note on why it has none."""
+    """A mean difference with its 95% interval and p-value, or a note on why it lacks one."""
 
     difference: float = nan
     ci_low: float = nan
@@ -27,18 +32,53 @@ class PairedTest:
     note: str = ""
 
 
-def paired_test(differences: np.ndarray) -> PairedTest:
-    """A percentile bootstrap of the mean, and Wilcoxon's two-sided signed-rank test."""
+def paired_test(differences: np.ndarray, metric: str = "dice") -> PairedTest:
+    """The mean with its interval, and Wilcoxon's two-sided signed-rank test."""
     differences = np.round(differences, _DECIMALS)
-    if not len(differences):
+    count = len(differences)
+    if not count:
         return PairedTest(note="no case to compare")
-    mean = float(differences.mean())
+    mean, low, high = float(differences.mean()), nan, nan
+    if count >= MIN_FOR_INTERVAL:
+        low, high = map(float, mean_interval(differences, fraction=metric in FRACTIONS))
     if not differences.any():
-        return PairedTest(mean, note="no patient's score changed")
-    if len(differences) < MIN_PATIENTS:
-        return PairedTest(mean, note=f"too few patients to test ({len(differences)})")
-    low, high = _bootstrap_interval(differences)
+        return PairedTest(mean, low, high, note="no patient's score changed")
+    if count < MIN_PATIENTS:
+        return PairedTest(mean, low, high, note=f"too few patients to test ({count})")
     return PairedTest(mean, low, high, _wilcoxon(differences))
+
+
+def mean_interval(differences: np.ndarray, *, fraction: bool) -> tuple[np.ndarray, np.ndarray]:
+    """A 95% confidence interval for the mean along the last axis, which allows for skew.
+
+    It is Student's interval, with each end moved out by the first Cornish-Fisher term,
+    (2t² + 1) / 6√n standard errors for each unit of skewness towards that end. The skewness is
+    taken to be the sample's, give or take `UNSEEN_SKEWNESS`.
+
+    No spread tells of a kind of patient that the sample missed altogether. So for a `fraction`
+    such as Dice, each end also allows for as many such patients as chance could have hidden,
+    whose change differs from the others' by `UNSEEN_CHANGE`.
+    """
+    count = differences.shape[-1]
+    mean, sd = differences.mean(-1), differences.std(-1, ddof=1)
+    standardised = (differences - mean[..., None]) / np.where(sd > 0, sd, 1)[..., None]
+    skewness = (standardised**3).sum(-1) * count / ((count - 1) * (count - 2))
+    t = stats.t.isf(SIGNIFICANT / 2, count - 1)
+    per_skewness = (2 * t**2 + 1) / (6 * count**0.5)
+    hidden_share = 1 - SIGNIFICANT ** (1 / count)
+    least = hidden_share * UNSEEN_CHANGE if fraction else 0
+
+    def reach(towards: np.ndarray) -> np.ndarray:
+        errors = t + per_skewness * np.maximum(towards + UNSEEN_SKEWNESS, 0)
+        return np.maximum(errors * sd / count**0.5, least)
+
+    limit = np.where(fraction & (np.abs(differences).max(-1) <= 1), 1, np.inf)
+    return np.maximum(mean - reach(-skewness), -limit), np.minimum(mean + reach(skewness), limit)
+
+
+def direction(p_holm: float, ci_low: float, ci_high: float) -> int:
+    """1 for a rise, -1 for a fall, and 0 unless the test and the interval both show one."""
+    return int(ci_low > 0) - int(ci_high < 0) if p_holm < SIGNIFICANT else 0
 
 
 def holm(p_values: np.ndarray) -> np.ndarray:
@@ -70,16 +110,3 @@ def _exact_with_ties(changes: np.ndarray) -> float:
         chances[rank:] += chances[:-rank]
         chances /= 2
     return min(2 * float(chances.sum()), 1.0)
-
-
-def _bootstrap_interval(differences: np.ndarray) -> tuple[float, float]:
-    # Sorted and seeded, so that the interval depends on the scores alone.
-    low, high = stats.bootstrap(
-        (np.sort(differences),),
-        np.mean,
-        n_resamples=RESAMPLES,
-        batch=_RESAMPLES_AT_ONCE,
-        method="percentile",
-        rng=np.random.default_rng(0),
-    ).confidence_interval
-    return float(low), float(high)

@@ -90,7 +90,7 @@ def _describe(seeded: pd.DataFrame, metric: str, scope: list[str]) -> pd.DataFra
         dict(zip(keys, key, strict=True))
         | _means(group, metric)
         | {"seed_sd": seed_sd[key]}
-        | (_comparison(group) if compared and key[0] != BASELINE else _NO_COMPARISON)
+        | (_comparison(group, metric) if compared and key[0] != BASELINE else _NO_COMPARISON)
         for key, group in cases.groupby(keys, sort=False)
     )
 
@@ -116,14 +116,14 @@ def _means(cases: pd.DataFrame, metric: str) -> dict[str, object]:
     }
 
 
-def _comparison(cases: pd.DataFrame) -> dict[str, object]:
+def _comparison(cases: pd.DataFrame, metric: str) -> dict[str, object]:
     # Rounded, so that a change of exactly the margin does not fall either way by chance.
     dice_change = cases["dice_change"].round(12)
     differences = _per_patient(cases.dropna(subset="dice_change"), "change")
     test = (
         PairedTest(note="not measured in this unit")
         if differences.isna().any()
-        else paired_test(differences.to_numpy())
+        else paired_test(differences.to_numpy(), metric)
     )
     return {
         "helped": (dice_change > MARGIN).sum(),

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import pandas as pd
 
 from medtta.evaluation.comparison import figure
+from medtta.evaluation.statistics import direction
 from medtta.evaluation.summary import MARGIN
 from medtta.names import ALL, BASELINE
 from medtta.report.results import Results
 
-_SIGNIFICANT = 0.05
 _MOST_NAMES = 3
 
 
@@ -46,11 +46,9 @@ def _verdict(overall: pd.Series, gain: float) -> str:
         return "Adaptation changed little"
     if pd.isna(overall["p_holm"]):
         return f"Too few patients ({overall['patients']}) to be sure whether adaptation helps"
-    if overall["p_holm"] < _SIGNIFICANT:
-        if min(gain, overall["ci_low"]) > 0:
-            return "Adaptation helped"
-        if max(gain, overall["ci_high"]) < 0:
-            return "Adaptation made the masks worse"
+    # The sentence quotes the mean over cases, which may lean otherwise than that over patients.
+    if direction(overall["p_holm"], overall["ci_low"], overall["ci_high"]) * gain > 0:
+        return "Adaptation helped" if gain > 0 else "Adaptation made the masks worse"
     return "Adaptation brought no clear gain or loss overall"
 
 

@@ -5,7 +5,7 @@ from scipy import stats
 
 from medtta.errors import InputError
 from medtta.evaluation.comparison import dice_table, metrics_table, statistics_table
-from medtta.evaluation.statistics import holm, paired_test
+from medtta.evaluation.statistics import holm, mean_interval, paired_test
 from medtta.evaluation.summary import summarise
 from medtta.names import ALL
 
@@ -86,12 +86,50 @@ def test_statistics_agree_with_scipy():
     assert row(summary, "tsd").p_holm == pytest.approx(2 * p["tsd"])
     assert row(summary, "bn").p_holm == pytest.approx(max(p["bn"], 2 * p["tsd"]))
     for method, dice in after.items():
-        result = row(summary, method)
-        interval = stats.bootstrap((dice - before,), np.mean, method="percentile", rng=rng)
+        result, student = row(summary, method), stats.ttest_rel(dice, before).confidence_interval()
         assert result.p == pytest.approx(p[method])
-        assert (result.ci_low, result.ci_high) == pytest.approx(
-            interval.confidence_interval, abs=2e-3
-        )
+        assert result.ci_low < student.low < student.high < result.ci_high
+        assert result.ci_high - result.ci_low < 1.5 * (student.high - student.low)
+
+
+@pytest.mark.parametrize("patients", [5, 6, 10, 30])
+@pytest.mark.parametrize(
+    "population",
+    [
+        stats.lognorm(1, scale=0.04).rvs(10**4, 0),
+        -stats.expon(scale=0.1).rvs(10**4, 0),
+        stats.beta(6, 1.5).rvs(10**4, 0) - 0.7,
+        np.r_[np.zeros(5000), stats.expon(scale=0.1).rvs(5000, 0)],
+        np.r_[stats.norm(0.01, 0.02).rvs(8500, 0), stats.norm(0.2, 0.05).rvs(1500, 0)],
+    ],
+    ids=["lognormal", "losses", "bounded", "ties", "rescues"],
+)
+def test_the_interval_covers_the_mean_of_skewed_changes(population, patients):
+    samples = np.random.default_rng(0).choice(population, (4000, patients))
+    low, high = mean_interval(samples, fraction=True)
+    assert np.mean((low <= population.mean()) & (population.mean() <= high)) >= 0.93
+    student = 2 * stats.t.isf(0.025, patients - 1) * population.std() / patients**0.5
+    assert np.median(high - low) < 2 * student
+    first = paired_test(samples[0])
+    assert (first.ci_low, first.ci_high) == pytest.approx((low[0], high[0]))
+
+
+def test_only_fractions_have_a_scale_and_bounds():
+    changes = np.array([0.001, 0.002, 0.004, 0.003, 0.01])
+    small, large = (paired_test(changes * unit, "hd95_mm") for unit in (1, 1000))
+    assert (large.ci_low, large.ci_high) == pytest.approx((1e3 * small.ci_low, 1e3 * small.ci_high))
+    # Five patients miss a kind that makes up 45% of all, one time in twenty.
+    assert paired_test(changes).ci_high == pytest.approx(0.004 + 0.45 * 0.15, abs=1e-3)
+    assert paired_test(changes * 90).ci_high == 1
+
+
+@pytest.mark.parametrize(("last", "marked"), [(0.2, True), (-0.7, False)])
+def test_a_small_p_is_no_clear_change_while_the_interval_holds_zero(last, marked):
+    after = 0.7 + np.r_[np.linspace(0.08, 0.12, 14), last]
+    summary = summary_of(scores("source", np.full(15, 0.7)), scores("tsd", after))
+    tsd = row(summary, "tsd")
+    assert tsd.p_holm < 0.05 and (tsd.ci_low > 0) == marked
+    assert ("†" in statistics_table(summary).rows[1][7]) == marked
 
 
 @pytest.mark.parametrize("unchanged", [1, 8, 9, 60, 900])
@@ -104,8 +142,7 @@ def test_statistics_agree_with_scipy():
         ([0.1] * 38 + [-0.1] * 22, stats.binomtest(38, 60).pvalue),
     ],
 )
-def test_unchanged_patients_do_not_move_the_p_value(changes, p, unchanged, monkeypatch):
-    monkeypatch.setattr("medtta.evaluation.statistics.RESAMPLES", 50)
+def test_unchanged_patients_do_not_move_the_p_value(changes, p, unchanged):
     assert paired_test(np.r_[changes, np.zeros(4 + unchanged)]).p == pytest.approx(p)
 
 
