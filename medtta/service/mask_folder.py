@@ -1,6 +1,5 @@
 """A folder of masks with their cases.csv, in which only medtta's own files are ever replaced."""
 
-import json
 import logging
 import os
 import shutil
@@ -10,10 +9,9 @@ from contextlib import contextmanager
 from functools import cache
 from itertools import count
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import pandas as pd
-from pydantic import BaseModel
 
 from medtta.atomic import write_text
 from medtta.data.io.formats.suffixes import stem_of, suffix_of
@@ -22,6 +20,7 @@ from medtta.evaluation.tables import write_table
 from medtta.names import file_safe, some_of
 from medtta.runs.plan.fingerprints import digest_files
 from medtta.runs.plan.schedule import Visit
+from medtta.service.receipts import Receipt, Recipe, read_receipt, receipts_in
 from medtta.service.state import locked, unwritable
 
 logger = logging.getLogger(__name__)
@@ -30,33 +29,22 @@ logger = logging.getLogger(__name__)
 _PRIVATE = ".medtta"
 
 
-class Receipt(BaseModel):
-    """What the folder holds of one case."""
-
-    format: Literal[1] = 1
-    number: int
-    """Its place in cases.csv."""
-    inputs: dict[str, str]
-    """A digest of each thing that decided the mask."""
-    checksums: dict[str, str]
-    """Of its files, by their paths within the folder."""
-    extras: list[str] = []
-    """What `save` asked for."""
-    row: dict[str, Any]
-
-
 class MaskFolder:
     """Make one with `opened`. cases.csv is made from receipts, since spreadsheets alter cells."""
 
     def __init__(self, root: Path) -> None:
         self.root, self.private = root, root / _PRIVATE
         self._table, self._table_checksum = root / "cases.csv", self.private / "table"
-        self._receipts = _receipts_in(root)
+        self._receipts = receipts_in(self.private / "cases")
         self.staging = self.private / "staging"
         """Where a case's files are written, for `add` to move."""
+        self._pledge = self.private / "staged.json"
+        """The receipt of the staged files, from when they are complete until they are in place."""
 
     def clear_staging(self) -> None:
-        """Remove what a case that was stopped has left."""
+        """Put a stopped case's files in place if they were complete, and else remove them."""
+        if self._pledge.exists():
+            self._put_in_place(read_receipt(self._pledge))
         if self.staging.exists():
             shutil.rmtree(self.staging)
 
@@ -83,59 +71,82 @@ class MaskFolder:
             problems += self._obstacles(visit, files)
         self._refuse(problems)
 
-    def row_if_whole(self, visit: Visit, extras: Collection[str]) -> dict[str, Any] | None:
-        """The case's row, if all its files are here as they were made from these very inputs."""
-        receipt = self._receipts.get(visit.case.name.casefold())
+    def receipt(self, case: str) -> Receipt | None:
+        return self._receipts.get(case.casefold())
+
+    def row_if_whole(self, visit: Visit, recipe: Recipe) -> dict[str, Any] | None:
+        """The case's row, if all its files are here as they would be made again now."""
+        receipt = self.receipt(visit.case.name)
         if not receipt or (receipt.inputs, receipt.row["status"]) != (visit.inputs, "ok"):
             return None
         now = {name: digest_files([self.root / name]) for name in receipt.checksums}
-        return (
-            receipt.row if now == receipt.checksums and receipt.extras == sorted(extras) else None
-        )
+        if now != receipt.checksums or not receipt.follows(recipe):
+            return None
+        if receipt.failed_repeat:
+            self._store(receipt.model_copy(update={"failed_repeat": ""}))
+        return receipt.row
 
     def holds_another(self, visit: Visit) -> bool:
         """Whether this case's name is taken by the files of another scan."""
-        receipt = self._receipts.get(visit.case.name.casefold())
+        receipt = self.receipt(visit.case.name)
         other = receipt and receipt.inputs["the scan"] != visit.inputs["the scan"]
         return bool(receipt and other and self._files_of(receipt))
 
     def add(
-        self, visit: Visit, row: dict[str, Any], extras: Collection[str], *, grown: bool = False
+        self, visit: Visit, row: dict[str, Any], recipe: Recipe, *, grown: bool = False
     ) -> None:
         """Put the staged files and this row in place of all that the case had.
 
-        With `grown`, the scan may have gained slices since. The order is such that, wherever this
-        is killed, no mask stands beside another's row.
+        With `grown`, the scan may have gained slices since. A failure replaces no mask.
         """
-        # In reverse, so that a header follows its voxel data.
-        staged = sorted(filter(Path.is_file, self.staging.rglob("*")), reverse=True)
-        files = {file.relative_to(self.staging).as_posix(): file for file in staged}
+        earlier = self.receipt(visit.case.name)
+        if earlier and self._files_of(earlier) and row["status"] == "failed":
+            note = f"This mask was kept, as a later try with {row['method']} failed. {row['error']}"
+            self._store(earlier.model_copy(update={"failed_repeat": note}))
+            return
+        files = self._staged_files()
         self._refuse(self._obstacles(visit, [self.root / name for name in files], grown))
-        key = visit.case.name.casefold()
-        earlier = self._receipts.get(key)
-        if earlier and (outdated := self._files_of(earlier)):
-            logger.info("%s: removed the earlier mask, by %s.", row["case"], earlier.row["method"])
-            for file in outdated:
-                file.unlink()
+        if earlier and self._files_of(earlier):
+            self._write_table()  # if that cannot be done, find out while the earlier mask is there
+            logger.info("%s: replaces the earlier mask, by %s.", row["case"], earlier.row["method"])
         receipt = Receipt(
             number=1 + max((other.number for other in self._receipts.values()), default=0),
             inputs=visit.inputs,
             checksums={name: digest_files([file]) for name, file in files.items()},
-            extras=sorted(extras),
             row=row,
+            **dict(recipe),
         )
-        write_text(self.private / "cases" / f"{key}.json", json.dumps(receipt.model_dump()))
-        self._receipts[key] = receipt
-        self._write_table()
-        for name, file in files.items():
+        receipt.write(self._pledge)
+        self._put_in_place(receipt)
+
+    def _put_in_place(self, receipt: Receipt) -> None:
+        """Can be killed anywhere and done again. No mask ever stands beside another's row."""
+        earlier = self.receipt(receipt.row["case"])
+        if earlier and earlier.number != receipt.number:
+            for file in self._files_of(earlier):
+                file.unlink()
+        self._store(receipt)
+        for name, file in self._staged_files().items():
             (self.root / name).parent.mkdir(exist_ok=True)
             file.replace(self.root / name)
+        self._pledge.unlink()
+
+    def _store(self, receipt: Receipt) -> None:
+        key = receipt.row["case"].casefold()
+        receipt.write(self.private / "cases" / f"{key}.json")
+        self._receipts[key] = receipt
+        self._write_table()
+
+    def _staged_files(self) -> dict[str, Path]:
+        # In reverse, so that a header follows its voxel data.
+        staged = sorted(filter(Path.is_file, self.staging.rglob("*")), reverse=True)
+        return {file.relative_to(self.staging).as_posix(): file for file in staged}
 
     def _files_of(self, receipt: Receipt) -> list[Path]:
         return [file for name in receipt.checksums if (file := self.root / name).exists()]
 
     def _obstacles(self, visit: Visit, wanted: Iterable[Path], grown: bool = False) -> list[str]:
-        case, receipt = visit.case, self._receipts.get(visit.case.name.casefold())
+        case, receipt = visit.case, self.receipt(visit.case.name)
         own = self._files_of(receipt) if receipt else []
         if not grown and self.holds_another(visit):
             names = some_of(sorted(map(str, own)))
@@ -162,18 +173,23 @@ class MaskFolder:
             )
 
     def _write_table(self) -> None:
-        written = self._table_checksum.read_text() if self._table_checksum.exists() else ""
-        if self._table.exists() and digest_files([self._table]) != written:
+        ours = self._table_checksum.read_text().split() if self._table_checksum.exists() else []
+        present = digest_files([self._table])
+        if self._table.exists() and present not in ours:
             names = (self.root / f"cases.edited{number}.csv" for number in count(1))
             kept = self._table.rename(next(name for name in names if not os.path.lexists(name)))
             logger.warning(
                 "%s was changed by another program. That version is kept as %s.",
                 *(self._table, kept.name),
             )
+            present = ""
         receipts = sorted(self._receipts.values(), key=lambda receipt: receipt.number)
         # As objects, or an empty cell would turn its column's whole numbers into decimals.
-        write_table(pd.DataFrame([r.row for r in receipts], dtype=object), self._table)
-        write_text(self._table_checksum, digest_files([self._table]))
+        table = pd.DataFrame([receipt.cells for receipt in receipts], dtype=object)
+        write_table(table, new := self.private / "next.csv")
+        # Both count as ours, since a kill may come before the new one is in place.
+        write_text(self._table_checksum, f"{present} {digest_files([new])}")
+        new.replace(self._table)
 
 
 @contextmanager
@@ -188,7 +204,9 @@ def opened(root: Path, *, wait: bool = True) -> Iterator[MaskFolder]:
                 "`medtta segment` keeps its rows. Choose another --out, or move that file away."
             )
         with locked(root, f"{_PRIVATE}/lock", wait=wait):
-            yield MaskFolder(root)
+            folder = MaskFolder(root)
+            folder.clear_staging()
+            yield folder
     except OSError as error:
         raise unwritable(error, root) from error
 
@@ -198,20 +216,7 @@ def output_test() -> Callable[[Path], bool]:
 
     @cache
     def listed(root: Path) -> set[Path]:
-        return {root / name for one in _receipts_in(root).values() for name in one.checksums}
+        receipts = receipts_in(root / _PRIVATE / "cases").values()
+        return {root / name for receipt in receipts for name in receipt.checksums}
 
     return lambda file: any(file in listed(root) for root in file.parents[:2])
-
-
-def _receipts_in(root: Path) -> dict[str, Receipt]:
-    receipts = {}
-    for path in (root / _PRIVATE / "cases").glob("*.json"):
-        try:
-            receipt = Receipt.model_validate(json.loads(path.read_bytes()))
-        except (OSError, ValueError) as error:
-            raise InputError(
-                f"{path}: cannot be read, or was written by a newer medtta. Upgrade medtta, or "
-                "delete this file and that case's mask."
-            ) from error
-        receipts[path.name.removesuffix(".json")] = receipt
-    return receipts

@@ -17,12 +17,20 @@ from medtta.runs.execution.saving import ResultFiles
 from medtta.runs.execution.workbench import load_calibration
 from medtta.runs.failures import blamed_on
 from medtta.runs.plan import preflight
-from medtta.runs.plan.fingerprints import Fingerprints, check_scan, check_unchanged, digest_scan
+from medtta.runs.plan.fingerprints import (
+    Fingerprints,
+    check_scan,
+    check_unchanged,
+    digest,
+    digest_files,
+    digest_scan,
+)
 from medtta.runs.plan.resolving import resolve_plan
 from medtta.runs.plan.schedule import Lane, Slot, Visit
 from medtta.runs.plan.setup import Scan, Setup
 from medtta.runs.store.record import Record, case_row
 from medtta.service.mask_folder import MaskFolder
+from medtta.service.receipts import Recipe
 from medtta.service.state import StateFolder, digest_voxels
 from medtta.service.stream import Stream
 
@@ -70,6 +78,12 @@ class Segmenter:
             raise InputError(f"Method {lane.name}: {error}") from error
         for note in self.adapter.notes:
             logger.warning("%s: %s", lane.name, note)
+        self.recipe = Recipe(
+            extras=sorted(self.extras),
+            classes=self.setup.classes or {},
+            label=lane.name,
+            others=digest(lane.method.reset, self._code, digest_files(files)),
+        )
 
     def _classes_for(self, scan: Scan) -> preflight.Classes:
         with blamed_on(scan.case):
@@ -105,7 +119,7 @@ class Segmenter:
             if state is not None:
                 names = {digest_voxels(scan.prepared), series} - {""}
                 visit = replace(visit, position=state.position(names))
-                if visit.position < len(state) and (row := folder.row_if_whole(visit, self.extras)):
+                if visit.position < len(state) and (row := folder.row_if_whole(visit, self.recipe)):
                     logger.info("%s: was seen before, and keeps its mask.", case.name)
                     return row
                 state.restore(self.adapter, visit.position)
@@ -113,14 +127,14 @@ class Segmenter:
         except InputError as error:
             scored = self.classes.scored if self.classes else {}
             row = case_row(visit, record(error=str(error)), scored)
-            folder.add(visit, row, self.extras, grown=bool(series))
+            folder.add(visit, row, self.recipe, grown=bool(series))
             return row
         place = partial(folder.staged, case.name)
         label = self.lane.name + (", revised" if folder.holds_another(visit) else "")
         files = ResultFiles(case, result, self.extras, label, place)
         made = record(mask=files.mask.name, columns=result.columns, extras_error=files.write())
         row = case_row(visit, made, classes.scored)
-        folder.add(visit, row, self.extras, grown=bool(series))
+        folder.add(visit, row, self.recipe, grown=bool(series))
         if state is not None and state.teaches(visit.position):
             state.record(None if stream.reset == "case" else self.adapter, visit.position, names)
         return row

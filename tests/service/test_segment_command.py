@@ -3,6 +3,8 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +18,7 @@ from medtta.adapter.base import Adapter
 from medtta.evaluation.tables import read_table
 from medtta.runs import calibrating
 from medtta.service.batch import segment_scans
-from medtta.service.mask_folder import MaskFolder
+from medtta.service.mask_folder import opened
 from medtta.service.scans import find_scans
 
 
@@ -76,11 +78,12 @@ def test_the_stream_follows_the_order_given(study, scans, out, tmp_path):
     assert voxels(tmp_path / "alone/probabilities").items() < voxels(out / "probabilities").items()
 
 
-def test_a_scan_that_fails_midway_loses_its_old_mask_and_teaches_nothing(
+def test_a_repeat_that_fails_midway_keeps_the_earlier_mask_and_teaches_nothing(
     study, scans, out, tmp_path, monkeypatch
 ):
     segment_scans(study.config, scans[::2], tmp_path / "without")
     segment_scans(study.config, scans, out)
+    earlier = {file: file.read_bytes() for file in out.rglob("case_b.nii.gz")}
     outcomes, rate = iter([None, torch.OutOfMemoryError(), None]), Adapter.quality
 
     def quality(adapter):
@@ -89,11 +92,13 @@ def test_a_scan_that_fails_midway_loses_its_old_mask_and_teaches_nothing(
         return rate(adapter)
 
     monkeypatch.setattr(Adapter, "quality", quality)
-    segment_scans(study.config, scans, out)
-    assert column(out, "status") == ["ok", "failed", "ok"]
-    assert column(out, "mask") == ["case_a.nii.gz", "", "case_c.nii.gz"]
+    rows = segment_scans(study.config, scans, out)
+    assert [row["status"] for row in rows] == ["ok", "failed", "ok"]
+    assert len(earlier) == 2 and earlier.items() < contents(out).items()
+    assert column(out, "mask") == ["case_b.nii.gz", "case_a.nii.gz", "case_c.nii.gz"]
+    assert "a later try with tent failed" in column(out, "error")[0]
     for kind in ("", "probabilities"):
-        assert voxels(out / kind) == voxels(tmp_path / "without" / kind)
+        assert voxels(tmp_path / "without" / kind).items() < voxels(out / kind).items()
 
 
 def test_the_command_reports_each_case_and_gives_its_status(study, scans, out, command):
@@ -231,14 +236,45 @@ def test_a_table_that_a_spreadsheet_saved_is_kept_and_names_stay_text(study, sca
     assert (out / "cases.edited1.csv").read_bytes() == resaved
 
 
-def test_a_call_that_is_stopped_leaves_no_mask_beside_another_row(study, scans, out, monkeypatch):
+def test_a_repeat_that_is_killed_at_any_move_leaves_the_case_a_mask_that_fits_its_row(
+    study, scans, out, tmp_path, monkeypatch
+):
+    wanted, replace = {}, Path.replace
+    for method in ("source", "tent"):
+        segment_scans(study.config, scans[:1], tmp_path / method, method)
+        wanted[method] = voxels(tmp_path / method / "probabilities")
+    assert wanted["source"] != wanted["tent"]
+
+    def replace_or_die(file, target):
+        return replace(file, target) if next(moves, None) else sys.exit()
+
+    for allowed in count():
+        shutil.rmtree(out, ignore_errors=True)
+        shutil.copytree(tmp_path / "tent", out)
+        moves = iter([True] * allowed)
+        with monkeypatch.context() as patch, suppress(SystemExit):
+            patch.setattr(Path, "replace", replace_or_die)
+            segment_scans(study.config, scans[:1], out, "source")
+            break
+        assert voxels(out / "probabilities") in ({}, wanted[column(out, "method")[0]])
+        with opened(out):
+            assert voxels(out / "probabilities") == wanted[column(out, "method")[0]]
+        assert list(voxels(out)) == ["case_a.nii.gz"]
+        assert not list(out.glob("cases.edited*"))
+    assert allowed > 5
+
+
+def test_a_table_that_cannot_be_written_costs_no_mask(study, scans, out, monkeypatch):
     segment_scans(study.config, scans[:1], out)
-    with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(MaskFolder, "_write_table", lambda folder: sys.exit())
+    before = voxels(out / "probabilities")
+
+    def locked(*_):
+        raise PermissionError(13, "Permission denied")
+
+    monkeypatch.setattr("medtta.service.mask_folder.write_table", locked)
+    with pytest.raises(InputError, match="Close any program"):
         segment_scans(study.config, scans[:1], out, "source")
-    assert not voxels(out)
-    segment_scans(study.config, scans[1:2], out)
-    assert list(voxels(out)) == ["case_b.nii.gz"]
+    assert voxels(out / "probabilities") == before
 
 
 def test_a_second_call_waits_for_the_first(study, scans, out, caplog):

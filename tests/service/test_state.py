@@ -1,3 +1,4 @@
+import json
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -99,6 +100,33 @@ def test_a_state_serves_only_what_it_was_learnt_with(study, scans, segment, tmp_
     (tmp_path / "state/state.json").write_text('{"format": 2}')
     with pytest.raises(InputError, match="newer medtta"):
         segment(scans[1])
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_a_kept_mask_is_made_again_once_its_names_are_out_of_date(
+    study, segment, tmp_path, released
+):
+    pydicom = pytest.importorskip("pydicom")
+    from hospital import scan
+
+    study.create(channels=3)
+    study.configure(classes={1: "left", 2: "right"}, save=["rtstruct"])
+    first, second = (scan(tmp_path / name, seed)[0].parent for seed, name in enumerate("ab"))
+    segment(first, second)
+    contours, receipt = tmp_path / "out/rtstruct/a.dcm", tmp_path / "out/.medtta/cases/a.json"
+    if released:  # as 0.2.0 wrote it
+        kept = ("format", "number", "inputs", "checksums", "extras", "row")
+        receipt.write_text(json.dumps({key: json.loads(receipt.read_text())[key] for key in kept}))
+    before = contours.read_bytes()
+    segment(first)
+    assert contours.read_bytes() == before
+    study.configure(classes={1: "right", 2: "left"})
+    segment(first)
+    names = [roi.ROIName for roi in pydicom.dcmread(contours).StructureSetROISequence]
+    assert names == ["right", "left"]
+    study.configure(methods=[LEARNER | {"label": "mine"}])
+    assert segment(first)[0]["method"] == "mine"
+    assert "mine" in pydicom.dcmread(contours).SeriesDescription
 
 
 def test_a_run_says_when_it_leaves_what_was_learnt_behind(study, scans, caplog):
