@@ -46,6 +46,11 @@ class ModelSpec(Section):
     """nnU-Net: how the training scans were stored, such as `LPS`."""
     mirror: bool = False
     """nnU-Net: average over the flips that the checkpoint allows."""
+    postprocessing: bool = True
+    """nnU-Net: apply the folder's postprocessing.pkl, if it has one."""
+    trainer: str | None = None
+    """nnU-Net: an installed trainer, such as `nnUNetTrainer`, that builds the same network as the
+    checkpoint's own."""
     output: Literal["auto", "softmax", "sigmoid"] = "auto"
     """How to read the logits. `auto` is sigmoid for one channel or a sigmoid head."""
     output_key: int | str | None = None

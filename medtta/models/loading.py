@@ -22,6 +22,7 @@ from medtta.norms.convert import with_iabn
 from medtta.user_code import importing_beside
 
 SMP_CONFIG = "config.json"
+_NNUNET_KEYS = {"folds", "orientation", "mirror", "postprocessing", "trainer"}
 
 
 def load_model(spec: ModelSpec, *, own_preprocess: bool = False) -> LoadedModel:
@@ -32,10 +33,12 @@ def load_model(spec: ModelSpec, *, own_preprocess: bool = False) -> LoadedModel:
     files = model_files(spec)
     if folder := results_folder(spec):
         loaded = _load_nnunet(folder, spec)
-    elif spec.folds or spec.orientation or spec.mirror:
+    elif given := spec.model_dump(include=_NNUNET_KEYS, exclude_defaults=True):
+        keys = " and ".join(f"`{key}`" for key in given)
+        hint = " Its orientation belongs under `preprocess`." if "orientation" in given else ""
         raise InputError(
-            f"{spec.path}: is not an nnU-Net, so `folds`, `orientation` and `mirror` under `model` "
-            "would do nothing. Remove them. Its orientation belongs under `preprocess`."
+            f"{spec.path}: is not an nnU-Net, so {keys} under `model` would do nothing. "
+            f"Remove {'them' if len(given) > 1 else 'it'}.{hint}"
         )
     elif (spec.path / METADATA).is_file():
         loaded = _load_bundle(Bundle(spec), own_preprocess)
