@@ -1,15 +1,16 @@
 """Records what a release offers and stores, for every later release to be tested against.
 
 Run it once, with that release installed: python tests/compatibility/record_release.py
+With --files-only, it leaves out the interface.
 """
 
 import inspect
 import json
-import os
 import pkgutil
+import runpy
 import shutil
-import subprocess
 import sys
+from contextlib import chdir
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import get_args
@@ -23,7 +24,9 @@ from pydantic import BaseModel
 from safetensors.torch import load_file, save_file
 
 import medtta
-from medtta.methods.registry import METHODS
+from medtta.adapter.registry import METHODS
+
+HERE = Path(__file__).resolve().parent
 
 # Every import path that the README, the manual, the notebooks or an `__all__` names.
 DOCUMENTED = {
@@ -118,12 +121,17 @@ def _offer(value):
     }
 
 
-def write_scan(site, name, seed, shading):
+def shaded_disc(seed, shading, slices=4):
     random = np.random.default_rng(seed)
-    x, y, _ = np.indices((16, 16, 4))
+    x, y, _ = np.indices((16, 16, slices))
     disc = np.hypot(x - random.uniform(6, 9), y - random.uniform(6, 9)) < 4
     image = 40 * (1 + disc + random.normal(0, 0.15, disc.shape)) * np.exp(shading * (x / 8 - 1))
-    for folder, voxels in (("images", image.astype(np.int16)), ("labels", disc.astype(np.uint8))):
+    return image.astype(np.int16), disc.astype(np.uint8)
+
+
+def write_scan(site, name, seed, shading, labelled=True):
+    image, label = shaded_disc(seed, shading)
+    for folder, voxels in [("images", image), ("labels", label)][: 1 + labelled]:
         Path(site, folder).mkdir(parents=True, exist_ok=True)
         nib.save(nib.Nifti1Image(voxels, np.diag([-2, -1, 3, 1])), Path(site, folder, name))
 
@@ -147,12 +155,17 @@ def slices_of(path):
     return (voxels - voxels.mean()) / voxels.std()
 
 
-def write_files():
-    """Fill the working folder with all four formats, and with how the release carries them on."""
+def command(*arguments):
+    sys.argv = ["medtta", *map(str, arguments)]
+    try:
+        runpy.run_module("medtta", run_name="__main__")
+    except SystemExit as exit_:
+        if exit_.code:
+            raise
 
-    def command(*arguments):
-        subprocess.run([sys.executable, "-m", "medtta", *arguments], check=True)
 
+def write_study():
+    """Checkpoints, a calibration, a run and adapters' states, with how the release carries on."""
     for seed in range(3):
         write_scan("train", f"t{seed}.nii.gz", seed, shading=0)
     for seed, (site, name) in enumerate([("shaded", "a"), ("shaded", "b"), ("later", "c")], 3):
@@ -183,13 +196,37 @@ def write_files():
         adapter.save(f"states/{name}")
         logits[name] = adapter.predict_volume(slices_of("later/images/c.nii.gz"))[:, 1].clone()
     save_file(logits, "carried_on_logits.safetensors")
-    shutil.rmtree("__pycache__", ignore_errors=True)
+
+
+def carry_on_earlier(archive):
+    """What this release makes of an earlier one's states, for methods whose rules have changed."""
+    kept = Path(f"from_{archive.stem}")
+    with TemporaryDirectory() as scratch:
+        shutil.unpack_archive(archive, earlier := Path(scratch))
+        shutil.copytree(earlier / "later", earlier / "shaded", dirs_exist_ok=True)
+        command("run", earlier / "study.yaml")
+        shutil.copytree(earlier / "run/masks", kept / "carried_on_masks")
+        scan, logits = slices_of(earlier / "later/images/c.nii.gz"), {}
+        for state in sorted(earlier.glob("states/*")):
+            adapter = stored_adapter(earlier, state.name)
+            adapter.load(state)
+            logits[state.name] = adapter.predict_volume(scan)[:, 1].clone()
+    save_file(logits, kept / "carried_on_logits.safetensors")
 
 
 if __name__ == "__main__":
-    stem = Path(__file__).resolve().parent / medtta.__version__
-    Path(f"{stem}.json").write_text(json.dumps(interface(), indent=1) + "\n")
-    with TemporaryDirectory() as scratch:
-        os.chdir(scratch)
-        write_files()
+    from record_daily_use import write_daily_use
+    from record_node import write_node
+
+    stem = HERE / medtta.__version__
+    if "--files-only" not in sys.argv:
+        Path(f"{stem}.json").write_text(json.dumps(interface(), indent=1) + "\n")
+    with TemporaryDirectory() as scratch, chdir(scratch):
+        write_study()
+        write_daily_use()
+        write_node()
+        for archive in sorted(set(HERE.glob("*.zip")) - {Path(f"{stem}.zip")}):
+            carry_on_earlier(archive)
+        for cache in list(Path().rglob("__pycache__")):
+            shutil.rmtree(cache)
         shutil.make_archive(str(stem), "zip")

@@ -5,10 +5,8 @@ import shutil
 from pathlib import Path
 
 import nibabel as nib
-import numpy as np
 import pandas as pd
 import pytest
-import torch
 from record_release import slices_of, stored_adapter
 from safetensors.torch import load_file
 from torch.testing import assert_close
@@ -17,14 +15,27 @@ import medtta
 from medtta.adapter.calibration import Calibration
 from medtta.report.page import write_report
 
-MENDED = ("auto", "bare_auto", "tsd")  # as docs/upgrading.md says
 RELEASES = sorted(Path(__file__).parent.glob("*.zip"))
+# Methods whose rules changed after a release, as docs/upgrading.md says. They must carry on from
+# its states as the release that changed them did.
+MENDED = {"0.1.0": ("0.2.0", {"auto", "bare_auto", "tsd"})}
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.stem)
 def stored(request, tmp_path):
-    shutil.unpack_archive(request.param, tmp_path)
-    return tmp_path
+    shutil.unpack_archive(request.param, folder := tmp_path / request.param.stem)
+    return folder
+
+
+@pytest.fixture
+def expected_in(stored):
+    """For a method's label, the folder that holds how it should carry on."""
+    later, mended = MENDED.get(stored.name, (None, ()))
+    if later:
+        shutil.unpack_archive(Path(__file__).with_name(f"{later}.zip"), stored.with_name(later))
+    return lambda name: (
+        stored.with_name(later) / f"from_{stored.name}" if name in mended else stored
+    )
 
 
 def voxels(folder):
@@ -42,7 +53,7 @@ def test_a_run_folder_reads_back_whole_and_gives_a_report(stored):
     assert "quick" in write_report(results, path=stored / "again.html").read_text(encoding="utf-8")
 
 
-def test_a_run_folder_keeps_its_masks_and_rows_and_carries_on(stored):
+def test_a_run_folder_keeps_its_masks_and_rows_and_carries_on(stored, expected_in):
     before = medtta.load_results(stored / "run")
     stamps = {file: file.stat().st_mtime_ns for file in stored.glob("run/masks/*/*/*")}
     shutil.copytree(stored / "later", stored / "shaded", dirs_exist_ok=True)
@@ -53,10 +64,9 @@ def test_a_run_folder_keeps_its_masks_and_rows_and_carries_on(stored):
         then, now = getattr(before, name), getattr(after, name).query("case != 'c'")
         pd.testing.assert_frame_equal(now[then.columns].reset_index(drop=True), then)
     assert after.record.keys() >= before.record.keys()
-    ours, theirs = voxels(stored / "run/masks"), voxels(stored / "carried_on_masks")
-    for file in theirs:
-        mended = file.parts[0] in MENDED and file.name == "c.nii.gz"
-        assert np.mean(np.equal(ours[file], theirs[file])) >= (0.97 if mended else 1), file
+    for name in set(before.cases["method"]):
+        theirs = voxels(expected_in(name) / "carried_on_masks" / name)
+        assert voxels(stored / "run/masks" / name) == theirs, name
 
 
 def test_a_calibration_opens_whole(stored):
@@ -71,21 +81,21 @@ def test_a_checkpoint_that_was_trained_with_iabn_loads_as_such(stored):
     assert voxels(stored / "new/masks/source") == voxels(stored / "iabn_masks")
 
 
-def test_each_methods_state_opens_whole_and_carries_on(stored):
+def test_each_methods_state_opens_whole_and_carries_on(stored, expected_in):
     scan = slices_of(stored / "later/images/c.nii.gz")
-    for name, expected in load_file(stored / "carried_on_logits.safetensors").items():
+    for name in load_file(stored / "carried_on_logits.safetensors"):
         adapter = stored_adapter(stored, name)
         adapter.load(file := stored / "states" / name)
         adapter.save(stored / "again")
         kept = [tensor.tolist() for tensor in load_file(stored / "again").values()]
         assert all(tensor.tolist() in kept for tensor in load_file(file).values()), name
         logits = adapter.predict_volume(scan)[:, 1]
-        if name in MENDED:
-            assert torch.corrcoef(torch.stack([logits, expected]).flatten(1))[0, 1] > 0.9, name
-        else:  # other processors round otherwise, and Adam magnifies that
-            assert_close(logits, expected, rtol=0, atol=0.02, msg=name)
+        expected = load_file(expected_in(name) / "carried_on_logits.safetensors")[name]
+        # Other processors round otherwise, and Adam magnifies that.
+        assert_close(logits, expected, rtol=0, atol=0.02, msg=name)
 
 
+@pytest.mark.parametrize("stored", RELEASES[:1], ids=["0.1.0"], indirect=True)
 def test_a_setting_brings_back_the_released_tsd(stored):
     adapter = stored_adapter(stored, "tsd", steady=False)
     for scan in sorted(stored.glob("*/images/[abc].nii.gz"), key=lambda file: file.name):
