@@ -145,7 +145,8 @@ class PreprocessSpec(Section):
     transpose_pictures: bool = False
     """Hand pictures over as (width, height), as MONAI's `LoadImage` does."""
     pet: Literal["suv", "stored"] | None = None
-    """Convert DICOM PET to standardised uptake values by body weight, or keep its units."""
+    """Convert DICOM PET to standardised uptake values by body weight, or keep its units.
+    PET in other units needs this, unless `intensity` gives the same in any units."""
 
     @field_validator("layout", "colour", "pet", mode="before")
     @classmethod

@@ -193,10 +193,9 @@ def test_a_deep_picture_is_whole_or_refused_and_never_clipped_unnoticed(tmp_path
     path = tmp_path / f"scan.{kind}"
     path.write_bytes(stream)
     assert_allclose(pages_of(path).astype(int), pixels, atol=4)
-    prepared(path, intensity={"range": [0, 4095]})
-    assert not caplog.text
-    prepared(path, intensity={"range": [0, 255]})
-    assert "over 8 bits" in caplog.text
+    assert prepared(path, intensity={"range": [0, 4095]}).max() < 1
+    with pytest.raises(InputError, match="how many bits are in use"):
+        prepared(path, intensity={"range": [0, 255]})
     path.write_bytes(stream[:-40])
     with pytest.raises(InputError, match="truncated"):
         read_scan(path)
@@ -284,6 +283,7 @@ ZIRCONIUM = {"RadionuclideHalfLife": 282240, "RadiopharmaceuticalStartDateTime":
         ({"tracer": ZIRCONIUM}, 1 / 2000),
         ({"DecayCorrection": "ADMIN"}, 1 / 4000),
         ({"Units": "GML"}, 1),
+        ({"Units": "CM2ML", "PatientSize": 1.7}, 70_000 / 18_097.08),
     ],
 )
 def test_pet_is_converted_to_suv_on_request(tmp_path, caplog, header, factor):
@@ -293,14 +293,56 @@ def test_pet_is_converted_to_suv_on_request(tmp_path, caplog, header, factor):
     assert_allclose(prepared(both, pet="suv"), np.stack([stored, stored * factor], 1), rtol=1e-6)
     assert_array_equal(prepared(both, pet="stored")[:, 1], stored)
     assert not caplog.text
-    assert_array_equal(prepared(both)[:, 1], stored)
-    assert ("Bq/ml" in caplog.text and "`pet: suv`" in caplog.text) == (factor != 1)
+    standardised = prepared(both, intensity="zscore", pet="suv")
+    assert_allclose(prepared(both, intensity="zscore"), standardised, atol=1e-5)
+
+
+@pytest.mark.parametrize("header", [{}, {"Units": "CNTS"}, {"Units": "GML", "SUVType": "LBM"}])
+def test_pet_in_other_units_stops_where_units_matter(tmp_path, header):
+    write_pet(tmp_path, **header)
+    cropped = {"intensity": "zscore", "crop_foreground": {"above": 2}}
+    for settings in ({}, {"intensity": {"clip": [0, 150]}}, cropped):
+        with pytest.raises(InputError, match=r"`pet: suv`.*`pet: stored`"):
+            prepared(tmp_path, **settings)
+
+
+def test_philips_counts_are_converted_by_their_own_factor(tmp_path):
+    stored = write_pet(tmp_path, Units="CNTS")
+    for path in tmp_path.iterdir():
+        file = pydicom.dcmread(path)
+        file.private_block(0x7053, "Philips PET Private Group", create=True).add_new(0, "DS", 0.25)
+        file.save_as(path)
+    assert_allclose(prepared(tmp_path, pet="suv")[:, 0], stored / 4)
+
+
+def test_values_far_beyond_a_window_are_in_other_units(tmp_path):
+    suv = np.pad(noise(6, 5, 4) / 20, 3)
+    window = {"intensity": {"range": [0, 5]}}
+    assert prepared(nifti(tmp_path / "suv.nii", suv), **window).max() == 1
+    with pytest.raises(InputError, match="other units"):
+        prepared(nifti(tmp_path / "bqml.nii", suv * 2000), **window)
+
+
+@pytest.mark.parametrize(
+    "intensity",
+    [{"range": [0, 255]}, {"clip": [0, 255]}, {"mean": 120, "std": 58}, {"range": [0, 65535]}],
+)
+@pytest.mark.parametrize("shape", [(9, 8), (9, 8, 3)])
+def test_a_picture_gives_the_same_input_in_any_depth(tmp_path, shape, intensity):
+    pixels = noise(*shape)
+    expected = prepared(picture(tmp_path / "eight.png", pixels), intensity=intensity)
+    assert np.ptp(expected) > 0.9
+    for deep in (pixels * np.uint16(257), pixels * np.uint16(256), pixels * np.uint16(257) + 60):
+        (tmp_path / "deep.png").write_bytes(imagecodecs.png_encode(deep))
+        assert_allclose(prepared(tmp_path / "deep.png", intensity=intensity), expected, atol=1e-3)
 
 
 @pytest.mark.parametrize(
     "header",
     [
         {"Units": "CNTS"},
+        {"Units": "GML", "SUVType": "LBM"},
+        {"Units": "CM2ML", "PatientSize": 170},
         {"PatientWeight": None},
         {"DecayCorrection": "NONE"},
         {"SeriesTime": "020000"},

@@ -6,8 +6,14 @@ from medtta.config.preprocess import Function, Step
 from medtta.errors import InputError
 from medtta.user_code import resolve
 
+# Values that are, on average, this many times a window's furthest end are in other units.
+_FAR_BEYOND = 20
+_SAMPLE = 100_003
+
 
 def apply(step: Step, channels: np.ndarray) -> None:
+    if step.range or step.window or step.clip:
+        _check_units(channels, *step.clip or _bounds(step, channels))
     if step.function:
         _call(step.function, channels)
     elif step.mean and step.std:
@@ -31,6 +37,19 @@ def _bounds(step: Step, channel: np.ndarray) -> tuple[float, float]:
         low, high = np.percentile(channel, step.percentiles)
         return float(low), float(high)
     return step.range or (float(channel.min()), float(channel.max()))
+
+
+def _check_units(channels: np.ndarray, low: float, high: float) -> None:
+    """Most formats state no units, and PET in Bq/ml would be clipped to an outline of the body."""
+    for channel in channels:
+        sample = channel.flat[:: channel.size // _SAMPLE | 1]
+        above = sample[sample > low]
+        if high > 0 and above.size and above.mean() > _FAR_BEYOND * max(-low, high):
+            raise InputError(
+                f"preprocess.intensity clips to [{low:g}, {high:g}], but the values above {low:g} "
+                f"average {above.mean():.4g}, so they are in other units. Convert the scan to the "
+                "training scans' units, or give the range in its own."
+            )
 
 
 def _standardise(channel: np.ndarray, where: np.ndarray | np.bool_) -> None:

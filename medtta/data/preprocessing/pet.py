@@ -22,12 +22,20 @@ def warn_unless_suv(volume: Volume, remedy: str) -> None:
         )
 
 
-def in_units(volume: Volume, pet: str | None) -> Volume:
-    """As `preprocess.pet` asks."""
-    if pet is None:
-        remedy = "Under `preprocess`, set `pet: suv` to convert it, or `pet: stored` to keep it."
-        warn_unless_suv(volume, remedy)
-    return replace(volume, array=_in_suv(volume)) if pet == "suv" else volume
+def in_units(
+    volume: Volume, pet: str | None, section: str = "preprocess", *, scale_free: bool = False
+) -> Volume:
+    """As the key `pet` of this config section asks.
+
+    It may be unset if the preprocessing is `scale_free`, and so the same in any units.
+    """
+    if pet is None and volume.activities and not scale_free:
+        raise InputError(
+            f"this PET is in {volume.activities[0].units}, and nothing says which units the "
+            f"network takes. Under `{section}`, set `pet: suv` if it was trained on standardised "
+            "uptake values (SUV) by body weight, as most are, or `pet: stored` if on these units."
+        )
+    return replace(volume, array=_in_suv(volume), activities=()) if pet == "suv" else volume
 
 
 def _in_suv(volume: Volume) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Turning, normalising, resizing and padding a scan, as a config's `preprocess` says."""
 
-import logging
 from collections.abc import Mapping
 from typing import Protocol, Self, runtime_checkable
 
@@ -13,12 +12,11 @@ from medtta.config.validation import validated
 from medtta.data.io.formats.checks import MOST_VALUES
 from medtta.data.io.volume import Axes, Shape, Volume
 from medtta.data.preprocessing import intensity
+from medtta.data.preprocessing.depth import in_stated_depth
 from medtta.data.preprocessing.pet import in_units
 from medtta.data.preprocessing.prepared import Prepared
 from medtta.data.preprocessing.resizing import antialiased, resized
 from medtta.errors import InputError
-
-log = logging.getLogger(__name__)
 
 _AS_DISPLAYED, _TRANSPOSED = Axes((2, 1, 0)), Axes((2, 0, 1))
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # ITU-R BT.601, as Pillow and OpenCV use
@@ -52,10 +50,11 @@ class Preprocess(PreprocessSpec):
         """The network's input for this scan, with the way back to the scan's grid."""
         if self.monai is not None:
             return self.for_network(None).prepare(volume)
-        _warn_of_depth(volume, self)
         try:
             axes = _axes(volume, self)
-            channels = _coloured(axes.apply(in_units(volume, self.pet).array), self.colour)
+            volume = in_units(volume, self.pet, scale_free=_is_scale_free(self))
+            volume = in_stated_depth(volume, self.intensity)
+            channels = _coloured(axes.apply(volume.array), self.colour)
             box = _foreground(channels, self.crop_foreground) if self.crop_foreground else None
             channels = channels[:, *box] if box else channels
             shape = _network_shape(volume, axes, channels.shape[1:], self)
@@ -69,15 +68,12 @@ class Preprocess(PreprocessSpec):
         return Prepared(slices.contiguous(), volume.grid, axes, margins, box=box)
 
 
-def _warn_of_depth(volume: Volume, settings: Preprocess) -> None:
-    expects_8_bits = any(step.range == (0, 255) for step in settings.intensity[:1])
-    if expects_8_bits and (volume.pictures or volume.colour) and volume.array.max() > 255:
-        log.warning(
-            "%s: its values reach %g, and `range: [0, 255]` clips all above 255. The picture has "
-            "over 8 bits: give its own range under `preprocess.intensity`, such as [0, 65535].",
-            volume.path,
-            volume.array.max(),
-        )
+def _is_scale_free(settings: Preprocess) -> bool:
+    """Whether multiplying a channel by a constant leaves the network's input as it is."""
+    if settings.colour == "grey" or (settings.crop_foreground and settings.crop_foreground.above):
+        return False
+    steps = [step for step in settings.intensity if step.name != "none"]
+    return bool(steps and (steps[0].name or steps[0].percentiles))
 
 
 def _axes(volume: Volume, settings: Preprocess) -> Axes:

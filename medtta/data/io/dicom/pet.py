@@ -9,28 +9,48 @@ from medtta.data.io.volume import Activity
 if TYPE_CHECKING:
     from pydicom import Dataset
 
-_UNITS = {"BQML": "Bq/ml", "CNTS": "counts", "CPS": "counts per second"}
-_SUV_UNITS = ("GML", "CM2ML")
+_UNITS = {
+    "BQML": "Bq/ml",
+    "CNTS": "counts",
+    "CPS": "counts per second",
+    "CM2ML": "SUV by body surface area",
+    "GML": "SUV by lean or ideal body mass",
+}
+_PHILIPS_SUV_FACTOR = (0x7053, 0x00, "Philips PET Private Group")
 _DAY = 24 * 3600
 _SHORT_HALF_LIFE = 3 * 3600  # such a tracer is scanned within a day
-# Beyond these, the header holds megabecquerels or grams, against the standard.
-_LEAST_BECQUERELS, _MOST_KILOGRAMS = 1e5, 1000
+# Beyond these, the header holds megabecquerels, grams or centimetres, against the standard.
+_LEAST_BECQUERELS, _MOST_KILOGRAMS, _MOST_METRES = 1e5, 1000, 3
 
 
 def activities(headers: Sequence["Dataset"]) -> tuple[Activity, ...]:
-    """One for a PET series that is not in SUV; none for any other."""
+    """One for a PET series that is not in SUV by body weight; none for any other."""
     first = headers[0]
-    if first.get("Modality") != "PT" or first.get("Units") in _SUV_UNITS:
+    by_weight = first.get("Units") == "GML" and (first.get("SUVType") or "BW") == "BW"
+    if first.get("Modality") != "PT" or by_weight:
         return ()
     try:
         factors = {_suv_factor(header) for header in headers}
-    except (AttributeError, IndexError, TypeError, ValueError, ZeroDivisionError):
+    except (AttributeError, LookupError, TypeError, ValueError, ZeroDivisionError):
         factors = {None}  # anonymisers remove or blank the weight and the times
     units = _UNITS.get(first.get("Units"), "other or unstated units")
     return (Activity(0, units, factors.pop() if len(factors) == 1 else None),)
 
 
 def _suv_factor(header: "Dataset") -> float | None:
+    if header.Units == "CNTS":
+        group, element, creator = _PHILIPS_SUV_FACTOR
+        return float(header.private_block(group, creator)[element].value) or None
+    if header.Units == "CM2ML":
+        weight, height = float(header.PatientWeight), float(header.PatientSize)
+        if not (0 < weight < _MOST_KILOGRAMS and 0 < height < _MOST_METRES):
+            return None
+        area_cm2 = 71.84 * weight**0.425 * (100 * height) ** 0.725  # Du Bois's formula
+        return 1000 * weight / area_cm2
+    return _per_becquerel(header)
+
+
+def _per_becquerel(header: "Dataset") -> float | None:
     """Body weight in grams over the dose left at the time to which the values are corrected."""
     tracer = header.RadiopharmaceuticalInformationSequence[0]
     weight, dose = float(header.PatientWeight), float(tracer.RadionuclideTotalDose)

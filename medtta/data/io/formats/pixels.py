@@ -35,6 +35,11 @@ def is_grey(colours: np.ndarray) -> bool:
     return bool((colours == colours[..., :1]).all())
 
 
+def eight_bit_palette(palette: np.ndarray) -> np.ndarray:
+    """TIFF and DICOM widen a palette's colours to 16 bits, though some writers forget to."""
+    return (palette >> 8 if palette.max() > 255 else palette).astype(np.uint8)
+
+
 def rgb_from_ycbcr(pixels: np.ndarray, bits: int) -> np.ndarray:
     """Full-range ITU-R BT.601, as JPEG, TIFF and DICOM share it."""
     centred = pixels - np.array([0, 1, 1], np.float32) * 2 ** (bits - 1)

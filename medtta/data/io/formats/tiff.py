@@ -14,6 +14,7 @@ from medtta.data.io.formats.pixels import (
     ORIENTATION_TAG,
     StoredPixels,
     drawn_in_alpha,
+    eight_bit_palette,
     is_grey,
     rgb_from_ycbcr,
     upright,
@@ -170,10 +171,7 @@ def _meant(samples: np.ndarray, page: Any, path: Path, indices: bool) -> tuple[n
     if kind == PHOTOMETRIC.PALETTE:
         if indices:
             return samples.astype(np.min_scalar_type(2**bits - 1), copy=False), False
-        palette = page.colormap.T
-        if bits <= 8:  # TIFF widens 8-bit colours to 16, though some writers forget to
-            palette = (palette >> 8 if palette.max() > 255 else palette).astype(np.uint8)
-        return palette.take(samples[..., 0], axis=0), True
+        return eight_bit_palette(page.colormap.T).take(samples[..., 0], axis=0), True
     if kind == PHOTOMETRIC.RGB or (kind == PHOTOMETRIC.YCBCR and page.compression in _JPEG):
         return samples, samples.shape[-1] == 3
     if kind == PHOTOMETRIC.YCBCR:
