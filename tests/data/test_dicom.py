@@ -38,10 +38,9 @@ def test_monochrome1_is_inverted(tmp_path):
 @pytest.mark.parametrize(
     ("series", "cause"),
     [
-        ({"heights": [*range(30), 31]}, r"missing or unevenly spaced slices \(gaps of 1, 2 mm\)"),
-        ({"heights": (0, 0, 2, 2)}, "4 images at 2 positions.*echoes or time points"),
+        ({"heights": [*range(30), 31]}, r"incomplete: slices are missing.* \(gaps of 1, 2 mm\)"),
+        ({"heights": (0, 0, 2, 2)}, "same position.*echoes or time points"),
         ({"each": lambda n: {"EchoNumbers": n % 2}}, "echoes"),
-        ({"each": lambda n: {"ImagePositionPatient": [0, 2 * n, 2 * n]}}, "tilt of 45.0°"),
         ({"each": lambda n: {"ImagePositionPatient": [n % 2, 0, n]}}, "sideways"),
         ({"each": lambda n: {"PixelSpacing": [1 + n, 1]}}, "differ in size or pixel spacing"),
         ({"ImageType": ["ORIGINAL", "PRIMARY", "M", "MOSAIC"]}, "mosaic"),

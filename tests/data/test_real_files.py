@@ -47,16 +47,21 @@ def test_dicom_equals_its_conversion_and_takes_a_seg(formats, vendor, tmp_path):
     assert_array_equal(read_mask(tmp_path / "seg.dcm", scan.grid).array, mask.array)
 
 
-@pytest.mark.parametrize(
-    ("folder", "cause"),
-    [
-        ("dicom_ct_gantry_tilt", r"tilt of 18\.5°.*gaps of 1\.08, 4, 7 mm"),
-        ("dicom_mixed_orientation", "2 orientations"),
-    ],
-)
-def test_uneven_series_are_refused(formats, folder, cause):
-    with pytest.raises(InputError, match=cause):
-        read_scan(formats / folder / "dicom")
+def test_two_orientations_in_one_series_are_refused(formats):
+    with pytest.raises(InputError, match="2 orientations"):
+        read_scan(formats / "dicom_mixed_orientation/dicom")
+
+
+def test_each_pixel_of_a_tilted_uneven_ct_keeps_its_place_in_the_patient(formats):
+    folder = formats / "dicom_ct_gantry_tilt/dicom"
+    scan = read_scan(folder)
+    axes = scan.grid.affine[:3, :3] / scan.grid.steps
+    assert_allclose(axes.T @ axes, np.eye(3), atol=1e-5)
+    for image in map(sitk.ReadImage, folder.iterdir()):
+        corner = np.multiply([*image.GetOrigin(), 1], [-1, -1, 1, 1])
+        x, y, z = np.linalg.solve(scan.grid.affine, corner)[:3].round().astype(int)
+        stored = sitk.GetArrayFromImage(image)[0].T
+        assert_array_equal(scan.array[0, x : x + 512, y : y + 512, z], stored)
 
 
 def test_a_monochrome1_radiograph_equals_itks_inversion(formats):

@@ -14,6 +14,8 @@ class Series:
     """The files of one DICOM series, or the numbered pictures of one volume."""
 
     files: tuple[Path, ...]
+    sorted: bool = False
+    """Whether the sorter has picked these from a larger heap, and found them whole."""
 
     def __str__(self) -> str:
         return str(self.files[0] if len(self.files) == 1 else self.files[0].parent)

@@ -28,6 +28,8 @@ class Grid:
     nifti_geometry: "Nifti1Header | None" = field(default=None, repr=False)
     """Viewers disagree on which of NIfTI's two transforms counts, so masks get both."""
     frame_of_reference: str = field(default="", repr=False)
+    originals: tuple[int, ...] = field(default=(), repr=False)
+    """For a DICOM series with uneven gaps or a tilt: the real slice that each slice repeats."""
 
     @classmethod
     def of_pictures(cls, shape: Shape, spacing: tuple[float, ...] | None = None) -> Self:

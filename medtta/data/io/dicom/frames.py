@@ -1,7 +1,8 @@
-"""Where the frames of DICOM files lie, and whether they make an even grid."""
+"""Where the frames of DICOM files lie."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,9 +16,8 @@ from medtta.errors import InputError
 if TYPE_CHECKING:
     from pydicom import Dataset
 
-_SAME_POSITION_MM = 0.01
-_TILT_DEGREES = 0.2
-_UNEVEN_SHARE_OF_GAP = 0.1
+SAME_POSITION_MM = 0.01
+_SAME_PLANE_COSINE = np.cos(np.radians(10))
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,26 +41,30 @@ class Frame:
     def placed(self) -> bool:
         return bool(self.position.size and self.directions.size)
 
-    @property
+    @cached_property
     def position(self) -> np.ndarray:
         return np.array(self.get("PlanePositionSequence", "ImagePositionPatient") or [], float)
 
-    @property
+    @cached_property
     def directions(self) -> np.ndarray:
         """Along a row, then down a column."""
         cosines = self.get("PlaneOrientationSequence", "ImageOrientationPatient")
-        return np.array(cosines or [], float).reshape(-1, 3)
+        stated = np.array(cosines or [], float).reshape(-1, 3)
+        if stated.size and 1e-4 < np.abs(stated @ stated.T - np.eye(2)).max() < 0.03:
+            left, _, right = np.linalg.svd(stated, full_matrices=False)
+            return left @ right  # what was rounded to a few decimals, at right angles again
+        return stated
 
-    @property
+    @cached_property
     def normal(self) -> np.ndarray:
         normal = np.cross(*self.directions)
         return normal / np.linalg.norm(normal)
 
-    @property
+    @cached_property
     def size(self) -> tuple[int, int]:
         return int(self.dataset.Columns), int(self.dataset.Rows)
 
-    @property
+    @cached_property
     def spacing(self) -> tuple[float, float] | None:
         """Between columns, then between rows: DICOM stores the reverse."""
         spacing = self.get("PixelMeasuresSequence", "PixelSpacing")
@@ -69,7 +73,35 @@ class Frame:
     @property
     def stated_gap(self) -> float:
         """The distance to the next slice that the header claims, or 0."""
-        return abs(float(self.get("PixelMeasuresSequence", "SpacingBetweenSlices") or 0))
+        return self._length("SpacingBetweenSlices")
+
+    @property
+    def thickness(self) -> float:
+        """Or 0, if the header gives none."""
+        return self._length("SliceThickness")
+
+    def _length(self, keyword: str) -> float:
+        try:
+            length = abs(float(self.get("PixelMeasuresSequence", keyword) or 0))
+        except (TypeError, ValueError):
+            return 0
+        return length if np.isfinite(length) else 0
+
+    def faces(self, other: "Frame") -> bool:
+        """Whether the two are roughly parallel, unlike a slice and its localiser."""
+        return bool(abs(self.normal @ other.normal) > _SAME_PLANE_COSINE)
+
+    def turned_like(self, other: "Frame") -> bool:
+        return bool(np.abs(self.directions - other.directions).max() <= self._rounding)
+
+    def sized_like(self, other: "Frame") -> bool:
+        ratios = np.divide(self.spacing or 1, other.spacing or 1)
+        return self.size == other.size and bool(np.abs(ratios - 1).max() <= self._rounding)
+
+    @property
+    def _rounding(self) -> float:
+        """Three decimals, or as few as move no pixel by half its width."""
+        return min(max(0.5 / max(self.size), 1e-3), 1e-2)
 
     def grid(self, count: int, step: np.ndarray) -> Grid:
         """`count` slices from this one on, `step` apart."""
@@ -100,78 +132,45 @@ def frames_of(path: Path, dataset: "Dataset") -> Iterator[Frame]:
 
 
 def stacked(frames: Sequence[Frame], name: object) -> tuple[list[Frame], Grid]:
-    """The frames in slice order and their grid, or an error that says why they make none."""
+    """A frame without a position, and its grid."""
     first = frames[0]
-    if len(frames) == 1 and not first.placed:
-        spacing = first.spacing and (*first.spacing, 1.0)
-        return [first], Grid.of_pictures((*first.size, 1), spacing)
-    check_parallel(frames, name)
-    positions = np.array([frame.position for frame in frames])
-    order = np.argsort(positions @ first.normal)
-    ordered, positions = [frames[index] for index in order], positions[order]
-    if len(frames) == 1:
-        thickness = first.stated_gap or float(
-            first.get("PixelMeasuresSequence", "SliceThickness") or 1
+    return [first], Grid.of_pictures((*first.size, 1), first.spacing and (*first.spacing, 1.0))
+
+
+def why_not_parallel(frames: Sequence[Frame]) -> str:
+    """Why these cannot be the slices of one volume wherever they lie, or ""."""
+    if not all(frame.placed for frame in frames):
+        return "some slices have no position. Export the original series."
+    distinct: list[Frame] = []
+    for frame in frames:
+        if not any(map(frame.turned_like, distinct)):
+            distinct.append(frame)
+    if len(distinct) > 1:
+        return (
+            f"one series holds slices in {len(distinct)} orientations, as a localiser "
+            "does. Keep the files of one orientation in a folder of their own."
         )
-        return ordered, first.grid(1, first.normal * thickness)
-    _check_one_volume(ordered, positions @ first.normal, name)
-    grid = ordered[0].grid(len(frames), (positions[-1] - positions[0]) / (len(frames) - 1))
-    _check_even(positions, first, name)
-    return ordered, grid
+    if not all(map(frames[0].sized_like, frames)):
+        return (
+            "the slices differ in size or pixel spacing. "
+            "Keep the files of one reconstruction in a folder of their own."
+        )
+    return ""
 
 
 def check_parallel(frames: Sequence[Frame], name: object) -> None:
-    first = frames[0]
-    if not all(frame.placed for frame in frames):
-        raise InputError(f"{name}: some slices have no position. Export the original series.")
-    distinct: list[np.ndarray] = []
-    for directions in (frame.directions for frame in frames):
-        if not any(np.allclose(directions, other, atol=1e-3) for other in distinct):
-            distinct.append(directions)
-    if len(distinct) > 1:
-        raise InputError(
-            f"{name}: one series holds slices in {len(distinct)} orientations, as a localiser "
-            "does. Keep the files of one orientation in a folder of their own."
-        )
-    if any(
-        frame.size != first.size or not np.allclose(frame.spacing or 0, first.spacing or 0, 1e-3)
-        for frame in frames
-    ):
-        raise InputError(
-            f"{name}: the slices differ in size or pixel spacing. "
-            "Keep the files of one reconstruction in a folder of their own."
-        )
+    if reason := why_not_parallel(frames):
+        raise InputError(f"{name}: {reason}")
 
 
-def _check_one_volume(frames: Sequence[Frame], heights: np.ndarray, name: object) -> None:
-    places = 1 + np.count_nonzero(np.diff(heights) > _SAME_POSITION_MM)
-    echoes = {str(frame.dataset.get("EchoNumbers")) for frame in frames}
-    if places < len(frames) or len(echoes) > 1:
-        raise InputError(
-            f"{name}: {len(frames)} images at {places} positions, so the series holds several "
-            "echoes or time points, or copies of files. Keep one volume's files in a folder of "
-            "their own, or convert with dcm2niix."
-        )
+def heights_of(frames: Sequence[Frame]) -> np.ndarray:
+    """Where parallel frames lie along the first one's normal, in millimetres."""
+    return np.array([frame.position for frame in frames]) @ frames[0].normal
 
 
-def _check_even(positions: np.ndarray, first: Frame, name: object) -> None:
-    span = positions[-1] - positions[0]
-    height = span @ first.normal
-    gaps = np.diff(positions @ first.normal)
-    offsets = positions - np.linspace(positions[0], positions[-1], len(positions))
-    pixel = min(first.spacing or (1, 1))
-    drift = np.linalg.norm(span - height * first.normal)
-    tilt = np.degrees(np.arctan2(drift, height))
-    causes = []
-    if tilt > _TILT_DEGREES and drift > pixel / 2:
-        causes.append(f"a gantry tilt of {tilt:.1f}°")
-    if np.abs(offsets @ first.normal).max() > _UNEVEN_SHARE_OF_GAP * gaps.mean():
-        listed = ", ".join(f"{gap:g}" for gap in np.unique(gaps.round(2))[:8])
-        causes.append(f"missing or unevenly spaced slices (gaps of {listed} mm)")
-    elif np.abs(offsets @ first.directions.T).max() > pixel / 2:
-        causes.append("slices that are shifted sideways against one another")
-    if causes:
-        raise InputError(
-            f"{name}: the series is not an even grid: it has {' and '.join(causes)}. "
-            "Export any missing slices, or resample it to an even grid with dcm2niix or 3D Slicer."
-        )
+def evenly_spaced(heights: np.ndarray) -> bool:
+    """Whether ascending heights are even but for rounding, which may be to a tenth of a mm."""
+    if len(heights) < 3:
+        return True
+    even, gap = np.linspace(heights[0], heights[-1], len(heights), retstep=True)
+    return bool(np.abs(heights - even).max() <= np.clip(0.1, 0.1 * gap, 0.2 * gap))

@@ -1,7 +1,7 @@
 """Writing a mask as radiotherapy contours (an RT Structure Set) on the slices of its series."""
 
 from collections.abc import Iterator, Mapping
-from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,19 +9,12 @@ import numpy as np
 from contourpy import contour_generator
 from scipy.spatial import KDTree
 
-from medtta.data.io.dicom.derived import (
-    IDENTIFIERS,
-    MODEL_NAME,
-    colour_of,
-    on_series,
-    short_text,
-    write_derived,
-)
+from medtta.data.io.dicom.derived import colour_of, item, new_series, reference_to, write_derived
 from medtta.data.io.dicom.frames import Frame
+from medtta.data.io.dicom.identity import fitted
+from medtta.data.io.dicom.stacking import Stack
 from medtta.data.io.mask import Mask
 from medtta.data.io.sources import Series
-from medtta.data.io.volume import LPS_TO_RAS
-from medtta.version import __version__
 
 if TYPE_CHECKING:
     from pydicom import Dataset
@@ -37,8 +30,7 @@ def write_rtstruct(
     mask: Mask, series: Series, path: str | Path, classes: Mapping[int, str], description: str
 ) -> None:
     """Write a structure for each class, numbered from 1 in the order of their labels."""
-    frames, mask = on_series(mask, series, classes)
-    write_derived(series, path, lambda: _structure_set(frames, mask, description))
+    write_derived(mask, series, path, classes, partial(_structure_set, description=description))
 
 
 def outlines(inside: np.ndarray) -> Iterator[np.ndarray]:
@@ -75,86 +67,72 @@ def _corners(polygon: np.ndarray) -> np.ndarray:
     return polygon[~straight]
 
 
-def _structure_set(frames: list[Frame], mask: Mask, description: str) -> "Dataset":
-    from pydicom.dataset import FileMetaDataset
-    from pydicom.uid import ImplicitVRLittleEndian, RTStructureSetStorage, generate_uid
+def _structure_set(stack: Stack, mask: Mask, description: str) -> "Dataset":
+    from pydicom.uid import ImplicitVRLittleEndian, RTStructureSetStorage
 
-    first, now = frames[0].dataset, datetime.now()
-    space = first.FrameOfReferenceUID
-    images = [_image(frame) for frame in frames]
-    series = _item(SeriesInstanceUID=first.SeriesInstanceUID, ContourImageSequence=images)
-    study = _item(
+    first = stack.frames[0]
+    # The explicit syntax cannot hold a contour of over 64 kB.
+    dataset = new_series(first, 2000, description, ImplicitVRLittleEndian)
+    space = dataset.FrameOfReferenceUID
+    images = [reference_to(frame) for frame in stack.frames]
+    series = item(SeriesInstanceUID=first.dataset.SeriesInstanceUID, ContourImageSequence=images)
+    study = item(
         ReferencedSOPClassUID=_STUDY_CLASS,
-        ReferencedSOPInstanceUID=first.StudyInstanceUID,
+        ReferencedSOPInstanceUID=dataset.StudyInstanceUID,
         RTReferencedSeriesSequence=[series],
     )
-    dataset = _item(
-        SpecificCharacterSet="ISO_IR 192",
-        **{keyword: str(first.get(keyword) or "") for keyword in IDENTIFIERS},
+    own = item(
         SOPClassUID=RTStructureSetStorage,
-        SOPInstanceUID=generate_uid(None),
-        StudyInstanceUID=first.StudyInstanceUID,
-        SeriesInstanceUID=generate_uid(None),
-        FrameOfReferenceUID=space,
-        PositionReferenceIndicator="",
         Modality="RTSTRUCT",
-        SeriesNumber=2000 + int(first.get("SeriesNumber") or 0),
-        SeriesDescription=short_text(description),
-        InstanceNumber=1,
         OperatorsName="",
-        Manufacturer="medtta",
-        ManufacturerModelName=MODEL_NAME,
-        SoftwareVersions=__version__,
         StructureSetLabel="medtta",
-        StructureSetName=short_text(description),
-        StructureSetDate=f"{now:%Y%m%d}",
-        StructureSetTime=f"{now:%H%M%S}",
+        StructureSetName=fitted(description),
+        StructureSetDate=dataset.SeriesDate,
+        StructureSetTime=dataset.SeriesTime,
         ApprovalStatus="UNAPPROVED",
         ReferencedFrameOfReferenceSequence=[
-            _item(FrameOfReferenceUID=space, RTReferencedStudySequence=[study])
+            item(FrameOfReferenceUID=space, RTReferencedStudySequence=[study])
         ],
         StructureSetROISequence=[],
         ROIContourSequence=[],
         RTROIObservationsSequence=[],
     )
+    dataset.update(own)
     for number, (value, name) in enumerate(mask.names.items(), 1):
         dataset.StructureSetROISequence.append(
-            _item(
+            item(
                 ROINumber=number,
                 ReferencedFrameOfReferenceUID=space,
-                ROIName=short_text(name),
+                ROIName=fitted(name),
                 ROIGenerationAlgorithm="AUTOMATIC",
             )
         )
-        drawn = _item(ReferencedROINumber=number, ROIDisplayColor=colour_of(number))
-        if contours := list(_contours(mask.select(value), mask.grid.affine, images)):
+        drawn = item(ReferencedROINumber=number, ROIDisplayColor=colour_of(number))
+        if contours := list(_contours(mask.select(value), stack.frames, images)):
             drawn.ContourSequence = contours
         dataset.ROIContourSequence.append(drawn)
         dataset.RTROIObservationsSequence.append(
-            _item(
+            item(
                 ObservationNumber=number,
                 ReferencedROINumber=number,
                 RTROIInterpretedType="",
                 ROIInterpreter="",
             )
         )
-    dataset.file_meta = FileMetaDataset()
-    # The explicit syntax cannot hold a contour of over 64 kB.
-    dataset.file_meta.TransferSyntaxUID = ImplicitVRLittleEndian
     return dataset
 
 
 def _contours(
-    inside: np.ndarray, affine: np.ndarray, images: list["Dataset"]
+    inside: np.ndarray, frames: list[Frame], images: list["Dataset"]
 ) -> Iterator["Dataset"]:
     from pydicom.dataelem import RawDataElement
     from pydicom.tag import Tag
 
-    to_patient = (LPS_TO_RAS @ affine)[:3].T
+    steps = frames[0].directions * np.array(frames[0].spacing or (1, 1))[:, None]
     for place in np.flatnonzero(inside.any((0, 1))):
         for polygon in outlines(inside[..., place]):
-            points = polygon @ to_patient[:2] + place * to_patient[2] + to_patient[3]
-            contour = _item(
+            points = polygon @ steps + frames[place].position
+            contour = item(
                 ContourImageSequence=[images[place]],
                 ContourGeometricType="CLOSED_PLANAR",
                 NumberOfContourPoints=len(points),
@@ -166,22 +144,3 @@ def _contours(
                 Tag(_CONTOUR_DATA), "DS", len(text), text, 0, True, True
             )
             yield contour
-
-
-def _image(frame: Frame) -> "Dataset":
-    source = frame.dataset
-    image = _item(
-        ReferencedSOPClassUID=source.SOPClassUID, ReferencedSOPInstanceUID=source.SOPInstanceUID
-    )
-    if "PerFrameFunctionalGroupsSequence" in source:
-        image.ReferencedFrameNumber = frame.index + 1
-    return image
-
-
-def _item(**values: object) -> "Dataset":
-    from pydicom import Dataset
-
-    item = Dataset()
-    for keyword, value in values.items():
-        setattr(item, keyword, value)
-    return item

@@ -1,28 +1,26 @@
 """Writing a mask as a DICOM Segmentation that refers to its series."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from medtta.data.io.dicom.derived import (
-    IDENTIFIERS,
-    MODEL_NAME,
-    colour_of,
-    on_series,
-    short_text,
-    write_derived,
-)
-from medtta.data.io.dicom.files import require_extra
+from medtta.data.io.dicom.derived import colour_of, item, new_series, reference_to, write_derived
+from medtta.data.io.dicom.files import require_extra, text
+from medtta.data.io.dicom.identity import fitted
+from medtta.data.io.dicom.stacking import Stack
 from medtta.data.io.mask import Mask
 from medtta.data.io.sources import Series
 from medtta.version import __version__
 
 if TYPE_CHECKING:
-    from highdicom.seg import Segmentation, SegmentDescription
     from pydicom import Dataset
+
+# Each is an attribute, and the functional group that holds it.
+_BY_SEGMENT = ("ReferencedSegmentNumber", "SegmentIdentificationSequence")
+_BY_POSITION = ("ImagePositionPatient", "PlanePositionSequence")
 
 
 def write_seg(
@@ -34,73 +32,137 @@ def write_seg(
 ) -> None:
     """Write a segment for each class, numbered from 1 in the order of their labels.
 
-    The file repeats the series' patient and study identifiers, as viewers need it to.
+    The file repeats the series' patient and study identifiers, as viewers need it to. It is not
+    built by highdicom's `Segmentation`, which refuses many real series and trusts their spacing.
     """
     require_extra(series.files[0], "highdicom")
-    frames, mask = on_series(mask, series, classes)
-    # highdicom wants frames in the order of the source files, then of the frames within each.
-    order = sorted(range(len(frames)), key=lambda place: (frames[place].path, frames[place].index))
-    sources = list({frames[place].path: frames[place].dataset for place in order}.values())
-    pixels = _segment_pixels(replace(mask, stored=mask.stored[..., order]), list(mask.names))
-    names = list(mask.names.values())
-    write_derived(series, path, lambda: _segmentation(sources, pixels, names, description))
+    write_derived(mask, series, path, classes, partial(_segmentation, description=description))
 
 
-def _segment_pixels(mask: Mask, values: list[int]) -> np.ndarray:
-    """(frames, rows, columns) of segment numbers, with a last axis of segments if they overlap."""
-    if mask.overlapping:
-        return np.stack([mask.select(value).T for value in values], axis=-1)
-    numbers = np.zeros(mask.grid.shape[::-1], np.min_scalar_type(len(values)))
-    for number, value in enumerate(values, 1):
-        numbers[mask.select(value).T] = number
-    return numbers
+def _segmentation(stack: Stack, mask: Mask, description: str) -> "Dataset":
+    from pydicom.uid import ExplicitVRLittleEndian, SegmentationStorage
 
-
-def _segmentation(
-    sources: list["Dataset"], pixels: np.ndarray, names: list[str], description: str
-) -> "Segmentation":
-    import highdicom as hd
-
-    # Anonymisers delete these or fill them with nonsense, and highdicom refuses both.
-    identifiers = {keyword: str(sources[0].get(keyword) or "") for keyword in IDENTIFIERS}
-    frame_of_reference = sources[0].get("FrameOfReferenceUID") or hd.UID()
-    for source in sources:
-        for keyword in IDENTIFIERS:
-            setattr(source, keyword, None)
-        _share_geometry(source)
-        source.FrameOfReferenceUID = frame_of_reference
-        source.SliceThickness = source.get("SliceThickness") or 1
-    segmentation = hd.seg.Segmentation(
-        source_images=sources,
-        pixel_array=pixels,
-        segmentation_type="BINARY",
-        segment_descriptions=[_segment(number, name) for number, name in enumerate(names, 1)],
-        series_instance_uid=hd.UID(),
-        series_number=1000 + int(sources[0].get("SeriesNumber") or 0),
-        sop_instance_uid=hd.UID(),
-        instance_number=1,
-        manufacturer="medtta",
-        manufacturer_model_name=MODEL_NAME,
-        software_versions=__version__,
-        device_serial_number="none",
-        series_description=short_text(description),
-        specific_character_set="ISO_IR 192",
+    first = stack.frames[0]
+    files = {frame.path: frame for frame in stack.frames}.values()
+    lossy = any(text(frame.dataset, "LossyImageCompression") == "01" for frame in files)
+    drawn, pixels = _planes(mask)
+    dataset = new_series(first, 1000, description, ExplicitVRLittleEndian)
+    sources = item(
+        SeriesInstanceUID=first.dataset.SeriesInstanceUID,
+        ReferencedInstanceSequence=[reference_to(frame, whole_file=True) for frame in files],
     )
-    for keyword, value in identifiers.items():
-        setattr(segmentation, keyword, value)
-    return segmentation
+    own = item(
+        SOPClassUID=SegmentationStorage,
+        Modality="SEG",
+        ImageType=["DERIVED", "PRIMARY"],
+        ContentDate=dataset.SeriesDate,
+        ContentTime=dataset.SeriesTime,
+        ContentLabel="SEGMENTATION",
+        ContentDescription=fitted(description),
+        ContentCreatorName="",
+        ReferencedSeriesSequence=[sources],
+        SegmentationType="BINARY",
+        SegmentsOverlap="UNDEFINED" if mask.overlapping else "NO",
+        SegmentSequence=[_segment(*numbered) for numbered in enumerate(mask.names.values(), 1)],
+        NumberOfFrames=len(drawn),
+        Rows=first.size[1],
+        Columns=first.size[0],
+        SamplesPerPixel=1,
+        PhotometricInterpretation="MONOCHROME2",
+        BitsAllocated=1,
+        BitsStored=1,
+        HighBit=0,
+        PixelRepresentation=0,
+        LossyImageCompression="01" if lossy else "00",
+    )
+    dataset.update(own)
+    dataset.add_new("PixelData", "OB", pixels)
+    dataset.update(_functional_groups(stack, drawn))
+    dataset.update(_dimensions([_BY_SEGMENT, _BY_POSITION] if first.placed else [_BY_SEGMENT]))
+    if not first.placed:
+        dataset.PatientOrientation = text(first.dataset, "PatientOrientation")
+    return dataset
 
 
-def _share_geometry(source: "Dataset") -> None:
-    """Philips repeats in every frame what highdicom looks for once."""
-    for shared in source.get("SharedFunctionalGroupsSequence", []):
-        first = source.PerFrameFunctionalGroupsSequence[0]
-        for keyword in ("PixelMeasuresSequence", "PlaneOrientationSequence"):
-            if keyword in first:
-                shared[keyword] = first[keyword]
+def _planes(mask: Mask) -> tuple[list[tuple[int, int]], bytes]:
+    """The segment and slice of each frame that marks something, and the frames' bits."""
+    drawn, packed, spare = [], [], np.zeros(0, bool)
+    for number, value in enumerate(mask.names, 1):
+        planes = mask.select(value).T
+        places = np.flatnonzero(planes.any(axis=(1, 2))).tolist()
+        if number == len(mask.names) and not (drawn or places):
+            places = list(range(len(planes)))  # the file needs frames, even if all are empty
+        drawn += [(number, place) for place in places]
+        # A frame's bits follow the last one's without padding.
+        bits = np.concatenate([spare, planes[places].ravel()])
+        whole, spare = np.split(bits, [len(bits) - len(bits) % 8])
+        packed.append(np.packbits(whole, bitorder="little").tobytes())
+    return drawn, b"".join([*packed, np.packbits(spare, bitorder="little").tobytes()])
 
 
-def _segment(number: int, name: str) -> "SegmentDescription":
+def _functional_groups(stack: Stack, drawn: list[tuple[int, int]]) -> "Dataset":
+    first, shared = stack.frames[0], item()
+    widths = stack.widths() if first.placed else np.ones(1)
+    purpose = _coded("121322", "Source image for image processing operation")
+    derivation = _coded("113076", "Segmentation")
+    ranks = {place: rank for rank, place in enumerate(sorted({place for _, place in drawn}), 1)}
+
+    def measures(place: int) -> "Dataset":
+        spacing = _decimals((first.spacing or (1, 1))[::-1])
+        return item(PixelSpacing=spacing, SliceThickness=_decimals(widths[[place]])[0])
+
+    @cache
+    def groups_of(place: int) -> dict[str, list["Dataset"]]:
+        frame = stack.frames[place]
+        source = reference_to(frame)
+        source.PurposeOfReferenceCodeSequence = purpose
+        source.SpatialLocationsPreserved = "YES"
+        derived = item(SourceImageSequence=[source], DerivationCodeSequence=derivation)
+        groups = {"DerivationImageSequence": [derived]}
+        if frame.placed:
+            groups["PlanePositionSequence"] = [item(ImagePositionPatient=_decimals(frame.position))]
+        if "PixelMeasuresSequence" not in shared and frame.placed:
+            groups["PixelMeasuresSequence"] = [measures(place)]
+        return groups
+
+    if first.placed:
+        cosines = _decimals(first.directions.ravel())
+        shared.PlaneOrientationSequence = [item(ImageOrientationPatient=cosines)]
+    if stack.even and (first.placed or first.spacing):
+        shared.PixelMeasuresSequence = [measures(0)]
+        if first.placed:  # from the positions, which the series' own header may contradict
+            shared.PixelMeasuresSequence[0].SpacingBetweenSlices = _decimals(widths)[0]
+    per_frame = [
+        item(
+            **groups_of(place),
+            SegmentIdentificationSequence=[item(ReferencedSegmentNumber=number)],
+            FrameContentSequence=[
+                item(DimensionIndexValues=[number, ranks[place]] if first.placed else [number])
+            ],
+        )
+        for number, place in drawn
+    ]
+    return item(SharedFunctionalGroupsSequence=[shared], PerFrameFunctionalGroupsSequence=per_frame)
+
+
+def _dimensions(pointers: list[tuple[str, str]]) -> "Dataset":
+    from pydicom.tag import Tag
+    from pydicom.uid import generate_uid
+
+    uid = generate_uid(None)
+    indices = [
+        item(
+            DimensionOrganizationUID=uid,
+            DimensionIndexPointer=Tag(attribute),
+            FunctionalGroupPointer=Tag(group),
+        )
+        for attribute, group in pointers
+    ]
+    organisation = item(DimensionOrganizationUID=uid)
+    return item(DimensionOrganizationSequence=[organisation], DimensionIndexSequence=indices)
+
+
+def _segment(number: int, name: str) -> "Dataset":
     import highdicom as hd
     from pydicom.sr.codedict import codes
 
@@ -110,5 +172,14 @@ def _segment(number: int, name: str) -> "SegmentDescription":
     tissue = codes.SCT.Tissue
     colour = hd.color.CIELabColor.from_rgb(*colour_of(number))
     return hd.seg.SegmentDescription(
-        number, short_text(name), tissue, tissue, "AUTOMATIC", algorithm, display_color=colour
+        number, fitted(name), tissue, tissue, "AUTOMATIC", algorithm, display_color=colour
     )
+
+
+def _coded(value: str, meaning: str) -> list["Dataset"]:
+    return [item(CodeValue=value, CodingSchemeDesignator="DCM", CodeMeaning=meaning)]
+
+
+def _decimals(values: Iterable[float]) -> list[str]:
+    """Within the 16 characters of a decimal string."""
+    return [f"{value:.9g}" for value in values]

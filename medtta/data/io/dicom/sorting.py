@@ -1,0 +1,291 @@
+"""The series sorter: which of a series' files make up its volume, and whether that is whole."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from medtta.data.io.dicom.completeness import Completeness
+from medtta.data.io.dicom.files import discreetly, integer, read_dataset, text, texts
+from medtta.data.io.dicom.frames import (
+    SAME_POSITION_MM,
+    Frame,
+    evenly_spaced,
+    frames_of,
+    heights_of,
+    why_not_parallel,
+)
+from medtta.data.io.dicom.index import is_other_kind
+from medtta.data.io.dicom.instances import Instance, Versions
+from medtta.data.io.dicom.kinds import CAPTURE, LOCALISER, is_secondary_capture, why_not_a_scan
+from medtta.data.io.dicom.stacking import sideways
+from medtta.errors import InputError
+
+State = Literal["whole", "incomplete", "ambiguous", "unusable", "not a scan"]
+Aside = Literal["localiser", "capture", "duplicate", "replaced"]
+
+_MOST_LOCALISERS = 3
+_ONE_VOLUME = "Keep one volume's files in a folder of their own, or convert with dcm2niix."
+
+
+@dataclass(eq=False)
+class SortedSeries:
+    state: State = "whole"
+    """More files could mend an `incomplete` series. An `ambiguous` one holds several volumes."""
+    cause: str = ""
+    """Why it is not whole, to follow a path. It quotes no header."""
+    culprit: Path | None = None
+    """The file that the cause is about, if it is about one."""
+    frames: list[Frame] = field(default_factory=list, repr=False)
+    """The volume's slices, in order."""
+    set_aside: dict[Path, Aside] = field(default_factory=dict)
+    counted: bool = False
+    """Whether the headers' count of images proves that nothing more is to come."""
+    number: int = 0
+    description: str = field(default="", repr=False)
+
+    @property
+    def reason(self) -> str:
+        """The cause as a sentence without a path."""
+        if self.culprit:
+            return f"One of its files: {self.cause}"
+        return self.cause[:1].upper() + self.cause[1:]
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return tuple(dict.fromkeys(frame.path for frame in self.frames))
+
+    @property
+    def slices(self) -> int:
+        return len(self.frames)
+
+
+class _NotWholeError(Exception):
+    def __init__(self, state: State, cause: str, culprit: Path | None = None) -> None:
+        self.state, self.cause, self.culprit = state, cause, culprit
+
+
+def sort_series(
+    files: Sequence[Path], *, by_arrival: bool = False, vouched: bool = False
+) -> SortedSeries:
+    """Sort the files of one series. Pixels are read only where two files claim one place.
+
+    With `by_arrival`, `files` is all that a scanner has sent, oldest first, repeats included.
+    With `vouched`, they were found whole before, and are only put in order.
+    """
+    series = SortedSeries()
+    try:
+        with discreetly(files[0].parent):
+            try:
+                _sort(series, files, by_arrival, vouched)
+            except _NotWholeError as error:
+                series.state, series.cause, series.culprit = error.state, error.cause, error.culprit
+    except InputError as error:
+        series.state, series.cause = "unusable", str(error).removeprefix(f"{files[0].parent}: ")
+    return series
+
+
+def _sort(series: SortedSeries, files: Sequence[Path], by_arrival: bool, vouched: bool) -> None:
+    read = {path: _instance(path) for path in dict.fromkeys(files)}
+    strays = {} if vouched else _strays(list(read.values()))
+    if len(strays) == len(read):
+        if by_arrival:
+            raise _NotWholeError("not a scan", next(iter(strays.values())))
+        strays = {}  # somebody asked for just these
+    for stray, reason in strays.items():
+        series.set_aside[stray.path] = "localiser" if reason == LOCALISER else "capture"
+    images = [read[path] for path in files if read[path] not in strays]
+    series.number = integer(images[-1].header, "SeriesNumber") or 0
+    series.description = text(images[-1].header, "SeriesDescription")
+    for image in images:
+        _check_is_scan(image)
+    if not any(frame.placed for image in images for frame in image.frames):
+        series.frames = _lone_picture(series, images, by_arrival)
+        return
+    if not all(frame.placed for image in images for frame in image.frames):
+        raise _NotWholeError(
+            "unusable", "some slices have no position. Export the original series."
+        )
+    versions = _versions(images, by_arrival)
+    replaced = {one for version in versions.earlier for one in version}
+    for image in set(images).difference(versions.latest):
+        series.set_aside[image.path] = "replaced" if image in replaced else "duplicate"
+    series.frames = frames = _in_order(list(versions.latest))
+    if vouched:
+        return
+    numbers = {stray.number for stray in strays if stray.number is not None}
+    evidence = Completeness(frames, numbers, as_sent=by_arrival)
+    if missing := evidence.missing():
+        raise _NotWholeError(
+            "incomplete", f"the series is incomplete: {missing}. Export or send all of it again."
+        )
+    _check_one_stack(frames, evidence)
+    if not evidence.counted:
+        _check_replaces_all(frames, versions.earlier)
+    series.counted = evidence.counted
+
+
+def _instance(path: Path) -> Instance:
+    try:
+        with discreetly(path):
+            header = read_dataset(path, pixels=False)
+            is_image = "Rows" in header and text(header, "Modality") not in ("SEG", "RTDOSE")
+            if not is_image and (is_other_kind(header) or "Rows" in header):
+                return Instance(path, header, [])
+            frames = list(frames_of(path, header))
+            for frame in frames:
+                if frame.placed:
+                    frame.grid(1, frame.normal)  # refuses what is no position or orientation
+            return Instance(path, header, frames)
+    except InputError as error:
+        raise _NotWholeError("unusable", str(error).removeprefix(f"{path}: "), path) from None
+
+
+def _check_is_scan(image: Instance) -> None:
+    if text(image.header, "Modality") in ("SEG", "RTSTRUCT"):
+        cause = "is a segmentation, not a scan. Give it under `labels`."
+    elif not image.frames:
+        cause = "is DICOM without an image, such as a report or a plan. Give a scan's files."
+    elif "MOSAIC" in texts(image.header, "ImageType"):
+        cause = (
+            "is a Siemens mosaic, with a volume's slices tiled in one image. "
+            "Convert the series with dcm2niix."
+        )
+    else:
+        return
+    raise _NotWholeError("unusable", cause, image.path)
+
+
+def _strays(images: list[Instance]) -> dict[Instance, str]:
+    """What is no slice of the scan: by its own header, or else by how it differs from the rest."""
+    strays = {image: reason for image in images if (reason := why_not_a_scan(image.header))}
+    others = [image for image in images if image not in strays]
+    placed = [image for image in others if image.frames[0].placed]
+    if not placed:
+        return strays
+    # Of any even sample, most are slices.
+    sample = sorted(placed, key=lambda image: image.path)[:: len(placed) // 16 + 1]
+    usual = max(sample, key=lambda image: (_likeness(image, sample), *_rank(image)))
+    strays |= {image: CAPTURE for image in others if _is_capture(image, usual)}
+    across = [
+        image
+        for image in placed
+        if image not in strays and not image.frames[0].faces(usual.frames[0])
+    ]
+    count = sum(len(image.frames) for image in {one.uid: one for one in across}.values())
+    slices = sum(len(image.frames) for image in others if image not in (*strays, *across))
+    if count <= _MOST_LOCALISERS and slices > 2 * count:
+        strays |= dict.fromkeys(across, LOCALISER)
+    return strays
+
+
+def _likeness(image: Instance, sample: list[Instance]) -> int:
+    first = image.frames[0]
+    return sum(len(one.frames) for one in sample if not why_not_parallel([first, one.frames[0]]))
+
+
+def _rank(image: Instance) -> tuple[bool, ...]:
+    """The higher, the more like a slice as it was acquired."""
+    return (
+        not is_secondary_capture(image.header),
+        integer(image.header, "SamplesPerPixel") != 3,
+        "SECONDARY" not in texts(image.header, "ImageType"),
+    )
+
+
+def _is_capture(image: Instance, usual: Instance) -> bool:
+    other_class, coloured, secondary = np.less(_rank(image), _rank(usual))
+    first = image.frames[0]
+    resized = first.size != usual.frames[0].size
+    if not first.placed:
+        return bool(other_class or coloured or secondary or resized)
+    return bool(other_class or coloured or (secondary and resized))
+
+
+def _lone_picture(series: SortedSeries, images: list[Instance], by_arrival: bool) -> list[Frame]:
+    """An image without a position, such as a radiograph."""
+    last = images[-1]
+    for image in set(images) - {last}:
+        same = image.content == last.content
+        if not (same or (by_arrival and image.uid == last.uid)):
+            raise _NotWholeError(
+                "ambiguous",
+                "the series holds several images without a position. Export the original "
+                "series, or give each image on its own.",
+            )
+        series.set_aside[image.path] = "duplicate" if same else "replaced"
+    if len(last.frames) > 1:
+        raise _NotWholeError("unusable", "its frames have no positions. Export it again.")
+    return last.frames
+
+
+def _versions(images: list[Instance], by_arrival: bool) -> Versions:
+    if by_arrival:
+        return Versions(images)
+    versions = Versions(sorted(images, key=lambda image: (image.created, image.path)))
+    if any(new.content is None for _, new in versions.corrections):
+        damaged = {new for _, new in versions.corrections if new.content is None}
+        copies = {new for old, new in versions.corrections if new.lies_like(old)}
+        if damaged <= copies:
+            return _versions([image for image in images if image not in damaged], by_arrival)
+    if not all("" < old.created < new.created for old, new in versions.corrections):
+        raise _NotWholeError(
+            "ambiguous",
+            "the series holds different images for the same position or number, as echoes or time "
+            f"points do, and nothing shows that one replaces the other. {_ONE_VOLUME}",
+        )
+    return versions
+
+
+def _in_order(images: list[Instance]) -> list[Frame]:
+    frames = [frame for image in images for frame in image.frames]
+    if cause := why_not_parallel(frames):
+        raise _NotWholeError("ambiguous", cause)
+    if len({text(image.header, "PatientID") for image in images}) > 1:
+        raise _NotWholeError(
+            "ambiguous", "the series' files name different patients. Keep each one's apart."
+        )
+    frames = [frames[place] for place in np.argsort(heights_of(frames))]
+    places = 1 + np.count_nonzero(np.diff(heights_of(frames)) > SAME_POSITION_MM)
+    echoes = {text(image.header, "EchoNumbers") for image in images}
+    if places < len(frames) or len(echoes) > 1:
+        raise _NotWholeError(
+            "ambiguous",
+            f"{len(frames)} images at {places} positions, so the series holds several echoes or "
+            f"time points. {_ONE_VOLUME}",
+        )
+    return frames
+
+
+def _check_one_stack(frames: list[Frame], evidence: Completeness) -> None:
+    if len(frames) < 3:
+        return
+    heights, shifts = heights_of(frames), sideways(frames)
+    straight = np.outer((heights - heights[0]) / np.ptp(heights), shifts[-1])
+    if np.abs(shifts - straight).max() > max(0.5, 0.1 / min(frames[0].spacing or (1, 1))):
+        raise _NotWholeError(
+            "ambiguous", f"its slices are shifted sideways against one another. {_ONE_VOLUME}"
+        )
+    stated = min(frames[0].stated_gap or np.inf, frames[0].thickness)
+    crowded = np.median(np.diff(heights)) < 0.6 * stated
+    if not evidence.in_order and (crowded or not evenly_spaced(heights)):
+        raise _NotWholeError(
+            "ambiguous", f"it holds several stacks of slices that overlap. {_ONE_VOLUME}"
+        )
+
+
+def _check_replaces_all(frames: list[Frame], earlier: list[list[Instance]]) -> None:
+    """A resend with fewer slices is whole only if they are thicker, and reach as far."""
+    length = np.ptp(heights_of(frames))
+    gap = length / max(len(frames) - 1, 1)
+    for version in earlier:
+        before = [frame for image in version for frame in image.frames]
+        if len(frames) < len(before) and length + 0.9 * gap < np.ptp(heights_of(before)):
+            raise _NotWholeError(
+                "incomplete",
+                f"the corrected series is incomplete: it has {len(frames)} slices to replace "
+                f"{len(before)}. Send all of it again or, if it is meant to be shorter, send it "
+                "as a new series.",
+            )

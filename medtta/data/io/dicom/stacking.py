@@ -1,0 +1,141 @@
+"""The even, upright grid of a series' slices, and the way back from it to those slices."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from medtta.data.io.dicom.frames import Frame, evenly_spaced, heights_of
+from medtta.data.io.volume import LPS_TO_RAS, Grid
+
+_TILT_DEGREES = 0.2
+_OFF_GRID_STEPS = 0.12
+_MOST_COPIES = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """Slices on a grid. No value is interpolated, so a mask goes back onto them exactly.
+
+    Where the gaps are uneven, each slice of the grid repeats the nearest real one. Where the
+    gantry was tilted, the grid is wider than the slices, which are shifted by whole pixels.
+    """
+
+    frames: list[Frame]
+    """In slice order."""
+    grid: Grid
+    starts: np.ndarray
+    """(frames, 3): the voxel that holds each frame's first pixel."""
+    nearest: np.ndarray
+    """For each slice of the grid, the frame that fills it."""
+
+    @classmethod
+    def of(cls, frames: list[Frame]) -> Self:
+        """From parallel frames at distinct heights, in ascending order."""
+        first, count = frames[0], len(frames)
+        starts, nearest = np.arange(count)[:, None] * [0, 0, 1], np.arange(count)
+        if count == 1:
+            return cls(frames, _lone_grid(first), starts, nearest)
+        heights, span = heights_of(frames), frames[-1].position - first.position
+        heights -= heights[0]
+        if not evenly_spaced(heights):
+            places = heights / heights[-1] * _steps(heights)
+            starts[:, 2] = _rounded(places)
+            middles = (places[1:] + places[:-1]) / 2
+            nearest = np.searchsorted(middles.round(2), np.arange(starts[-1, 2] + 1))
+        drift = np.linalg.norm(span - heights[-1] * first.normal)
+        tilt = np.degrees(np.arctan2(drift, heights[-1]))
+        if tilt > _TILT_DEGREES and drift > min(first.spacing or (1, 1)) / 2:
+            span, shifts = heights[-1] * first.normal, _rounded(sideways(frames))
+            starts[:, :2] = shifts - shifts.min(axis=0)
+        grid = first.grid(len(nearest), span / (len(nearest) - 1))
+        affine = grid.affine.copy()
+        affine[:3, 3] -= affine[:3, :3] @ starts[0]
+        shape = tuple((starts.max(axis=0) + np.array([*first.size, 1])).tolist())
+        as_stored = evenly_spaced(heights) and not starts[:, :2].any()
+        originals = () if as_stored else tuple(starts[nearest, 2].tolist())
+        grid = replace(grid, shape=shape, affine=affine, originals=originals)
+        return cls(frames, grid, starts, nearest)
+
+    @property
+    def even(self) -> bool:
+        return len(self.frames) < 3 or evenly_spaced(heights_of(self.frames))
+
+    def spread(self, slices: np.ndarray, outside: float = 0) -> np.ndarray:
+        """(..., columns, rows, frames) as the grid's (..., X, Y, Z)."""
+        if not self.grid.originals:
+            return slices
+        whole = np.full((*slices.shape[:-3], *self.grid.shape), outside, slices.dtype, order="F")
+        for place, frame in enumerate(self.nearest):
+            whole[(..., *self._window(frame), place)] = slices[..., frame]
+        return whole
+
+    def gathered(self, array: np.ndarray) -> np.ndarray:
+        """The grid's (..., X, Y, Z) as (..., columns, rows, frames)."""
+        if not self.grid.originals:
+            return array
+        places = enumerate(self.starts[:, 2])
+        return np.stack([array[(..., *self._window(n), place)] for n, place in places], axis=-1)
+
+    def _window(self, frame: int) -> tuple[slice, ...]:
+        low = self.starts[frame, :2]
+        return tuple(map(slice, low, low + self.frames[0].size))
+
+    def widths(self) -> np.ndarray:
+        """The millimetres for which each frame stands: half the way to each neighbour."""
+        if self.even:
+            normal = LPS_TO_RAS[:3, :3] @ self.frames[0].normal
+            return np.full(len(self.frames), abs(normal @ self.grid.affine[:3, 2]))
+        return np.gradient(heights_of(self.frames))
+
+
+def sideways(frames: list[Frame]) -> np.ndarray:
+    """(frames, 2): by how many columns and rows each lies off the first one's normal."""
+    first = frames[0]
+    moves = np.array([frame.position - first.position for frame in frames])
+    return moves @ first.directions.T / (first.spacing or (1, 1))
+
+
+def laid_on(
+    scan: Grid, frames: list[Frame], pixels: np.ndarray
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """A label's frames on the real slices of a scan that has `originals`; None if they miss them.
+
+    Returns each frame's slice, and its (rows, columns) pixels as wide and high as the scan.
+    """
+    to_voxels = np.linalg.inv(scan.affine)
+    planes = np.zeros((len(frames), *scan.shape[1::-1]), pixels.dtype)
+    places = []
+    for frame, own, plane in zip(frames, pixels, planes, strict=True):
+        matrix = to_voxels @ frame.grid(1, frame.normal).affine
+        column, row, place = _rounded(matrix[:3, 3])
+        window = plane[row : row + own.shape[0], column : column + own.shape[1]]
+        turned = np.abs(matrix[:3, :2] - np.eye(3, 2)).max() * max(frame.size) > 0.5
+        if turned or place not in scan.originals or window.shape != own.shape:
+            return None
+        window[...] = own
+        places.append(place)
+    return np.array(places), planes
+
+
+def _rounded(shifts: np.ndarray) -> np.ndarray:
+    """Halves go up, so that the result does not depend on where the count starts."""
+    return np.floor(shifts + 0.501).astype(int)
+
+
+def _lone_grid(frame: Frame) -> Grid:
+    if not frame.placed:
+        return Grid.of_pictures((*frame.size, 1), frame.spacing and (*frame.spacing, 1.0))
+    return frame.grid(1, frame.normal * (frame.stated_gap or frame.thickness or 1))
+
+
+def _steps(heights: np.ndarray) -> int:
+    """The fewest even steps that meet every height or, failing that, keep the slices apart."""
+    gaps = np.diff(heights)
+    most = _MOST_COPIES * int(heights[-1] / np.median(gaps))
+    fewest = min(round(heights[-1] / gaps.min()), most)
+    for steps in range(fewest, most + 1):
+        places = heights / heights[-1] * steps
+        if np.abs(places - places.round()).max() <= _OFF_GRID_STEPS:
+            return steps
+    return min(2 * fewest, most)
