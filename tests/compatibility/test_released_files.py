@@ -91,8 +91,8 @@ def test_each_methods_state_opens_whole_and_carries_on(stored, expected_in):
         assert all(tensor.tolist() in kept for tensor in load_file(file).values()), name
         logits = adapter.predict_volume(scan)[:, 1]
         expected = load_file(expected_in(name) / "carried_on_logits.safetensors")[name]
-        # Other processors round otherwise, and Adam magnifies that.
-        assert_close(logits, expected, rtol=0, atol=0.02, msg=name)
+        # Other instruction sets move logits by about 1e-5, and a lost state by 2e-4 or more.
+        assert_close(logits, expected, rtol=0, atol=1e-4, msg=name)
 
 
 @pytest.mark.parametrize("stored", RELEASES[:1], ids=["0.1.0"], indirect=True)
