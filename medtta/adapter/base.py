@@ -19,7 +19,7 @@ from medtta.adapter.calibration import Calibration
 from medtta.adapter.interface import MethodInterface, S
 from medtta.adapter.sharing import Shared
 from medtta.dense.tensor_case import Counts, HeldLogits, Predict, Tally, TensorCase
-from medtta.dense.windows import Batches, windows_for
+from medtta.dense.windows import Batches, Sliding, windows_for
 from medtta.errors import InputError
 from medtta.models.folding import FoldedNetwork
 from medtta.models.network import Network
@@ -41,8 +41,7 @@ class Conditions:
     patch: Sequence[int] | None
     context: int
     seed: int
-    overlap: float | None = None
-    blend: str = "gaussian"
+    sliding: Sliding
 
 
 class DivergedError(InputError):
@@ -287,9 +286,7 @@ class Adapter(MethodInterface[S]):
         if not volume.mean().isfinite():
             raise InputError("The input holds NaN or infinite values. Replace them first.")
         given = self.conditions
-        windows = windows_for(
-            volume.shape, dims, given.patch, given.context, given.overlap, given.blend
-        )
+        windows = windows_for(volume.shape, dims, given.patch, given.context, given.sliding)
         size = batch_size if batch_size and given.patch is None else None
         size = size or self.settings.batch_size
         if self.keeps_network() and not mixes_windows(self.network.module):

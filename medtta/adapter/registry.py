@@ -11,6 +11,7 @@ from torch import nn
 from medtta.adapter.base import Adapter, Conditions
 from medtta.adapter.calibration import Calibration
 from medtta.adapter.state import capture
+from medtta.dense.windows import Sliding
 from medtta.errors import InputError
 from medtta.models.network import Network, weights_hash
 from medtta.safety.anatomy import Anatomy
@@ -66,8 +67,11 @@ def adapt(
     output_key: str | int | None = None,
     features: str | None = None,
     patch: Sequence[int] | None = None,
-    overlap: float | None = None,
+    overlap: float | Sequence[float] | None = None,
     blend: str = "gaussian",
+    sigma_scale: float | Sequence[float] = 0.125,
+    padding_mode: str = "constant",
+    cval: float = 0.0,
     context: int = 0,
     precision: str = "auto",
     device: str | torch.device | None = None,
@@ -88,6 +92,8 @@ def adapt(
     - `overlap`: the share by which windows overlap, placed as MONAI places them. By default they
       are spread evenly and overlap by at least half.
     - `blend`: how overlapping windows are weighted, "gaussian" or "constant".
+    - `sigma_scale`: the Gaussian weights' standard deviation, as a share of the window's size.
+    - `padding_mode`, `cval`: how a scan that is smaller than the window is padded, as in MONAI.
     - `context`: how many slices on either side a 2.5D network takes as channels.
     - `precision`: "auto" and "fp32" are float32; "bf16" can be quicker, but changes single masks.
     - `device`: by default, CUDA where present.
@@ -101,7 +107,8 @@ def adapt(
     measured = _calibration_for(weights, calibration)
     wanted = measured.only(kind.wanted_calibration(parsed), view.device)
     anatomy = Anatomy(measured.only(["anatomy"]).tensors.get("anatomy", {}))
-    conditions = Conditions(wanted, anatomy, weights, patch, context, seed, overlap, blend)
+    sliding = Sliding(overlap, blend, sigma_scale, padding_mode, cval)
+    conditions = Conditions(wanted, anatomy, weights, patch, context, seed, sliding)
     adapter = kind(name, view, parsed, conditions)
     if kind.__init__ is not Adapter.__init__:  # it may have kept more since
         adapter._initial = capture(adapter, adapter._initial)

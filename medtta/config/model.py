@@ -22,7 +22,8 @@ Label = Annotated[int, Field(ge=0, le=255)]
 Probability = Annotated[float, Field(gt=0, lt=1)]
 Region = Annotated[tuple[Label, ...], BeforeValidator(as_list), Field(min_length=1)]
 
-ADAPTER_OPTIONS = {"output", "output_key", "features", "patch", "overlap", "blend", "context"}
+SLIDING_OPTIONS = {"overlap", "blend", "sigma_scale", "padding_mode", "cval"}
+ADAPTER_OPTIONS = {"output", "output_key", "features", "patch", "context", *SLIDING_OPTIONS}
 
 
 class ModelSpec(Section):
@@ -67,6 +68,12 @@ class ModelSpec(Section):
     spread evenly and overlap by at least half, as in nnU-Net."""
     blend: Literal["gaussian", "constant"] | None = None
     """How overlapping windows are weighted. By default, `gaussian`."""
+    sigma_scale: float | None = Field(None, gt=0)
+    """The Gaussian weights' standard deviation, as a share of the window. By default, 0.125."""
+    padding_mode: Literal["constant", "replicate", "reflect", "circular"] | None = None
+    """How a scan that is smaller than the window is padded. By default, `constant`."""
+    cval: float | None = None
+    """What `constant` padding holds. By default, 0."""
     thresholds: Annotated[tuple[Probability, ...], BeforeValidator(as_list)] = ()
     """The probability above which a sigmoid channel is on: one for all, or one for each."""
     context: NonNegativeInt = 0

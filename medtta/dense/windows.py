@@ -3,8 +3,10 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import product
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -13,6 +15,41 @@ from medtta.errors import InputError
 
 # Positions in a case, and the logits for them.
 Batches = Iterator[tuple[Tensor, Tensor]]
+
+WHOLE_SIDE = -1  # in a patch's size, as in MONAI
+_PADDING_MODES = ("constant", "replicate", "reflect", "circular")
+
+
+@dataclass(frozen=True)
+class Sliding:
+    """How windows are placed, padded and joined, as in MONAI's `sliding_window_inference`."""
+
+    overlap: float | Sequence[float] | None = None
+    """None places and weights them as nnU-Net does."""
+    blend: str = "gaussian"
+    sigma_scale: float | Sequence[float] = 0.125
+    padding_mode: str = "constant"
+    cval: float = 0.0
+
+    def check(self, spatial_dims: int) -> None:
+        overlaps, sigmas = (np.ravel(one) for one in (self.overlap or 0, self.sigma_scale))
+        if overlaps.min() < 0 or overlaps.max() > 0.9 or self.blend not in ("gaussian", "constant"):
+            raise InputError(
+                f"overlap is {self.overlap}, blend {self.blend!r}; expected 0 to 0.9, and "
+                "gaussian or constant."
+            )
+        if {len(overlaps), len(sigmas)} - {1, spatial_dims} or sigmas.min() <= 0:
+            raise InputError(
+                f"overlap is {self.overlap}, sigma_scale {self.sigma_scale}; expected one positive "
+                f"number for each, or one for each of the window's {spatial_dims} sides."
+            )
+        if self.padding_mode not in _PADDING_MODES:
+            raise InputError(
+                f"padding_mode is {self.padding_mode!r}; expected {' or '.join(_PADDING_MODES)}."
+            )
+
+
+_AS_NNUNET = Sliding()
 
 
 class Slices:
@@ -67,19 +104,18 @@ class Patches(Slices):
         shape: Sequence[int],
         patch: Sequence[int],
         context: int = 0,
-        overlap: float | None = None,
-        blend: str = "gaussian",
+        sliding: Sliding = _AS_NNUNET,
     ) -> None:
         super().__init__(shape, context)
         self.flat = len(patch) == 2
-        self.size = (1, *patch) if self.flat else tuple(patch)
-        self.voxels = math.prod(patch)
         self.extent = (shape[0], *shape[2:])
-        self._starts = [
-            _starts(*axis, overlap) for axis in zip(self.extent, self.size, strict=True)
-        ]
+        sides = zip((1, *patch)[-3:], self.extent, strict=True)
+        self.size = tuple(extent if side == WHOLE_SIDE else side for side, extent in sides)
+        self.voxels = math.prod(self.size)
+        overlaps = [None] * 3 if sliding.overlap is None else _for_each_side(sliding.overlap)
+        self._starts = list(map(_starts, self.extent, self.size, overlaps))
         self.corners = list(product(*self._starts))
-        self._overlap, self._blend = overlap, blend
+        self._sliding = sliding
 
     def __len__(self) -> int:
         return len(self.corners)
@@ -93,7 +129,7 @@ class Patches(Slices):
                 (part.start, n - part.stop) for part, n in zip(inside, self.size, strict=True)
             ]
             patch = volume[:, :, rows, columns][at].transpose(0, 1)
-            patches.append(functional.pad(patch, [n for pair in margins[::-1] for n in pair]))
+            patches.append(self._padded(patch, [n for pair in margins[::-1] for n in pair]))
         return torch.stack(patches).squeeze(2) if self.flat else torch.stack(patches)
 
     def batches(self, size: int, order: str = "sequential", seed: int = 0) -> list[Tensor]:
@@ -108,8 +144,8 @@ class Patches(Slices):
         spans = (self._placement(index)[0][0] for index in range(len(self)))
         awaited = Counter(depth for span in spans for depth in range(span.start, span.stop))
         weight = torch.ones(self.size)
-        if self._blend == "gaussian":
-            weight = _gaussian(self.size, as_monai=self._overlap is not None)
+        if self._sliding.blend == "gaussian":
+            weight = _gaussian(self.size, self._sliding)
         sums: dict[int, Tensor] = {}  # per slice: weighted logits, then the weights as a channel
         for indices, logits in predictions:
             weight = weight.to(logits.device)
@@ -124,6 +160,21 @@ class Patches(Slices):
                     if not awaited[depth]:
                         total = sums.pop(depth)
                         yield torch.tensor([depth]), (total[:-1] / total[-1])[None]
+
+    def _padded(self, patch: Tensor, margins: list[int]) -> Tensor:
+        """Masks are padded with background, whatever the image's margins hold."""
+        mode = self._sliding.padding_mode
+        if not (any(margins) and patch.is_floating_point()):
+            return functional.pad(patch, margins)
+        if mode == "constant":
+            return functional.pad(patch, margins, value=self._sliding.cval)
+        try:
+            return functional.pad(patch[None], margins, mode)[0]
+        except RuntimeError as error:
+            raise InputError(
+                f"It is {list(self.extent)} voxels large, too small to be padded to a window of "
+                f"{list(self.size)} with `padding_mode: {mode}`. Choose replicate or constant."
+            ) from error
 
     def _placement(self, index: int) -> tuple[list[slice], list[slice]]:
         """Where a window lies in the case, and where that part lies in the window."""
@@ -140,27 +191,21 @@ def windows_for(
     spatial_dims: int,
     patch: Sequence[int] | None,
     context: int,
-    overlap: float | None = None,
-    blend: str = "gaussian",
+    sliding: Sliding = _AS_NNUNET,
 ) -> Slices:
     """How a network of `spatial_dims` reads a case. Without `patch`, a 3D one takes it whole."""
     if context < 0 or (context and spatial_dims == 3):
         raise InputError(f"context is {context}; expected 0, or more for a 2D network.")
-    if patch is not None and (len(patch) != spatial_dims or min(patch) < 1):
+    if patch is not None and (len(patch) != spatial_dims or 0 in patch or min(patch) < WHOLE_SIDE):
         raise InputError(
             f"patch is {list(patch)}; this network needs {spatial_dims} positive sizes."
         )
-    if not 0 <= (overlap or 0) <= 0.9 or blend not in ("gaussian", "constant"):
-        raise InputError(
-            f"overlap is {overlap}, blend {blend!r}; expected 0 to 0.9, and gaussian or constant."
-        )
+    sliding.check(spatial_dims)
     if len(shape) == 5:  # the caller has cut the 3D patches already
         return Slices(shape)
     if patch is None and spatial_dims == 3:
         patch = (shape[0], *shape[2:])
-    return (
-        Slices(shape, context) if patch is None else Patches(shape, patch, context, overlap, blend)
-    )
+    return Slices(shape, context) if patch is None else Patches(shape, patch, context, sliding)
 
 
 def evenly_spaced(length: int, count: int, phase: float) -> Tensor:
@@ -177,8 +222,18 @@ def _starts(extent: int, size: int, overlap: float | None) -> list[int]:
     return [round((extent - size) / gaps * step) for step in range(gaps + 1)]
 
 
-def _gaussian(size: Sequence[int], as_monai: bool) -> Tensor:
-    """Weights that fall off from a window's centre, with σ an eighth of its size."""
-    axes = [(torch.arange(n) - ((n - 1) / 2 if as_monai else n // 2)) / (n / 8) for n in size]
+def _for_each_side(values: float | Sequence[float]) -> list[float]:
+    """A flat window is one slice deep, so that any value will do for its depth."""
+    listed: list[float] = np.ravel(values).tolist()
+    return (listed * 3)[-3:]
+
+
+def _gaussian(size: Sequence[int], sliding: Sliding) -> Tensor:
+    """Weights that fall off from a window's centre, with σ a share of its size."""
+    as_monai = sliding.overlap is not None
+    axes = [
+        (torch.arange(n) - ((n - 1) / 2 if as_monai else n // 2)) / (n * share)
+        for n, share in zip(size, _for_each_side(sliding.sigma_scale), strict=True)
+    ]
     weights = torch.stack(torch.meshgrid(axes, indexing="ij")).square().sum(0).div(-2).exp()
     return weights.clamp(min=1e-3) if as_monai else weights

@@ -9,10 +9,10 @@ from typing import Any
 import yaml
 from torch import nn
 
-from medtta.config.model import ModelSpec
+from medtta.config.model import SLIDING_OPTIONS, ModelSpec
 from medtta.data.io.volume import Volume
 from medtta.data.preprocessing.legend import Legend
-from medtta.data.preprocessing.prepared import Prepared
+from medtta.data.preprocessing.prepared import Decider, Prepared
 from medtta.data.preprocessing.preprocess import Preprocessor
 from medtta.errors import InputError
 
@@ -27,16 +27,17 @@ class LoadedModel:
     preprocess: Preprocessor | None = None
     classes: dict[int, str] | None = None
     legend: Legend | None = None
+    decider: Decider | None = None
 
     def with_legend(self, preprocess: Preprocessor, spec: ModelSpec) -> Preprocessor:
         """`preprocess`, whose scans also know which labels the network's channels stand for."""
         legend = self.legend or (spec.output_labels and Legend.of_regions(spec.output_labels))
-        return _WithLegend(preprocess, legend or None, spec.thresholds)
+        return _WithLegend(preprocess, legend or None, spec.thresholds, self.decider)
 
     @property
     def source_options(self) -> dict[str, Any]:
         """For training and calibration, which never join windows."""
-        return {key: self.options[key] for key in self.options.keys() - {"overlap", "blend"}}
+        return {key: self.options[key] for key in self.options.keys() - SLIDING_OPTIONS}
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,10 @@ class _WithLegend:
     preprocess: Preprocessor
     legend: Legend | None
     probabilities: tuple[float, ...]
+    decider: Decider | None
 
     def prepare(self, volume: Volume) -> Prepared:
-        prepared = self.preprocess.prepare(volume)
+        prepared = replace(self.preprocess.prepare(volume), decider=self.decider)
         legend = self.legend or prepared.legend
         logits = tuple(math.log(p / (1 - p)) for p in self.probabilities)
         return replace(prepared, legend=replace(legend, thresholds=logits or legend.thresholds))

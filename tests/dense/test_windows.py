@@ -37,6 +37,26 @@ def test_3d_windows_agree_with_monai():
     assert_close(logits, expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"overlap": 0.25, "mode": "constant"},
+        {"overlap": 0.6, "padding_mode": "replicate"},
+        {"overlap": (0.1, 0.5, 0.7), "padding_mode": "reflect", "sigma_scale": (0.5, 0.2, 0.1)},
+        {"overlap": 0.5, "padding_mode": "circular", "roi_size": (-1, 10, 12)},
+        {"overlap": 0.25, "cval": -3.0, "sigma_scale": 0.4},
+    ],
+)
+def test_given_an_overlap_windows_are_placed_padded_and_joined_as_monais(options):
+    network, volume = tiny("instance", dims=3), scan(0, 21, size=(7, 30))
+    options = {"roi_size": (8, 10, 12), "mode": "gaussian"} | options
+    whole = volume.transpose(0, 1)[None]
+    theirs = sliding_window_inference(whole, sw_batch_size=2, predictor=network, **options)
+    options["patch"], options["blend"] = options.pop("roi_size"), options.pop("mode")
+    ours = adapt(network, "source", **options).predict_volume(volume)
+    assert_close(ours, theirs[0].transpose(0, 1), atol=1e-4, rtol=0)
+
+
 def test_a_3d_network_takes_a_whole_case_or_ready_cut_patches():
     network, volume = tiny(dims=3), scan(0, 5)
     adapter, whole = adapt(network, "source"), volume.transpose(0, 1)[None]
@@ -99,6 +119,8 @@ def test_a_spread_is_even_and_never_repeats():
         (3, {"patch": (4, 0, 4)}, "needs 3 positive sizes"),
         (2, {"context": -1}, "context is -1"),
         (3, {"context": 1}, "for a 2D network"),
+        (2, {"overlap": (0.1, 0.2, 0.3)}, "each of the window's 2 sides"),
+        (2, {"patch": (99, 4), "padding_mode": "reflect"}, "too small to be padded"),
     ],
 )
 def test_windows_that_do_not_suit_the_network_are_refused(dims, options, message):

@@ -1,8 +1,8 @@
 """A scan as the network takes it, with the way back to the scan's own grid."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Literal, Protocol, Self
 
 import numpy as np
 import torch
@@ -17,6 +17,19 @@ from medtta.errors import InputError
 
 ZERO = torch.zeros(1)
 Interpolated = Literal["logits", "softmax", "sigmoid", "nothing"]
+
+
+class Decider(Protocol):
+    """A model's own way from logits to a mask, where it does more than `Legend.decide`."""
+
+    def __call__(
+        self, prepared: "Prepared", logits: Tensor, kind: str, activation: str | None
+    ) -> np.ndarray:
+        """What `Legend.decide` gives, as (1 or bytes, ...) of `prepared.shape`.
+
+        `logits` are (channels, slices, rows, columns); `activation` is the one that the network
+        ends in, if any.
+        """
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,11 +48,15 @@ class Prepared:
     """The part of the scan that was kept, in the network's axis order; None for all of it."""
     postprocessing: tuple[Callable[[Mask], Mask], ...] = ()
     """What the model's own tool does to a finished mask on the scan's grid, in turn."""
+    decider: Decider | None = None
 
     @property
     def is_postprocessed(self) -> bool:
         """Whether the mask may differ from what `legend` decides from the network's logits."""
-        return bool(self.postprocessing)
+        return bool(self.postprocessing or self.decider)
+
+    def without_postprocessing(self) -> Self:
+        return replace(self, postprocessing=(), decider=None)
 
     @property
     def painted(self) -> tuple[int, ...]:
