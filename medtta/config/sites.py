@@ -47,8 +47,9 @@ class SiteSpec(Renumbering):
     """A folder, glob or file of labels."""
     site: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
     """Which sites of a manifest or BIDS folder to take."""
-    series: str = ""
-    """Part of a DICOM series' description, a series number, or a BIDS suffix."""
+    series: str | tuple[str, ...] = ""
+    """Part of a DICOM series' description, a series number, or a BIDS suffix; or a list with one
+    of those for each channel."""
     numbered: Literal["cases", "channels", "slices"] | None = None
     """What files that differ only in a final number are."""
     patient: str = ""
@@ -76,7 +77,17 @@ class SiteSpec(Renumbering):
     def _check(self) -> Self:
         if bool(self.path) == bool(self.images):
             raise ValueError("give either `path` or `images`")
+        names = self.wanted_series
+        if "" in names or len(set(map(str.casefold, names))) < len(names):
+            raise ValueError("`series` must name another series for each channel")
+        if len(names) > 1 and len(self.images) not in (0, 1, len(names)):
+            raise ValueError("`images` and `series` list different numbers of channels")
         return self
+
+    @property
+    def wanted_series(self) -> tuple[str, ...]:
+        """Empty for every series; otherwise one for each channel, or one for all."""
+        return tuple(filter(None, [self.series])) if isinstance(self.series, str) else self.series
 
     @property
     def stack(self) -> bool | None:

@@ -295,4 +295,6 @@ def test_bids_subjects_go_to_their_own_site_only(tmp_path):
         "both": ["sub-1", "sub-2"],
     }
     assert not survey("milan", sites["milan"]).problems
-    assert "2 sites are taken as one" in survey("milano", sites["milan"]).problems[0]
+    assert "2 sites are taken as one" in survey("both", sites["milan"]).problems[0]
+    with pytest.raises(InputError, match=r"no site 'milano'\. Choose among Milan "):
+        survey("milano", sites["milan"])

@@ -1,11 +1,13 @@
 """A cohort in the Brain Imaging Data Structure."""
 
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
 from medtta.config.sites import SiteSpec
 from medtta.data.cohorts.case import Case
 from medtta.data.cohorts.folders import labelled
+from medtta.data.cohorts.studies import Channels, Scans
 from medtta.data.cohorts.table import read_table
 from medtta.data.io.formats.suffixes import NIFTI, stem_of, suffix_of
 from medtta.data.io.listing import Entry, list_images
@@ -19,34 +21,50 @@ def is_bids(path: Path) -> bool:
 
 
 def bids_cases(root: Path, spec: SiteSpec, problems: list[str]) -> list[Case]:
-    """The scans of one suffix, with the sites of participants.tsv and labels from derivatives/."""
+    """The scans of the wanted suffixes, with their sites and with labels from derivatives/."""
     patterns = ("sub-*/*/sub-*", "sub-*/ses-*/*/sub-*")
     named = sorted(file for pattern in patterns for file in root.glob(pattern))
     files = [file for file in named if suffix_of(file) in NIFTI]
     if not files and (others := [file.name for file in named if file.suffix != ".json"]):
         problems.append(f"in a BIDS folder only NIfTI is supported, not {some_of(others)}.")
     suffixes = {_suffix(file) for file in files}
-    wanted = {suffix for suffix in suffixes if spec.series.casefold() in ("", suffix.casefold())}
-    if suffixes and len(wanted) != 1:
+    spellings = {suffix.casefold(): suffix for suffix in suffixes}
+    wanted = [spellings.get(name.casefold(), "") for name in spec.wanted_series or suffixes]
+    if suffixes and (not all(wanted) or len(wanted) > max(len(spec.wanted_series), 1)):
         raise InputError(
             f"{root}: holds scans with the suffixes {', '.join(sorted(suffixes))}. "
-            "Choose one of them with the site's key `series`."
+            "Choose one of them, or one for each channel, with the site's key `series`."
         )
-    scans = [_entry(file) for file in files if _suffix(file) in wanted]
+    scans = _scans([file for file in files if _suffix(file) in wanted], wanted)
     labels = [
         replace(label, core=label.name)
         for label in _labels(
             spec.labels or root / "derivatives", problems, optional=not spec.labels
         )
-        if not (suffixes - wanted) & set(label.name.split("_"))
+        if not suffixes.difference(wanted) & set(label.name.split("_"))
     ]
-    found = labelled(scans, labels, problems)
+    found = labelled(list(scans), labels, problems)
     sites = participant_sites(root)
-    subjects = {scan: scan.name.partition("_")[0] for scan in scans}
-    return [
-        Case(sites.get(subject, ""), scan.name, subject, (scan.source,), found.get(scan))
-        for scan, subject in subjects.items()
-    ]
+    cases = []
+    for scan, (sources, problem) in scans.items():
+        subject = scan.name.partition("_")[0]
+        site = sites.get(subject, "")
+        cases.append(Case(site, scan.name, subject, sources, found.get(scan), problem=problem))
+    return cases
+
+
+def _scans(files: list[Path], suffixes: list[str]) -> Scans:
+    """Files whose names differ only in these suffixes are the channels of one scan."""
+    if len(suffixes) < 2:
+        return {_entry(file): Channels((file,)) for file in files}
+    groups = defaultdict(list)
+    for file in sorted(files, key=lambda file: suffixes.index(_suffix(file))):
+        groups[_entry(file).core].append(file)
+    problem = f"needs one file for each of {', '.join(suffixes)}, named alike but for that suffix."
+    return {
+        _entry(own[0]): Channels(tuple(own), "" if list(map(_suffix, own)) == suffixes else problem)
+        for own in groups.values()
+    }
 
 
 def participant_sites(root: Path) -> dict[str, str]:

@@ -26,6 +26,8 @@ class Case:
     resample_labels: bool = False
     true_spacing: bool = True
     ignore_labels: tuple[int | str, ...] = ()
+    problem: str = ""
+    """Why its scan cannot be read, where the listing already shows it: it fails alone, in turn."""
 
     @property
     def image_files(self) -> tuple[Path, ...]:
@@ -36,6 +38,8 @@ class Case:
         return files_of(self.label) if self.label else ()
 
     def read_scan(self) -> Volume:
+        if self.problem:
+            raise InputError(f"{self.images[0]}: {self.problem}")
         volume = read_scan(self.images)
         return replace(volume, grid=self._as_declared(volume.grid))
 

@@ -4,26 +4,26 @@ import logging
 import re
 from collections import defaultdict
 from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 
 from medtta.config.sites import SiteSpec
 from medtta.data.cohorts.case import Case
 from medtta.data.cohorts.pairing import gather_structures, pair
+from medtta.data.cohorts.studies import Channels, Scans, as_channels, chosen_series
 from medtta.data.io.formats.suffixes import PICTURES, suffix_of
-from medtta.data.io.listing import Entry, chosen_series, images_among, list_images
+from medtta.data.io.listing import Entry, images_among, list_images
 from medtta.data.io.sources import ImageSource, Series, Structures, files_of
 from medtta.errors import InputError
 from medtta.names import names_a_role, names_label_folder, some_of, without_role
 
 log = logging.getLogger(__name__)
 
-Scans = dict[Entry, tuple[ImageSource, ...]]
-"""Each scan with its channels."""
-
 _IMAGE_FOLDER = re.compile(r"images(tr|ts|val?)?", re.IGNORECASE)
 _CHANNEL = re.compile(r"(.+)_(\d{4})")
 # More files than this, numbered from _0000, are more likely cases than channels.
 _MOST_CHANNELS = 8
+_LACKS_CHANNEL = "lacks a channel: no single image in {} is named like it. Add or rename one."
 
 
 def folder_cases(spec: SiteSpec, problems: list[str]) -> list[Case]:
@@ -37,10 +37,15 @@ def file_cases(files: list[Path], root: Path | None = None) -> list[Case]:
     images = [
         entry for entry in images_among(files, root) if not (entry.dicom and entry.dicom.is_label)
     ]
+    return cases_of(_numbered_channels(images, [], None), {})
+
+
+def cases_of(scans: Scans, labels: dict[Entry, ImageSource]) -> list[Case]:
+    # The header tells which scans share a patient; the first of them lends its name.
     patients: dict[str, str] = {}
     return [
-        Case("", scan.name, _patient(scan, patients), channels)
-        for scan, channels in _numbered_channels(images, [], None).items()
+        Case("", scan.name, _patient(scan, patients), sources, labels.get(scan), problem=problem)
+        for scan, (sources, problem) in scans.items()
     ]
 
 
@@ -127,22 +132,20 @@ def _cases(
         labels = [] if location.is_file() else _labels_among(images)
         sources = {label.source for label in labels}
         images = [entry for entry in images if entry.source not in sources]
-    images = chosen_series(_without_stray_pictures(images, problems), spec.series, problems)
+    images, wanted = _without_stray_pictures(images, problems), spec.wanted_series
     if len(spec.images) > 1:
         scans = _listed_channels(images, spec, problems)
+    elif len(wanted) > 1:
+        scans = as_channels(images, wanted, problems)
     else:
+        images = chosen_series(images, "".join(wanted), problems)
         scans = _numbered_channels(images, labels, spec.numbered)
     _announce_joined_pictures(scans, spec)
     if labels_at and labels_at.is_file() and len(scans) == len(labels) == 1:
         found = dict.fromkeys(scans, labels[0].source)
     else:
         found = labelled(list(scans), labels, problems)
-    # The header tells which scans share a patient; the first of them lends its name.
-    patients: dict[str, str] = {}
-    return [
-        Case("", scan.name, _patient(scan, patients), channels, found.get(scan))
-        for scan, channels in scans.items()
-    ]
+    return cases_of(scans, found)
 
 
 def _labels_among(entries: list[Entry]) -> list[Entry]:
@@ -177,9 +180,10 @@ def _without_stray_pictures(images: list[Entry], problems: list[str]) -> list[En
 
 def _announce_joined_pictures(scans: Scans, spec: SiteSpec) -> None:
     pictures = [scan for scan in scans if _is_picture(scan) and spec.numbered is None]
+    listed = max(len(spec.images), 1)
     joined = {
         "slices": [scan.name for scan in pictures if isinstance(scan.source, Series)],
-        "channels": [scan.name for scan in pictures if len(scans[scan]) > max(len(spec.images), 1)],
+        "channels": [scan.name for scan in pictures if len(scans[scan].sources) > listed],
     }
     for role, names in joined.items():
         if names:
@@ -191,17 +195,27 @@ def _announce_joined_pictures(scans: Scans, spec: SiteSpec) -> None:
             )
 
 
-def _listed_channels(first: list[Entry], spec: SiteSpec, problems: list[str]) -> Scans:
-    channels = {entry: [entry.source] for entry in first}
-    for location in spec.images[1:]:
-        others = chosen_series(list_images(location, stack=spec.stack), spec.series, problems)
+def _listed_channels(images: list[Entry], spec: SiteSpec, problems: list[str]) -> Scans:
+    """A scan that lacks a channel fails, since a network may take fewer than were meant."""
+    names = cycle(spec.wanted_series or [""])
+    first = chosen_series(images, next(names), problems)
+    scans = {entry: Channels((entry.source,)) for entry in first}
+    for location, name in zip(spec.images[1:], names, strict=False):
+        others = chosen_series(list_images(location, stack=spec.stack), name, problems)
         partners = {first[0]: others[0]} if len(first) == len(others) == 1 else pair(first, others)
-        for entry, partner in partners.items():
-            channels[entry].append(partner.source)
-        paired = {*partners, *partners.values()}
-        if names := [str(entry.source) for entry in (*first, *others) if entry not in paired]:
-            problems.append(f"{some_of(names)} lack a channel: compare with {location}.")
-    return {replace(e, name=e.core): tuple(sources) for e, sources in channels.items()}
+        for entry in first:
+            sources, problem = scans[entry]
+            scans[entry] = (
+                Channels((*sources, partners[entry].source), problem)
+                if entry in partners
+                else Channels(sources, _LACKS_CHANNEL.format(location))
+            )
+        taken = {entry.core.casefold() for entry in scans}
+        for entry in others:
+            if entry not in partners.values() and entry.core.casefold() not in taken:
+                scans[entry] = Channels((entry.source,), _LACKS_CHANNEL.format(spec.images[0]))
+                taken.add(entry.core.casefold())
+    return {replace(entry, name=entry.core): channels for entry, channels in scans.items()}
 
 
 def _numbered_channels(images: list[Entry], labels: list[Entry], numbered: str | None) -> Scans:
@@ -211,7 +225,7 @@ def _numbered_channels(images: list[Entry], labels: list[Entry], numbered: str |
         if numbered in (None, "channels") and (match := _CHANNEL.fullmatch(entry.name)):
             groups[match[1]][int(match[2])] = entry
     label_names = {without_role(label.name) for label in labels}
-    scans: Scans = {entry: (entry.source,) for entry in images}
+    scans: Scans = {entry: Channels((entry.source,)) for entry in images}
     for name, group in groups.items():
         if sorted(group) != list(range(len(group))):
             continue
@@ -219,5 +233,5 @@ def _numbered_channels(images: list[Entry], labels: list[Entry], numbered: str |
         have_own_labels = any(without_role(entry.name) in label_names for entry in members[1:])
         if numbered or not (have_own_labels or len(members) > _MOST_CHANNELS):
             joined = replace(members[0], name=name, core=members[0].name)
-            scans[joined] = tuple(scans.pop(entry)[0] for entry in members)
+            scans[joined] = Channels(tuple(scans.pop(entry).sources[0] for entry in members))
     return scans

@@ -2,13 +2,17 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
+from itertools import cycle
 from pathlib import Path
 
 from medtta.data.cohorts.case import Case
+from medtta.data.cohorts.studies import Channels, as_channels
 from medtta.data.cohorts.table import read_table
 from medtta.data.io.formats.suffixes import stem_of
-from medtta.data.io.listing import chosen_series, list_images
+from medtta.data.io.listing import list_images
 from medtta.data.io.sources import ImageSource
 from medtta.errors import InputError
 from medtta.names import checked_name, shortened, without_role
@@ -51,6 +55,13 @@ def read_manifest(path: Path, problems: list[str]) -> list[Row]:
             )
         columns.update(dict.fromkeys(found, column))
     unused = [name for name in headings if name not in columns and not _is_image_column(name)]
+    for column, word in (("site", "site"), ("patient", "patient"), ("patient", "subject")):
+        # Ignoring one of these would pool sites, or count a patient's scans as several patients.
+        if column not in columns.values() and (alike := get_close_matches(word, unused, 1, 0.8)):
+            raise InputError(
+                f"{path}: has no column `{column}`, but one headed `{alike[0]}`. Rename that to "
+                f"`{column}` or, if it holds something else, to another word."
+            )
     if unused and not {"site", "patient", "label"} <= set(columns.values()):
         problems.append(
             f"{path}: the columns {', '.join(unused)} are ignored. "
@@ -62,7 +73,7 @@ def read_manifest(path: Path, problems: list[str]) -> list[Row]:
     ]
 
 
-def manifest_cases(rows: list[Row], series: str, problems: list[str]) -> list[Case]:
+def manifest_cases(rows: list[Row], series: Sequence[str], problems: list[str]) -> list[Case]:
     """Cases are named after their images, or after their folders too where those are alike."""
     stems = Counter(_stem(row).casefold() for row in rows)
     alike = any(count > 1 for count in stems.values())
@@ -71,9 +82,11 @@ def manifest_cases(rows: list[Row], series: str, problems: list[str]) -> list[Ca
         name = _stem(row)
         if alike or without_role(f"_{name}") in ("image", "img"):
             name = shortened(f"{row.patient or row.images[0].parent.name}_{name}")
-        images = tuple(one for image in row.images for one in _chosen(image, series, problems))
-        if len(images) == len(row.images):
-            cases.append(Case(row.site, row.case or name, row.patient, images, row.label))
+        if channels := _channels(row, series, problems):
+            images, problem = channels
+            cases.append(
+                Case(row.site, row.case or name, row.patient, images, row.label, problem=problem)
+            )
     return cases
 
 
@@ -111,13 +124,25 @@ def _stem(row: Row) -> str:
     return shortened(stem_of(row.images[0]))
 
 
-def _chosen(image: Path, series: str, problems: list[str]) -> list[ImageSource]:
-    if not (series and image.is_dir()):
-        return [image]
-    entries = list_images(image, problems=problems)
-    scans = [entry for entry in entries if entry.dicom and not entry.is_label]
-    found = chosen_series(scans, series, [])
-    if len(found) != 1:
-        problems.append(f"{image} was left out: `series: {series}` matches {len(found)} series.")
-        return []
-    return [found[0].source]
+def _channels(row: Row, series: Sequence[str], problems: list[str]) -> Channels | None:
+    """None for a row whose folder holds none of the wanted series."""
+    if not series:
+        return Channels(row.images)
+    wanted = [series] if len(row.images) == 1 else ([name] for name in cycle(series))
+    sources: list[ImageSource] = []
+    for image, names in zip(row.images, wanted, strict=False):
+        if not image.is_dir():
+            sources.append(image)
+            continue
+        entries = list_images(image, problems=problems)
+        scans = [entry for entry in entries if entry.dicom and not entry.is_label]
+        found = list(as_channels(scans, names, []).values())
+        if not found and len(row.images) == 1:
+            problems.append(f"{image} was left out: `series` matches none of its series.")
+            return None
+        if len(found) != 1:
+            return Channels((image,), f"`series` matches in {len(found)} of its studies, not one.")
+        if found[0].problem:
+            return found[0]
+        sources += found[0].sources
+    return Channels(tuple(sources))

@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from pathlib import Path
 
 from medtta.config.sites import SiteSpec
@@ -14,7 +15,7 @@ from medtta.data.cohorts.manifest import is_manifest, manifest_cases, read_manif
 from medtta.errors import InputError
 from medtta.names import check_distinct, checked_name, some_of
 
-__all__ = ["Case", "SiteSpec", "Survey", "find_cases", "sites_in", "survey"]
+__all__ = ["Case", "SiteSpec", "Survey", "find_cases", "listed_cases", "sites_in", "survey"]
 
 log = logging.getLogger(__name__)
 
@@ -36,13 +37,21 @@ def find_cases(name: str, spec: SiteSpec) -> list[Case]:
 
 def survey(name: str, spec: SiteSpec) -> Survey:
     """The cases, with the problems that `find_cases` would log."""
+    found = listed_cases(name, spec)
+    check_distinct((case.name, case.images[0]) for case in found.cases)
+    return found
+
+
+def listed_cases(name: str, spec: SiteSpec) -> Survey:
+    """As `survey`, though several cases may have one name."""
     checked_name(name, "site name")
     problems: list[str] = []
     if spec.path and is_manifest(spec.path):
         _refuse_unused(spec, "a manifest", "labels", "numbered")
         rows = read_manifest(spec.path, problems)
         chosen = _chosen_sites(name, spec, {row.site for row in rows})
-        cases = manifest_cases([row for row in rows if row.site in chosen], spec.series, problems)
+        rows = [row for row in rows if row.site in chosen]
+        cases = manifest_cases(rows, spec.wanted_series, problems)
     elif spec.path and is_bids(spec.path):
         _refuse_unused(spec, "a BIDS folder", "numbered")
         cases = bids_cases(spec.path, spec, problems)
@@ -63,20 +72,21 @@ def survey(name: str, spec: SiteSpec) -> Survey:
             "Check the site's path and keys."
         )
     cases = sorted((_settled(case, name, spec) for case in cases), key=lambda case: case.name)
-    check_distinct((case.name, case.images[0]) for case in cases)
     return Survey(cases, [f"Site {name}: {problem}" for problem in problems])
 
 
-def sites_in(path: Path) -> dict[str, SiteSpec]:
+def sites_in(path: Path, series: tuple[str, ...] = ()) -> dict[str, SiteSpec]:
     """The sites that a manifest or a BIDS folder lists, or else the folder as one site."""
     if is_manifest(path):
         names = [row.site for row in read_manifest(path, [])]
     elif is_bids(path):
-        names = [case.site for case in bids_cases(path, SiteSpec(path=path), [])]
+        names = [case.site for case in bids_cases(path, SiteSpec(path=path, series=series), [])]
     else:
         names = []
     return {
-        checked_name(name or path.stem, "site name"): SiteSpec(path=path, site=(name,))
+        checked_name(name or path.stem, "site name"): SiteSpec(
+            path=path, site=(name,), series=series or ""
+        )
         for name in names
     } or {path.name: SiteSpec(path=path)}
 
@@ -92,13 +102,15 @@ def _chosen_sites(
                 f"{spec.path}: the sites {spellings[site.casefold()]!r} and {site!r} differ only "
                 "in letter case. Spell them alike, or rename one."
             )
-    if not spec.site and name.casefold() not in spellings and (default_all or len(listed) <= 1):
+    misspelt = get_close_matches(name.casefold(), spellings, cutoff=0.8)
+    takes_all = len(listed) <= 1 or (default_all and not misspelt)
+    if not spec.site and name.casefold() not in spellings and takes_all:
         return listed
     wanted = spec.site or (name,)
     if unknown := [site for site in wanted if site.casefold() not in spellings]:
         raise InputError(
             f"{spec.path}: has no site {unknown[0]!r}. "
-            f"Choose among {', '.join(spellings.values())} with the key `site`."
+            f"Choose among {', '.join(filter(None, spellings.values()))} with the key `site`."
         )
     return {spellings[site.casefold()] for site in wanted}
 

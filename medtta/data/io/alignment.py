@@ -10,6 +10,7 @@ from medtta.data.io.volume import Axes, Grid
 
 TOLERANCE_VOXELS = 0.25
 """How far apart two grids' corners may lie: rounding in real headers moves them by over 0.1."""
+_MOST_UNCOVERED = 0.01
 
 
 def rearranged(array: np.ndarray, grid: Grid, target: Grid) -> np.ndarray | None:
@@ -53,6 +54,32 @@ def resampled(array: np.ndarray, grid: Grid, target: Grid) -> np.ndarray:
         matrix = np.diag([*scale, 1])
         matrix[:3, 3] = (scale - 1) / 2
     return affine_transform(array, matrix, output_shape=target.shape, order=0, mode="grid-constant")
+
+
+def interpolated(array: np.ndarray, grid: Grid, target: Grid) -> tuple[np.ndarray, np.ndarray]:
+    """(channels, X, Y, Z) intensities, linearly at the target's voxels, and where there are none.
+
+    Those places get the channel's lowest value.
+    """
+    from scipy.ndimage import affine_transform
+
+    matrix = np.linalg.solve(grid.affine, target.affine)
+    beyond = resampled(np.ones(grid.shape, np.uint8), grid, target) == 0
+    channels = np.empty((len(array), *target.shape), np.float32)
+    for source, channel in zip(array, channels, strict=True):
+        affine_transform(source, matrix, output=channel, order=1, mode="nearest")
+        channel[beyond] = source.min()
+    return channels, beyond
+
+
+def why_uncovered(marks: np.ndarray, grid: Grid) -> str:
+    """Why a mask's (..., X, Y, Z) marks are guesses, if they lie where a channel has no image."""
+    if grid.uncovered is None:
+        return ""
+    share = np.count_nonzero(marks[..., grid.uncovered]) / max(np.count_nonzero(marks), 1)
+    if share <= _MOST_UNCOVERED:
+        return ""
+    return f"{share:.0%} of its mask lies where one of its series has no image"
 
 
 def corners(grid: Grid) -> np.ndarray:

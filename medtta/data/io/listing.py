@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -82,25 +82,27 @@ def _entries(root: Path, files: list[Path], stack: bool | None, pattern: str) ->
     return sorted(entries, key=lambda entry: (entry.name, str(entry.source)))
 
 
-def chosen_series(entries: list[Entry], wanted: str, problems: list[str]) -> list[Entry]:
-    """The images of the wanted DICOM series. Folders that have none are added to `problems`."""
-    if not wanted:
-        return entries
-    chosen = [entry for entry in entries if entry.dicom and entry.dicom.matches(wanted)]
-    served = {(entry.core, *entry.aliases)[-1] for entry in chosen}
-    missed = [
-        f"{entry.source} ({entry.dicom or 'not DICOM'})"
-        for entry in entries
-        if (entry.core, *entry.aliases)[-1] not in served
-    ]
-    if missed:
-        problems.append(f"`series: {wanted}` matches none of {some_of(missed)}.")
-    return chosen
+def without_strays(entries: list[Entry], wanted: Collection[str] = ()) -> list[Entry]:
+    """Without the localisers and the like that come with a study's scans, unless named in full."""
+    images = {entry: entry.dicom for entry in entries if entry.dicom and not entry.dicom.is_label}
+    studies = {(one.identity, one.study) for one in images.values() if not one.stray}
+    names = {folded(name) for name in wanted if name}
+    strays = {
+        entry: one
+        for entry, one in images.items()
+        if one.stray
+        and (one.identity, one.study) in studies
+        and names.isdisjoint({str(one.number), folded(one.description)})
+    }
+    if strays:
+        listed = some_of([f"{entry.source} ({one})" for entry, one in strays.items()], 3)
+        log.info("Left out as localisers, projections or screen captures: %s.", listed)
+    return [entry for entry in entries if entry not in strays]
 
 
 def only_image_in(folder: Path) -> Path | Series:
     """The series that a folder holds, whatever stray files lie beside it."""
-    entries = list_images(folder, stack=True)
+    entries = without_strays(list_images(folder, stack=True))
     entries = [entry for entry in entries if entry.dicom and not entry.dicom.is_label] or entries
     if len(entries) == 1 and isinstance(entries[0].source, Path | Series):
         return entries[0].source
@@ -222,7 +224,7 @@ def _dicom_entries(root: Path, objects: list[DicomObject]) -> Iterator[Entry]:
         if found.is_label or (len(found.files) == 1 and suffix_of(found.files[0])):
             yield replace(_file_entry(root, found.files[0]), dicom=found)
         else:
-            folders[Path(os.path.commonpath([file.parent for file in found.files]))].append(found)
+            folders[found.folder].append(found)
     for folder, group in folders.items():
         base = _folder_name(root, folder) or root.absolute().name
         numbers = [found.number for found in group]

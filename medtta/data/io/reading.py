@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from medtta.data.io.alignment import rearranged
+from medtta.data.io.alignment import interpolated, rearranged
 from medtta.data.io.formats.checks import parsing
 from medtta.data.io.formats.suffixes import ITK, NIFTI, PICTURES, READABLE, is_dicom, suffix_of
 from medtta.data.io.listing import only_image_in
@@ -15,6 +15,8 @@ from medtta.data.io.volume import Volume
 from medtta.errors import InputError
 
 ScanFiles = str | ImageSource | Sequence[str | ImageSource]
+
+_MOST_UNCOVERED = 0.6
 
 
 def read_scan(scan: ScanFiles) -> Volume:
@@ -90,16 +92,36 @@ def _finite(volume: Volume) -> Volume:
 
 def _joined(first: Volume, others: list[Volume]) -> Volume:
     channels, activities = [first.array], list(first.activities)
+    grid = first.grid
     for other in others:
-        array = rearranged(other.array, other.grid, first.grid)
+        array = rearranged(other.array, other.grid, grid)
         if array is None:
-            raise InputError(
-                f"{other.path} ({other.grid}) is on another grid than {first.path} "
-                f"({first.grid}). Register the channels of a scan to one grid first."
-            )
+            array, beyond = _resampled(other, first)
+            if beyond.any():
+                uncovered = beyond if grid.uncovered is None else beyond | grid.uncovered
+                grid = replace(grid, uncovered=uncovered)
         start = sum(map(len, channels))
         activities += [one._replace(channel=start + one.channel) for one in other.activities]
         channels.append(array)
     return replace(
-        first, array=np.concatenate(channels), colour=False, activities=tuple(activities)
+        first, array=np.concatenate(channels), grid=grid, colour=False, activities=tuple(activities)
     )
+
+
+def _resampled(other: Volume, first: Volume) -> tuple[np.ndarray, np.ndarray]:
+    """Only a shared DICOM frame of reference says that positions in two images mean the same."""
+    space = first.grid.frame_of_reference
+    if not space or space != other.grid.frame_of_reference:
+        elsewhere = ", and in another DICOM frame of reference" if space else ""
+        raise InputError(
+            f"{other.path} ({other.grid}) is on another grid than {first.path} "
+            f"({first.grid}){elsewhere}. Register the channels of a scan to one grid first."
+        )
+    array, beyond = interpolated(other.array, other.grid, first.grid)
+    if beyond.mean() > _MOST_UNCOVERED:
+        raise InputError(
+            f"{other.path} ({other.grid}) covers only {1 - beyond.mean():.0%} of {first.path} "
+            f"({first.grid}), the scan's first channel. Check that they belong together; if so, "
+            "crop them to one grid first."
+        )
+    return array, beyond

@@ -30,6 +30,8 @@ class Grid:
     frame_of_reference: str = field(default="", repr=False)
     originals: tuple[int, ...] = field(default=(), repr=False)
     """For a DICOM series with uneven gaps or a tilt: the real slice that each slice repeats."""
+    uncovered: np.ndarray | None = field(default=None, repr=False)
+    """For a scan of several series: the voxels that one of them does not reach, if any."""
 
     @classmethod
     def of_pictures(cls, shape: Shape, spacing: tuple[float, ...] | None = None) -> Self:

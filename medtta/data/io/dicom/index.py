@@ -1,12 +1,17 @@
-"""Sorting a heap of DICOM files into series, by their headers alone."""
+"""Grouping a heap of DICOM files into series, by their headers alone."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from medtta.data.io.dicom.files import discreetly, read_dataset, require_extra
+import numpy as np
+
+from medtta.data.io.dicom.channels import series_matches
+from medtta.data.io.dicom.files import discreetly, integer, read_dataset, require_extra, text, texts
+from medtta.data.io.dicom.kinds import why_not_a_scan
 from medtta.data.io.formats.checks import parsing
 from medtta.data.io.formats.suffixes import is_dicom
 from medtta.errors import InputError
@@ -32,6 +37,14 @@ class DicomObject:
     instance: str = field(default="", repr=False)
     stacks: bool = False
     """Whether it has a position, unlike a radiograph, and so can be a slice among others."""
+    study: str = field(default="", repr=False)
+    stray: str = ""
+    """Why it is no scan, if it is a localiser, a projection or a screen capture."""
+    plane: tuple[object, ...] = ()
+    """Its size, and the axis across which it lies."""
+    place: tuple[object, ...] = field(default=(), repr=False)
+    folder: Path = Path()
+    """The one after which it is named."""
 
     @property
     def is_label(self) -> bool:
@@ -39,9 +52,7 @@ class DicomObject:
 
     def matches(self, wanted: str) -> bool:
         """Whether this is the series' number, or part of its description."""
-        if wanted.isdecimal():
-            return self.number == int(wanted)
-        return wanted.casefold() in self.description.casefold()
+        return series_matches(wanted, self.number, self.description)
 
     def __str__(self) -> str:
         return f"series {self.number}, {self.modality}, {len(self.files)} files"
@@ -52,16 +63,20 @@ def index_files(files: Sequence[Path]) -> list[DicomObject]:
     require_extra(files[0])
     headers = [header for file in files if (header := _read_header(file))]
     broken = [header.files[0] for header in headers if not header.modality]
+    stacked = {_home(header) for header in headers if header.stacks}
     slices = defaultdict(list)
     found = []
     for header in headers:
-        if header.stacks:
+        # A picture without a position, filed within a series of slices, is for its sorter to judge.
+        if header.stacks or (header.modality and not header.is_label and _home(header) in stacked):
             slices[header.series].append(header)
         elif header.modality:
             found.append(header)
     found += [_joined(copy, broken) for group in slices.values() for copy in _copies(group)]
     claimed = {file for series in found for file in series.files}
-    unreadable = [DicomObject((file,)) for file in broken if file not in claimed]
+    unreadable = [
+        DicomObject((file,), folder=file.parent) for file in broken if file not in claimed
+    ]
     return found + unreadable
 
 
@@ -106,7 +121,7 @@ def _describe(path: Path, dataset: "Dataset") -> DicomObject | None:
     return DicomObject(
         (path,),
         modality,
-        int(dataset.get("SeriesNumber") or 0),
+        integer(dataset, "SeriesNumber") or 0,
         tuple(_referenced_series(dataset))
         if is_label
         else (str(dataset.get("SeriesInstanceUID", "")),),
@@ -115,7 +130,21 @@ def _describe(path: Path, dataset: "Dataset") -> DicomObject | None:
         "".join(str(dataset.get(key) or "") for key in ("PatientID", "PatientName")),
         str(dataset.get("SOPInstanceUID") or ""),
         placed and not is_label,
+        text(dataset, "StudyInstanceUID"),
+        "" if is_label else why_not_a_scan(dataset),
+        *_whereabouts(dataset),
+        path.parent,
     )
+
+
+def _whereabouts(dataset: "Dataset") -> tuple[tuple[object, ...], tuple[object, ...]]:
+    """A slice's plane and its rough position; of any other file, its UID."""
+    size = dataset.get("Rows"), dataset.get("Columns")
+    cosines = np.array(texts(dataset, "ImageOrientationPatient"), float)
+    position = np.array(texts(dataset, "ImagePositionPatient"), float)
+    if cosines.size != 6 or not position.size:
+        return size, (text(dataset, "SOPInstanceUID"),)
+    return (*size, np.abs(np.cross(cosines[:3], cosines[3:])).argmax()), tuple(position.round(2))
 
 
 def _referenced_series(dataset: "Dataset") -> Iterator[str]:
@@ -127,19 +156,37 @@ def _referenced_series(dataset: "Dataset") -> Iterator[str]:
                 yield str(series.get("SeriesInstanceUID", ""))
 
 
+def _home(header: DicomObject) -> tuple[object, ...]:
+    return header.series, header.identity, header.folder
+
+
 def _copies(headers: list[DicomObject]) -> list[list[DicomObject]]:
-    """A series may span folders, unless they hold copies of it or different patients."""
-    distinct = len({header.instance for header in headers}) == len(headers)
-    if distinct and len({header.identity for header in headers}) == 1:
-        return [headers]
+    """A series may span folders, unless they hold copies of it, other volumes or other patients."""
     folders = defaultdict(list)
     for header in headers:
-        folders[header.files[0].parent].append(header)
-    return list(folders.values())
+        folders[header.folder].append(header)
+    apart = list(folders.values())
+    places = [{one.place for one in group if one.stacks and not one.stray} for group in apart]
+    planes = [{one.plane for one in group} for group in apart]
+    reused = len({(one.instance, one.place) for one in headers}) > len(
+        {one.instance for one in headers}
+    )
+    unlike = sum(map(len, planes)) == len(set.union(*planes))
+    if reused or unlike or len({one.identity for one in headers}) > 1:
+        return apart
+    everywhere = set.union(*places)
+    whole = [group for group, own in zip(apart, places, strict=True) if own == everywhere]
+    if not whole:
+        common = Path(os.path.commonpath(list(folders)))
+        return [[replace(header, folder=common) for header in headers]]
+    # The other folders hold a few of its files again, and are no scans of their own.
+    rest = [header for group in apart if group not in whole for header in group]
+    return [whole[0] + rest, *whole[1:]]
 
 
 def _joined(headers: list[DicomObject], broken: list[Path]) -> DicomObject:
-    """A damaged file may be this series' last slice, so the series must fail with it."""
+    """A damaged file may be this series' last slice, so it goes to the sorter too."""
     files = [header.files[0] for header in headers]
     folders = {file.parent for file in files}
-    return replace(headers[0], files=(*files, *(file for file in broken if file.parent in folders)))
+    typical = min(headers, key=lambda header: (bool(header.stray), not header.stacks))
+    return replace(typical, files=(*files, *(file for file in broken if file.parent in folders)))
