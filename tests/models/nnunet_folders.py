@@ -1,6 +1,7 @@
 """Untrained nnU-Net results folders, laid out as nnunetv2 writes them."""
 
 import json
+import pickle
 
 import numpy as np
 import torch
@@ -40,14 +41,20 @@ def write_results(
     reader="SimpleITKIO",
     transpose=(0, 1, 2),
     trainer="nnUNetTrainer",
+    channels=1,
+    name=None,
+    seed=0,
+    **changes,
 ):
-    name, patch = ("2d", [16, 24]) if len(spacing) == 2 else ("3d_fullres", [8, 16, 12])
+    """`changes` are keys of the configuration."""
+    usual, patch = ("2d", [16, 24]) if len(spacing) == 2 else ("3d_fullres", [8, 16, 12])
+    name = name or usual
     configuration = {
         "preprocessor_name": "DefaultPreprocessor",
         "patch_size": patch,
         "spacing": spacing,
-        "normalization_schemes": ["ZScoreNormalization"],
-        "use_mask_for_norm": [False],
+        "normalization_schemes": ["ZScoreNormalization"] * channels,
+        "use_mask_for_norm": [False] * channels,
         "architecture": architecture(len(spacing)),
     }
     for kind, order in {"data": 3, "seg": 1, "probabilities": 1}.items():
@@ -59,16 +66,18 @@ def write_results(
         "transpose_forward": transpose,
         "transpose_backward": np.argsort(transpose).tolist(),
         "label_manager": "LabelManager",
-        "foreground_intensity_properties_per_channel": {"0": {}},
-        "configurations": {name: configuration},
+        "foreground_intensity_properties_per_channel": {str(n): {} for n in range(channels)},
+        "configurations": {name: configuration | changes},
     }
-    folder.mkdir()
+    folder.mkdir(parents=True)
     (folder / "plans.json").write_text(json.dumps(plans))
-    (folder / "dataset.json").write_text(json.dumps({"channel_names": {"0": "T2"}, **labels}))
-    torch.manual_seed(0)
+    names = {"channel_names": dict.fromkeys(range(channels), "T2")}
+    (folder / "dataset.json").write_text(json.dumps(names | labels))
+    torch.manual_seed(seed)
+    inputs = channels + 2 * ("previous_stage" in changes)
     for fold in folds:
         heads = 2 if labels is REGIONS else 3
-        network = get_network_from_plans(*architecture(len(spacing)).values(), 1, heads)
+        network = get_network_from_plans(*architecture(len(spacing)).values(), inputs, heads)
         classifier = network.decoder.seg_layers[-1].weight.data
         classifier -= classifier.mean(1, keepdim=True)  # so that every class wins somewhere
         checkpoint = {
@@ -81,3 +90,28 @@ def write_results(
         (folder / f"fold_{fold}").mkdir()
         torch.save(checkpoint, folder / f"fold_{fold}" / "checkpoint_final.pth")
     return folder
+
+
+def write_cascade(dataset, **options):
+    """The folders of the first stage and of the second."""
+    low, full = (dataset / f"nnUNetTrainer__plans__{name}" for name in ("3d_lowres", "cascade"))
+    write_results(low, (3, 2, 2), name="3d_lowres", seed=1, **options)
+    write_results(full, (2, 1.3, 1.3), name="cascade", previous_stage="3d_lowres", **options)
+    return low, full
+
+
+def write_postprocessing(folder, *labels):
+    """Keep the largest piece of each of these labels or lists of labels. Returns the steps."""
+    from nnunetv2.postprocessing import remove_connected_components as module
+
+    function = module.remove_all_but_largest_component_from_segmentation
+    steps = [function] * len(labels), [{"labels_or_regions": one} for one in labels]
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "postprocessing.pkl").write_bytes(pickle.dumps(steps))
+    return steps
+
+
+def edit_json(file, change):
+    content = json.loads(file.read_text())
+    change(content)
+    file.write_text(json.dumps(content))

@@ -1,71 +1,55 @@
-import json
-from functools import partial
-from types import SimpleNamespace
+"""An nnU-Net's folder: its networks, stages and post-processing."""
 
-import nibabel
+import pickle
+import shutil
+from fractions import Fraction
+
 import numpy as np
 import pytest
 import torch
-from nnunet_folders import REGIONS, write_results
-from nnunetv2.inference import predict_from_raw_data as inference
-from PIL import Image
-from scipy import ndimage
+from nnunet_folders import (
+    REGIONS,
+    edit_json,
+    write_cascade,
+    write_postprocessing,
+    write_results,
+)
+from nnunet_masks import (
+    THICK_SLICES,
+    THIN_SLICES,
+    assert_agree,
+    our_mask,
+    their_file,
+    their_mask,
+    write_scan,
+)
+from nnunetv2.postprocessing.remove_connected_components import apply_postprocessing
 
-import medtta
 from medtta.config.model import ModelSpec
 from medtta.data.io.mask import Mask
 from medtta.data.io.reading import read_scan
 from medtta.errors import InputError
 from medtta.models.loading import load_model, model_files
 
-THICK_SLICES = (-1.0, -1.1, 4.0)
-THIN_SLICES = (-1.0, -1.1, 1.5)
+CUBIC_BACK = {"resampling_fn_probabilities_kwargs": {"is_seg": False, "order": 3}}
+TORCH_BACK = {
+    "resampling_fn_probabilities": "resample_torch_fornnunet",
+    "resampling_fn_probabilities_kwargs": {
+        "is_seg": False,
+        "force_separate_z": None,
+        "memefficient_seg_resampling": False,
+    },
+}
 
 
-@pytest.fixture(autouse=True)
-def blend_in_float32(monkeypatch):
-    """nnU-Net's half-precision weights underflow in a window's corners, and tip voxels there."""
-    gaussian = partial(inference.compute_gaussian, dtype=torch.float32)
-    monkeypatch.setattr(inference, "compute_gaussian", gaussian)
-    monkeypatch.setattr(
-        inference, "torch", SimpleNamespace(**vars(torch) | {"half": torch.float32})
-    )
+@pytest.fixture
+def scan(tmp_path):
+    return write_scan(tmp_path / "scan.nii.gz")
 
 
-def voxels():
-    """Smooth, with a border of zeros for nnU-Net to crop."""
-    noise = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=(27, 23, 9)), 1.5)
-    return np.pad(100 + 200 * noise, [(2, 1), (0, 3), (1, 2)]).astype(np.float32)
-
-
-def write_scan(path, steps=THICK_SLICES):
-    nibabel.Nifti1Image(voxels(), np.diag([*steps, 1])).to_filename(path)
-    return path
-
-
-def our_mask(scan, **settings):
-    model = load_model(ModelSpec(**settings))
-    adapter = medtta.adapt(model.network, "source", precision="fp32", **model.options)
-    return medtta.segment(scan, adapter, model.preprocess)
-
-
-def their_mask(scan, folder, mirror=False):
-    predictor = inference.nnUNetPredictor(
-        use_mirroring=mirror, device=torch.device("cpu"), allow_tqdm=False
-    )
-    predictor.initialize_from_trained_model_folder(str(folder), None)
-    reader = predictor.plans_manager.image_reader_writer_class()
-    image, properties = reader.read_images([str(scan)])
-    written = scan.with_name(f"theirs_{scan.name}")
-    reader.write_seg(
-        predictor.predict_single_npy_array(image, properties), str(written), properties
-    )
-    return read_scan(written).array[0]
-
-
-def assert_agree(ours, theirs):
-    assert set(np.unique(theirs)) == {0, 1, 2}
-    assert (ours.array == theirs).mean() > 0.9995
+def checkpoints(path, **settings):
+    files = model_files(ModelSpec(path=path, **settings))
+    return [f"{file.parent.name[5:]}/{file.stem[11:]}" for file in files if file.suffix == ".pth"]
 
 
 @pytest.mark.parametrize(
@@ -75,11 +59,10 @@ def assert_agree(ours, theirs):
         (THICK_SLICES, {"labels": REGIONS, "folds": (0, 1)}),
         (THICK_SLICES, {"spacing": (2.9, 1.3, 1.3)}),
         (THIN_SLICES, {"spacing": (2.3, 1.3, 0.8), "transpose": (1, 2, 0)}),
-        ((1.5, 1.5, 1.6), {"spacing": (1.5, 1.5, 1.5)}),
         ((1.0, 1.0, 2.0), {"spacing": (1.5, 1.5, 1.5)}),
         ((4.0, 1.0, 1.0), {"spacing": (1.5, 1.5, 3.1)}),
-        (THIN_SLICES, {"reader": "NibabelIOWithReorient"}),
-        (THIN_SLICES, {"reader": "SimpleITKIOWithReorient"}),
+        (THICK_SLICES, {"spacing": (2.9, 1.3, 1.3), **CUBIC_BACK}),
+        (THICK_SLICES, {"spacing": (6, 1.3, 1.3), **TORCH_BACK}),
     ],
 )
 def test_source_gives_the_mask_of_nnunets_own_predictor(tmp_path, steps, plans):
@@ -88,39 +71,66 @@ def test_source_gives_the_mask_of_nnunets_own_predictor(tmp_path, steps, plans):
     assert_agree(our_mask(scan, path=folder), their_mask(scan, folder))
 
 
-@pytest.mark.parametrize("reader", ["SimpleITKIO", "NibabelIO", "NibabelIOWithReorient"])
-@pytest.mark.parametrize("pixdim", [(1.0, 1.0, 1.0), (1.2, 1.6, 2.0)])
-def test_a_scan_whose_pixdim_and_sform_disagree_is_resampled_as_by_nnunet(tmp_path, reader, pixdim):
-    image = nibabel.Nifti1Image(voxels(), np.diag([-0.8, 0.9, 3, 1]))
-    image.header.set_zooms(pixdim)
-    image.to_filename(scan := tmp_path / "scan.nii.gz")
-    folder = write_results(tmp_path / "model", (1.5, 1.5, 1.5), reader=reader)
-    planned = load_model(ModelSpec(path=folder)).preprocess
-    theirs, *_ = planned.configuration.preprocessor_class(verbose=False).run_case(
-        [str(scan)], None, planned.plans, planned.configuration, planned.dataset
-    )
-    ours = planned.prepare(read_scan(scan)).slices.transpose(0, 1)
-    np.testing.assert_allclose(ours, theirs, atol=1e-4)
+@pytest.mark.parametrize(
+    ("plans", "mirror"),
+    [
+        ({"transpose": (1, 2, 0)}, True),
+        ({"labels": REGIONS, "reader": "NibabelIOWithReorient"}, False),
+    ],
+)
+def test_a_cascade_takes_the_mask_of_its_previous_stage(tmp_path, scan, plans, mirror):
+    low, full = write_cascade(tmp_path, folds=(0, 1), **plans)
+    write_postprocessing(low, 1, 2)  # which nnU-Net does not apply between stages
+    theirs = their_mask(scan, full, mirror=mirror, earlier=their_file(scan, low, mirror))
+    assert_agree(our_mask(scan, path=full, mirror=mirror), theirs)
 
 
-def test_pictures_agree_too(tmp_path):
-    Image.fromarray(voxels()[..., 4].astype(np.uint8)).save(scan := tmp_path / "scan.png")
-    folder = write_results(tmp_path / "model", (1.0, 1.0), reader="NaturalImage2DIO")
-    assert_agree(our_mask(scan, path=folder), their_mask(scan, folder))
+def test_a_cascade_depends_on_the_right_previous_stage(tmp_path):
+    low, full = write_cascade(tmp_path, folds=(0, 1))
+    shutil.copytree(full / "fold_0", full / "fold_all")
+    assert low / "fold_1/checkpoint_final.pth" in model_files(ModelSpec(path=full))
+    assert checkpoints(full, folds=1) == checkpoints(full / "fold_1") == ["1/final"] * 2
+    assert checkpoints(full, folds="all") == ["all/final", "0/final", "1/final"]
+    edit_json(low / "dataset.json", lambda dataset: dataset["labels"].update(organ=2, lesion=1))
+    with pytest.raises(InputError, match="other channels or labels"):
+        load_model(ModelSpec(path=full))
+    low.rename(tmp_path / "Other__plans__3d_lowres")
+    with pytest.raises(InputError, match=f"3d_lowres, is missing.*{low.name}.*If Other__"):
+        load_model(ModelSpec(path=full))
 
 
-def test_mirroring_follows_the_checkpoints_axes(tmp_path):
-    scan, folder = write_scan(tmp_path / "scan.nii.gz"), write_results(tmp_path / "model")
-    assert_agree(our_mask(scan, path=folder, mirror=True), their_mask(scan, folder, mirror=True))
+@pytest.mark.parametrize(
+    ("place", "labels"), [("crossval_results_folds_0_1_2_3_4", [[np.int64(1), 2], 2]), ("", [2])]
+)
+def test_postprocessing_is_applied_as_nnunet_applies_it(tmp_path, scan, place, labels):
+    folder = write_results(tmp_path / "model")
+    plain = our_mask(scan, path=folder).array
+    wanted = apply_postprocessing(plain, *write_postprocessing(folder / place, *labels))
+    assert (wanted != plain).any()
+    np.testing.assert_array_equal(our_mask(scan, path=folder).array, wanted)
+    np.testing.assert_array_equal(our_mask(scan, path=folder, postprocessing=False).array, plain)
 
 
-def test_orientation_turns_a_scan_as_the_training_scans_were_stored(tmp_path, caplog):
-    scan, folder = write_scan(tmp_path / "lps.nii.gz"), write_results(tmp_path / "model")
-    nibabel.as_closest_canonical(nibabel.load(scan)).to_filename(tmp_path / "ras.nii.gz")
-    turned = our_mask(tmp_path / "ras.nii.gz", path=folder, orientation="lps")
-    assert "is stored as" not in caplog.text
-    np.testing.assert_array_equal(turned.array[::-1, ::-1], our_mask(scan, path=folder).array)
-    assert "is stored as LPS" in caplog.text
+def test_the_postprocessing_of_the_folds_in_use_is_a_file_of_the_model(tmp_path):
+    folder = write_results(tmp_path / "model", folds=(0, 1))
+    plain = model_files(ModelSpec(path=folder))
+    write_postprocessing(folder / "crossval_results_folds_0_1")
+    write_postprocessing(folder / "crossval_results_folds_0", 1)
+    assert model_files(ModelSpec(path=folder)) == plain  # It has no steps.
+    assert model_files(ModelSpec(path=folder, folds=0))[-1].parent.name.endswith("folds_0")
+    with pytest.raises(InputError, match=r"differ. Copy the one"):
+        model_files(ModelSpec(path=folder, folds=1))
+
+
+def test_other_postprocessing_needs_trust_and_a_damaged_file_is_refused(tmp_path):
+    file = write_results(tmp_path / "model") / "postprocessing.pkl"
+    file.write_bytes(pickle.dumps(([Fraction], [{}])))
+    with pytest.raises(InputError, match=r"postprocessing.pkl: names fractions.Fraction.*trust"):
+        load_model(ModelSpec(path=file.parent))
+    assert file in load_model(ModelSpec(path=file.parent, trust=True)).files
+    file.write_bytes(file.read_bytes()[:20])
+    with pytest.raises(InputError, match=r"postprocessing.pkl: cannot be read"):
+        load_model(ModelSpec(path=file.parent))
 
 
 def test_regions_become_targets_and_name_only_their_own_labels(tmp_path):
@@ -134,26 +144,51 @@ def test_regions_become_targets_and_name_only_their_own_labels(tmp_path):
     assert model.classes == {1: "label_1", 2: "core"}
 
 
-def test_folds_are_chosen_by_number_or_by_path(tmp_path):
-    folder = write_results(tmp_path / "model", folds=(0, 1, "all"))
+@pytest.mark.parametrize(
+    ("present", "folds", "chosen"),
+    [
+        ("0/final 0/best 1/final all/final", None, "0/final 1/final"),
+        ("0/final 1/best 0_old/final", None, "0/final"),
+        ("0/best 0/latest 1/best", None, "0/best 1/best"),
+        ("0/latest 1/latest", None, "0/latest 1/latest"),
+        ("0/best all/final", None, "all/final"),
+        ("all/best all/latest", None, "all/best"),
+        ("0/final all/final", "all", "all/final"),
+        ("0/final 0/best 1/best", [0, 1], "0/best 1/best"),
+        ("0/final 1/latest", [0, 1], "0/final 1/latest"),
+    ],
+)
+def test_the_checkpoints_are_those_that_the_folds_have(tmp_path, present, folds, chosen):
+    for name in ("plans.json", "dataset.json"):
+        (tmp_path / name).touch()
+    for fold, kind in (one.split("/") for one in present.split()):
+        (tmp_path / f"fold_{fold}").mkdir(exist_ok=True)
+        (tmp_path / f"fold_{fold}" / f"checkpoint_{kind}.pth").touch()
+    assert checkpoints(tmp_path, folds=folds) == chosen.split()
 
-    def chosen(path=folder, **settings):
-        return [file.parent.name for file in model_files(ModelSpec(path=path, **settings))[2:]]
 
-    assert chosen() == ["fold_0", "fold_1"]
-    assert chosen(folds="all") == ["fold_all"]
-    assert chosen(folds=[1]) == chosen(folder / "fold_1") == ["fold_1"]
-    assert chosen(folder / "fold_0" / "checkpoint_final.pth") == ["fold_0"]
+def test_what_was_named_is_never_replaced(tmp_path):
+    folder = write_results(tmp_path / "model", folds=(0, 1))
+    best = shutil.copy(
+        folder / "fold_1/checkpoint_final.pth", folder / "fold_1/checkpoint_best.pth"
+    )
+    assert checkpoints(folder / "fold_1") == ["1/final"]
+    assert checkpoints(best) == ["1/best"]
+    with pytest.raises(InputError, match="no such model"):
+        checkpoints(folder / "fold_0/checkpoint_best.pth")
     with pytest.raises(InputError, match=r"no fold_3.*It holds fold_0"):
-        chosen(folds=3)
+        checkpoints(folder, folds=[0, 3])
     with pytest.raises(InputError, match="such as model"):
-        chosen(tmp_path)
+        checkpoints(tmp_path)
 
 
-def test_a_missing_trainer_is_named_and_the_plans_stand_in(tmp_path, caplog):
-    model = load_model(ModelSpec(path=write_results(tmp_path / "model", trainer="OurTrainer")))
-    assert type(model.network).__name__ == "PlainConvUNet"
-    assert "OurTrainer, is not installed" in caplog.text
+def test_a_missing_trainer_is_refused_until_another_is_named(tmp_path):
+    folder = write_results(tmp_path / "model", trainer="OurTrainer")
+    with pytest.raises(InputError, match=r"OurTrainer, is not installed.*`trainer: nnUNetTrainer`"):
+        load_model(ModelSpec(path=folder))
+    network = load_model(ModelSpec(path=folder, trainer="nnUNetTrainer")).network
+    saved = torch.load(folder / "fold_0/checkpoint_final.pth", weights_only=False)
+    torch.testing.assert_close(network.state_dict(), saved["network_weights"])
 
 
 def test_a_trainer_that_builds_its_own_network_is_used(tmp_path):
@@ -172,19 +207,6 @@ def test_a_trainer_that_builds_its_own_network_is_used(tmp_path):
 )
 def test_unusable_plans_are_refused(tmp_path, change, message):
     file = write_results(tmp_path / "model") / "plans.json"
-    plans = json.loads(file.read_text())
-    change(plans["configurations"]["2d"])
-    file.write_text(json.dumps(plans))
+    edit_json(file, lambda plans: change(plans["configurations"]["2d"]))
     with pytest.raises(InputError, match=message):
         load_model(ModelSpec(path=file.parent))
-
-
-def test_a_reader_that_cannot_be_repeated_is_refused(tmp_path):
-    with pytest.raises(InputError, match="through Tiff3DIO"):
-        load_model(ModelSpec(path=write_results(tmp_path / "model", reader="Tiff3DIO")))
-
-
-def test_a_scan_with_other_channels_is_refused(tmp_path):
-    scan = write_scan(tmp_path / "scan.nii.gz")
-    with pytest.raises(InputError, match=r"has 2 channel.*takes 1"):
-        our_mask([scan, scan], path=write_results(tmp_path / "model"))

@@ -1,61 +1,187 @@
-"""Finding the plans and the chosen checkpoints of an nnU-Net. This needs no nnunetv2."""
+"""Finding the files of an nnU-Net: plans, checkpoints, previous stage and post-processing.
 
+This needs no nnunetv2.
+"""
+
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from medtta.config.model import ModelSpec
 from medtta.errors import InputError
+from medtta.models.checkpoints import read_checkpoint
+from medtta.models.loaded import read_description
+from medtta.models.nnunet.postprocessing import Postprocessing, find_postprocessing
 
+PLANS, DATASET = "plans.json", "dataset.json"
 FINAL = "checkpoint_final.pth"
+_PREFERRED = (FINAL, "checkpoint_best.pth", "checkpoint_latest.pth")
 
 
 @dataclass(frozen=True)
 class ResultsFolder:
+    """One configuration's folder, with the checkpoints that are to be averaged."""
+
     path: Path
     checkpoints: tuple[Path, ...]
+    spec: ModelSpec
+    later_stages: tuple[str, ...] = ()
+    """The configurations of a cascade that wait for this one's mask."""
 
     @property
     def plans(self) -> Path:
-        return self.path / "plans.json"
+        return self.path / PLANS
 
     @property
     def dataset(self) -> Path:
-        return self.path / "dataset.json"
+        return self.path / DATASET
+
+    @property
+    def folds(self) -> list[str]:
+        return [file.parent.name.removeprefix("fold_") for file in self.checkpoints]
 
     @property
     def files(self) -> tuple[Path, ...]:
-        return (self.plans, self.dataset, *self.checkpoints)
+        """All that decide the masks."""
+        earlier = self.previous.files if self.previous else ()
+        after = [self.postprocessing.file] if self.postprocessing else []
+        return (self.plans, self.dataset, *self.checkpoints, *earlier, *after)
+
+    @cached_property
+    def configuration(self) -> str:
+        """By the checkpoint's account, since folders get renamed."""
+        checkpoint = read_checkpoint(self.checkpoints[0], trust=self.spec.trust)
+        return training_of(checkpoint.path, checkpoint.content)[1]
+
+    @cached_property
+    def postprocessing(self) -> Postprocessing | None:
+        # nnU-Net hands a stage's mask on to the next as it is.
+        if self.later_stages or not self.spec.postprocessing:
+            return None
+        return find_postprocessing(self.path, self.folds, self.spec.trust)
+
+    @cached_property
+    def previous(self) -> "ResultsFolder | None":
+        """The stage whose mask a cascade takes as further channels."""
+        if b"previous_stage" not in self.plans.read_bytes():
+            return None
+        lineage = inherited(read_description(self.plans), self.configuration).values()
+        name = next((one["previous_stage"] for one in lineage if "previous_stage" in one), None)
+        if not name:
+            return None
+        later = (self.configuration, *self.later_stages)
+        if name in later:
+            raise InputError(f"{self.plans}: {name} is its own previous stage. Repair the plans.")
+        path = self._stage(name)
+        earlier = ResultsFolder(path, self._counterparts(path), self.spec, later)
+        if earlier.configuration != name:
+            raise InputError(
+                f"{path}: holds the configuration {earlier.configuration}, but the cascade "
+                f"{self.path.name} needs {name}. Put that stage's folder there."
+            )
+        return earlier
+
+    def _stage(self, name: str) -> Path:
+        usual = "__".join([*self.path.name.split("__")[:-1], name])
+        parents = dict.fromkeys([self.path.parent, self.path.resolve().parent])
+        for folder in (self.path / name, *(parent / usual for parent in parents)):
+            if (folder / PLANS).is_file():
+                return folder
+        # Another training's stage would do for nnU-Net too, but nothing says that it is meant.
+        others = sorted(plans.parent for plans in self.path.parent.glob(f"*__{name}/{PLANS}"))
+        if len(others) == 1 and "__" not in self.path.name:
+            return others[0]
+        found = f" If {others[0].name} is that stage, rename it." if others else ""
+        raise InputError(
+            f"{self.path}: is a cascade, and its previous stage, {name}, is missing. "
+            f"Copy that stage's results folder to {self.path.parent / usual}.{found}"
+        )
+
+    def _counterparts(self, path: Path) -> tuple[Path, ...]:
+        """Folds and a checkpoint that were named hold for both stages."""
+        named = self.spec.path.absolute()
+        if named.is_file() and (same := path / named.parent.name / named.name).is_file():
+            return (same,)
+        # A cascade's fold_all is trained on the masks of the previous stage's numbered folds.
+        lacks_all = self.folds == ["all"] and not (path / "fold_all").is_dir()
+        chosen = self.spec.folds or not (named / PLANS).is_file()
+        return _of_folds(path, self.folds) if chosen and not lacks_all else _by_default(path)
 
 
 def results_folder(spec: ModelSpec) -> ResultsFolder | None:
     """The nnU-Net that `path` names, by its configuration, one fold or one checkpoint, if any."""
     path = spec.path.absolute()
-    if (path / "plans.json").is_file():
-        return ResultsFolder(path, _chosen_checkpoints(path, spec))
-    checkpoint = path / FINAL if path.is_dir() else path
-    fold = checkpoint.parent
-    if not (fold.name.startswith("fold_") and (fold.parent / "plans.json").is_file()):
+    if (path / PLANS).is_file():
+        folds = [str(fold) for fold in dict.fromkeys(spec.folds or ())]
+        return ResultsFolder(path, _of_folds(path, folds) if folds else _by_default(path), spec)
+    fold = path if path.is_dir() else path.parent
+    if not (fold.name.startswith("fold_") and (fold.parent / PLANS).is_file()):
         return None
     if spec.folds:
         raise InputError(f"{path}: is one fold already. Remove `folds`, or name {fold.parent}.")
-    return ResultsFolder(fold.parent, (_existing(checkpoint),))
+    if path.is_dir():
+        return ResultsFolder(fold.parent, (_best_in(fold),), spec)
+    if not path.is_file():
+        raise _missing(fold.parent, f"{fold.name}/{path.name}")
+    return ResultsFolder(fold.parent, (path,), spec)
 
 
-def _chosen_checkpoints(path: Path, spec: ModelSpec) -> tuple[Path, ...]:
-    """Like nnU-Net, default to every finished fold of the cross-validation."""
-    if spec.folds:
-        return tuple(_existing(path / f"fold_{fold}" / FINAL) for fold in dict.fromkeys(spec.folds))
-    finished = sorted(path.glob(f"fold_[0-9]*/{FINAL}"))
-    return tuple(finished) or (_existing(path / "fold_all" / FINAL),)
+def training_of(path: Path, checkpoint: Any) -> tuple[str, str]:
+    """The names of a checkpoint's trainer and configuration."""
+    try:
+        return checkpoint["trainer_name"], checkpoint["init_args"]["configuration"]
+    except (KeyError, TypeError) as error:
+        raise InputError(
+            f"{path}: does not name its trainer and configuration, so nnU-Net v2 did not write "
+            "it. Give the checkpoint as nnU-Net saved it."
+        ) from error
 
 
-def _existing(checkpoint: Path) -> Path:
-    if checkpoint.is_file():
-        return checkpoint
-    folder = checkpoint.parent.parent
+def inherited(plans: dict[str, Any], name: str | None) -> dict[str, dict[str, Any]]:
+    """A configuration as it is written, then each one that it inherits from."""
+    written, lineage = plans.get("configurations", {}), {}
+    while name in written and name not in lineage:
+        lineage[name] = written[name]
+        name = written[name].get("inherits_from")
+    return lineage
+
+
+def _by_default(path: Path) -> tuple[Path, ...]:
+    """Like nnU-Net, every numbered fold that has the checkpoint: the final one, if any does."""
+    numbered = sorted(fold for fold in path.iterdir() if re.fullmatch(r"fold_\d+", fold.name))
+    for name in _PREFERRED:
+        for folds in (numbered, [path / "fold_all"]):
+            if found := tuple(fold / name for fold in folds if (fold / name).is_file()):
+                return found
+    trained = [fold for fold in numbered if any(fold.glob("*.pth"))]
+    return tuple(map(_best_in, trained or [path / "fold_all"]))
+
+
+def _of_folds(path: Path, folds: Sequence[str]) -> tuple[Path, ...]:
+    """The checkpoint that they all have, which is what nnU-Net could use, or else each one's."""
+    folders = [path / f"fold_{fold}" for fold in folds]
+    for name in _PREFERRED:
+        if all((folder / name).is_file() for folder in folders):
+            return tuple(folder / name for folder in folders)
+    return tuple(map(_best_in, folders))
+
+
+def _best_in(fold: Path) -> Path:
+    for name in _PREFERRED:
+        if (fold / name).is_file():
+            return fold / name
+    renamed = list(fold.glob("[!.]*.pth"))
+    if len(renamed) != 1:
+        raise _missing(fold.parent, f"{fold.name}/{FINAL}")
+    return renamed[0]
+
+
+def _missing(folder: Path, checkpoint: str) -> InputError:
     present = [str(file.relative_to(folder)) for file in sorted(folder.glob("fold_*/*.pth"))]
-    raise InputError(
-        f"{folder}: has no {checkpoint.relative_to(folder)}. It holds "
-        f"{', '.join(present) or 'no checkpoint'}. Under `model`, choose finished `folds` or "
-        "let `path` name one checkpoint."
+    return InputError(
+        f"{folder}: has no {checkpoint}. It holds {', '.join(present) or 'no checkpoint'}. "
+        "Under `model`, choose `folds` that were trained or let `path` name one checkpoint."
     )

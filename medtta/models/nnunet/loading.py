@@ -8,49 +8,29 @@ from typing import Any
 
 from nnunetv2.utilities.find_objects import recursive_find_trainer_class_by_name
 from nnunetv2.utilities.get_network_from_plans import get_network_from_plans
-from nnunetv2.utilities.label_handling.label_handling import LabelManager
-from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
+from nnunetv2.utilities.label_handling.label_handling import (
+    LabelManager,
+    determine_num_input_channels,
+)
+from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager
 from torch import nn
 
 from medtta.config.model import ModelSpec
 from medtta.errors import InputError
 from medtta.models.checkpoints import Checkpoint, read_checkpoint
-from medtta.models.loaded import LoadedModel, read_description
+from medtta.models.loaded import LoadedModel
 from medtta.models.nnunet.averaging import Ensemble, Mirrored
-from medtta.models.nnunet.folder import ResultsFolder
-from medtta.models.nnunet.preprocessing import PlannedPreprocess
+from medtta.models.nnunet.folder import FINAL, ResultsFolder, training_of
+from medtta.models.nnunet.preprocessing import EarlierStage, PlannedPreprocess
 from medtta.models.weights import load_weights
 
 log = logging.getLogger(__name__)
 
-READER_ORIENTATIONS = {
-    "SimpleITKIO": None,
-    "NibabelIO": None,
-    "NaturalImage2DIO": None,
-    "SimpleITKIOWithReorient": "RAS",
-    "NibabelIOWithReorient": "RAS",
-}
+STOCK_TRAINER = "nnUNetTrainer"
 
 
 def load_nnunet(folder: ResultsFolder, spec: ModelSpec) -> LoadedModel:
-    first = read_checkpoint(folder.checkpoints[0], trust=spec.trust)
-    try:
-        preprocess = _read_plans(folder, first.content["init_args"]["configuration"], spec)
-        untrained = _build(preprocess, first)
-    except InputError:
-        raise
-    except Exception as error:  # nnunetv2 reports faulty plans through assertions and key errors.
-        raise InputError(
-            f"{folder.path}: is not a usable nnU-Net v2 results folder ({error!r}). Check that "
-            "plans.json, dataset.json and the checkpoints come from one training."
-        ) from error
-    members = [_trained(untrained, first)] + [
-        _trained(untrained, read_checkpoint(path, trust=spec.trust))
-        for path in folder.checkpoints[1:]
-    ]
-    network = members[0] if len(members) == 1 else Ensemble(members)
-    if spec.mirror and (axes := first.content.get("inference_allowed_mirroring_axes")):
-        network = Mirrored(network, axes)
+    network, preprocess = _stage(folder, spec)
     options = {
         "output": "sigmoid" if preprocess.labels.has_regions else "softmax",
         "patch": tuple(preprocess.configuration.patch_size),
@@ -58,34 +38,78 @@ def load_nnunet(folder: ResultsFolder, spec: ModelSpec) -> LoadedModel:
     return LoadedModel(network, folder.files, options, preprocess, _classes(preprocess.labels))
 
 
-def _read_plans(folder: ResultsFolder, name: str, spec: ModelSpec) -> PlannedPreprocess:
-    plans = PlansManager(read_description(folder.plans))
-    configuration = plans.get_configuration(name)
-    if configuration.previous_stage_name:
+def trainer_of(checkpoint: Checkpoint, spec: ModelSpec) -> Any:
+    """The trainer's class, or None where the network is built from the plans alone."""
+    name = spec.trainer or training_of(checkpoint.path, checkpoint.content)[0]
+    if name == STOCK_TRAINER:
+        return None
+    try:
+        trainer = recursive_find_trainer_class_by_name(name)
+    except RuntimeError as error:
         raise InputError(
-            f"{folder.path}: {name} is a cascade, which medtta cannot run. "
-            "Use a 2d, 3d_fullres or 3d_lowres configuration."
-        )
-    reader = plans.plans["image_reader_writer"]
-    if reader not in READER_ORIENTATIONS:
-        raise InputError(
-            f"{folder.plans}: reads scans through {reader}, whose axis order and spacing medtta "
-            f"cannot repeat. Use a model trained through {', '.join(READER_ORIENTATIONS)}."
-        )
-    orientation = spec.orientation or READER_ORIENTATIONS[reader]
-    return PlannedPreprocess(plans, configuration, read_description(folder.dataset), orientation)
+            f"{checkpoint.path}: its trainer, {name}, is not installed, and a trainer can change "
+            "the network in ways that the weights do not show. Set the environment variable "
+            "nnUNet_extTrainer to the trainer's folder or, if it leaves the network as planned, "
+            f"set `trainer: {STOCK_TRAINER}` under `model`."
+        ) from error
+    builder = next(kind for kind in trainer.__mro__ if "build_network_architecture" in vars(kind))
+    return None if builder.__name__ == STOCK_TRAINER else trainer
 
 
-def _build(preprocess: PlannedPreprocess, checkpoint: Checkpoint) -> nn.Module:
+def _stage(folder: ResultsFolder, spec: ModelSpec) -> tuple[nn.Module, PlannedPreprocess]:
+    first = read_checkpoint(folder.checkpoints[0], trust=spec.trust)
+    _, name = training_of(first.path, first.content)
+    try:
+        preprocess = PlannedPreprocess(folder, name)
+        untrained = _build(preprocess, first, spec)
+    except InputError:
+        raise
+    except Exception as error:  # nnunetv2 reports faulty plans through assertions and key errors.
+        raise InputError(
+            f"{folder.path}: is not a usable nnU-Net v2 results folder ({error!r}). Check that "
+            "plans.json, dataset.json and the checkpoints come from one training."
+        ) from error
+    members = [_trained(untrained, first, name)] + [
+        _trained(untrained, read_checkpoint(path, trust=spec.trust), name)
+        for path in folder.checkpoints[1:]
+    ]
+    if any(path.name != FINAL for path in folder.checkpoints):
+        used = ", ".join(str(path.relative_to(folder.path)) for path in folder.checkpoints)
+        log.info("%s: using %s.", folder.path, used)
+    network = members[0] if len(members) == 1 else Ensemble(members)
+    if spec.mirror and (axes := first.content.get("inference_allowed_mirroring_axes")):
+        network = Mirrored(network, axes)
+    if folder.previous:
+        preprocess.earlier = _previous_stage(folder.previous, preprocess, spec)
+    return network, preprocess
+
+
+def _previous_stage(
+    folder: ResultsFolder, later: PlannedPreprocess, spec: ModelSpec
+) -> EarlierStage:
+    from medtta.models.nnunet.cascade import PreviousStage  # nnU-Net's predictor is slow to import
+
+    network, preprocess = _stage(folder, spec)
+    same_labels = preprocess.labels.label_dict == later.labels.label_dict
+    if preprocess.channels != later.channels or not same_labels:
+        raise InputError(
+            f"{folder.dataset}: has other channels or labels than the cascade's, so this is not "
+            "its previous stage. Put the one that was trained on the same data set there."
+        )
+    return PreviousStage(network, preprocess)
+
+
+def _build(preprocess: PlannedPreprocess, checkpoint: Checkpoint, spec: ModelSpec) -> nn.Module:
     configuration = preprocess.configuration
     _check_classes(configuration, checkpoint)
-    channels = (preprocess.channels, preprocess.labels.num_segmentation_heads)
+    inputs = determine_num_input_channels(preprocess.plans, configuration, preprocess.dataset)
+    channels = (inputs, preprocess.labels.num_segmentation_heads)
     architecture = (
         configuration.network_arch_class_name,
         configuration.network_arch_init_kwargs,
         configuration.network_arch_init_kwargs_req_import,
     )
-    trainer = _custom_trainer(checkpoint)
+    trainer = trainer_of(checkpoint, spec)
     if trainer is None:
         return get_network_from_plans(*architecture, *channels, deep_supervision=False)
     build = trainer.build_network_architecture
@@ -109,27 +133,17 @@ def _check_classes(configuration: ConfigurationManager, checkpoint: Checkpoint) 
             )
 
 
-def _custom_trainer(checkpoint: Checkpoint) -> Any:
-    name = checkpoint.content["trainer_name"]
-    if name == "nnUNetTrainer":
-        return None
-    try:
-        return recursive_find_trainer_class_by_name(name)
-    except RuntimeError:
-        log.warning(
-            "%s: its trainer, %s, is not installed, so the network is built from the plans. If "
-            "that trainer changes the network, set nnUNet_extTrainer to the trainer's folder.",
-            checkpoint.path,
-            name,
+def _trained(untrained: nn.Module, checkpoint: Checkpoint, wanted: str) -> nn.Module:
+    trainer, configuration = training_of(checkpoint.path, checkpoint.content)
+    if configuration != wanted:
+        raise InputError(
+            f"{checkpoint.path}: was trained as {configuration}, but the first fold as "
+            f"{wanted}. Under `model`, choose `folds` of one training."
         )
-        return None
-
-
-def _trained(untrained: nn.Module, checkpoint: Checkpoint) -> nn.Module:
     network = copy.deepcopy(untrained)
     remedy = (
-        f"If its trainer, {checkpoint.content.get('trainer_name')}, builds its own network, set "
-        "nnUNet_extTrainer to that trainer's folder. Otherwise restore its own plans.json."
+        f"If its trainer, {trainer}, builds its own network, set nnUNet_extTrainer to that "
+        "trainer's folder. Otherwise restore its own plans.json."
     )
     load_weights(network, checkpoint, "network_weights", remedy=remedy)
     return network

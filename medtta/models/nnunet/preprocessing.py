@@ -1,49 +1,79 @@
 """nnU-Net's own preprocessing, and its way back, a few slices at a time."""
 
-import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from nnunetv2.preprocessing.resampling.default_resampling import determine_do_sep_z_and_axis
-from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
+from nnunetv2.utilities.label_handling.label_handling import convert_labelmap_to_one_hot
+from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 from torch import Tensor
 
 from medtta.data.io.formats.checks import MOST_VALUES
-from medtta.data.io.volume import Axes, Grid, Volume
+from medtta.data.io.volume import Axes, Shape, Volume
 from medtta.data.preprocessing.legend import Legend
-from medtta.data.preprocessing.pet import warn_unless_suv
 from medtta.data.preprocessing.prepared import Prepared
-from medtta.data.preprocessing.resizing import Batch, nearest, resized_batches
+from medtta.data.preprocessing.resizing import Batch, resized_batches
 from medtta.errors import InputError
+from medtta.models.loaded import read_description
+from medtta.models.nnunet.folder import ResultsFolder
+from medtta.models.nnunet.readers import Reader, ReadScan
+from medtta.models.nnunet.units import in_training_units
 
-log = logging.getLogger(__name__)
+_MOST_SHRINKING = 100  # Beyond this, the scan and the plans are in different units.
+# The ways back that nnU-Net's planners choose.
+_LINEAR = {
+    "resample_data_or_seg_to_shape": {"is_seg": False, "order": 1, "order_z": 0},
+    "resample_torch_fornnunet": {"is_seg": False, "memefficient_seg_resampling": False},
+}
 
-PICTURE_SPACING = (999.0, 1.0, 1.0)  # As nnU-Net's reader of 2D images reports it.
-_AS_STORED = Axes((2, 1, 0))
-_MILLIMETRES = {1: 1000, 3: 0.001}  # in NIfTI's metre and micrometre
+
+class EarlierStage(Protocol):
+    device: str | None
+
+    def labels(self, volume: Volume) -> np.ndarray:
+        """Its mask, as (X, Y, Z) on the scan's grid."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class PlannedScan(Prepared):
     """A scan that nnU-Net cropped to `box` and resampled."""
 
+    resample: Callable[[np.ndarray, Shape], np.ndarray]
+    """The plans' way back, for a whole (channels, slices, rows, columns)."""
+    linear: bool
+    """Whether that way is the usual one, which can be taken a few slices at a time."""
     coarse_axis: int | None
     """The axis of thick slices, along which nnU-Net repeats voxels and does not blend them."""
 
     def _resized(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         count, shape = len(self.slices), self.cropped_shape
+        if not self.linear:
+            return self._resized_whole(batches)
         if self.coarse_axis is None:
             return resized_batches(batches, count, shape)
-        axis = self.coarse_axis
-        old = np.arange((count, *self.slices.shape[2:])[axis]).reshape(1, 1, -1)
-        origins = torch.from_numpy(nearest(old, (1, 1, shape[axis])).ravel())
+        axis, origins = self.coarse_axis, self._origins(self.coarse_axis)
         if axis == 0:
             return _repeated(resized_batches(batches, count, (count, *shape[1:])), origins)
         repeated = ((indices, part.index_select(axis + 1, origins)) for indices, part in batches)
         return resized_batches(repeated, count, shape)
+
+    def _origins(self, axis: int) -> Tensor:
+        """Which voxel each new one repeats. Rounding decides ties, so nnU-Net itself is asked."""
+        old, new = [1, 1, 1], [1, 1, 1]
+        old[axis] = (len(self.slices), *self.slices.shape[2:])[axis]
+        new[axis] = self.cropped_shape[axis]
+        numbers = np.arange(old[axis], dtype=np.float32).reshape(1, *old)
+        return torch.as_tensor(self.resample(numbers, tuple(new))).round().long().ravel()
+
+    def _resized_whole(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        indices, parts = zip(*batches, strict=True)
+        whole = torch.cat(parts)[torch.cat(indices).argsort()].transpose(0, 1)
+        resized = torch.as_tensor(self.resample(whole.numpy(), self.cropped_shape))
+        yield torch.arange(resized.shape[1]), resized.transpose(0, 1)
 
 
 def _repeated(batches: Iterable[Batch], origins: Tensor) -> Iterator[Batch]:
@@ -57,109 +87,99 @@ def _repeated(batches: Iterable[Batch], origins: Tensor) -> Iterator[Batch]:
 class PlannedPreprocess:
     """Stands in for a config's `preprocess`."""
 
-    def __init__(
-        self,
-        plans: PlansManager,
-        configuration: ConfigurationManager,
-        dataset: dict[str, Any],
-        orientation: str | None,
-    ) -> None:
-        self.plans, self.configuration, self.dataset = plans, configuration, dataset
-        self.labels = plans.get_label_manager(dataset)
-        self.channels = len(dataset.get("channel_names") or dataset["modality"])
-        self._orientation = orientation
-        self._stored_orientations: set[str] = set()
+    def __init__(self, folder: ResultsFolder, name: str) -> None:
+        self.plans = PlansManager(read_description(folder.plans))
+        self.configuration = self.plans.get_configuration(name)
+        self.dataset = read_description(folder.dataset)
+        self.labels = self.plans.get_label_manager(self.dataset)
+        self.channels = len(self.dataset.get("modality") or self.dataset["channel_names"])
+        self.earlier: EarlierStage | None = None
+        self._postprocessing = folder.postprocessing
+        self._reader = Reader(folder.path, self.plans.plans, folder.spec.orientation)
+
+    def run_on(self, device: str | None) -> None:
+        """Say where a cascade's previous stage is to run."""
+        if self.earlier:
+            self.earlier.device = device
 
     def prepare(self, volume: Volume) -> Prepared:
-        order = self._reader_axes(volume)
-        spacing = self._reader_steps(volume.grid, order)[list(order.order)].tolist()
-        if self.plans.plans["image_reader_writer"] == "NaturalImage2DIO":
-            spacing = list(PICTURE_SPACING)
-        forward = self.plans.transpose_forward
-        axes = Axes(tuple(order.order[axis] for axis in forward), order.flipped)
-        original = [spacing[axis] for axis in forward]
+        scan, forward = self._read(volume), self.plans.transpose_forward
+        original = [scan.spacing[axis] for axis in forward]
         planned = [original[0], *self.configuration.spacing][-3:]
-        self._check(volume, np.prod(original) / np.prod(planned))
-        preprocessor = self.configuration.preprocessor_class(verbose=False)
-        data, _, properties = preprocessor.run_case_npy(
-            order.apply(volume.array),
-            None,
-            {"spacing": spacing},
-            self.plans,
-            self.configuration,
-            self.dataset,
-        )
+        self._check_size(volume, original, planned)
+        data, box = self._preprocessed(volume, scan)
         regions = self.labels.foreground_regions if self.labels.has_regions else []
+        after = self._postprocessing
+        linear, coarse_axis = self._way_back(planned, original)
         return PlannedScan(
             torch.as_tensor(data, dtype=torch.float32).transpose(0, 1).contiguous(),
             volume.grid,
-            axes,
+            Axes(tuple(scan.axes.order[axis] for axis in forward), scan.axes.flipped),
             legend=Legend(
                 drawn=tuple(self.labels.regions_class_order) if regions else (),
                 regions=tuple(tuple(np.atleast_1d(region).tolist()) for region in regions),
                 order=tuple(range(len(regions))),
+                thresholds=(0.0,) if regions else (),
             ),
-            box=tuple(slice(*map(int, ends)) for ends in properties["bbox_used_for_cropping"]),
-            coarse_axis=self._coarse_axis(planned, original),
+            box=box,
             ignored=() if self.labels.ignore_label is None else (self.labels.ignore_label,),
+            postprocessing=(partial(after.apply, axes=scan.axes),) if after else (),
+            resample=partial(
+                self.configuration.resampling_fn_probabilities,
+                current_spacing=planned,
+                new_spacing=original,
+            ),
+            linear=linear,
+            coarse_axis=coarse_axis,
         )
 
-    def _reader_axes(self, volume: Volume) -> Axes:
-        """nnU-Net's readers give z, y, x of the file, or of its reoriented copy."""
-        turned = Axes((0, 1, 2))
-        placed = volume.grid.oriented and not volume.pictures
-        if self._orientation is None and placed:
-            self._note_orientation(volume)
-        elif self._orientation not in (None, "native") and not volume.pictures:
-            if not placed:
-                raise InputError(
-                    f"{volume.path}: the header has no orientation, so the scan cannot be turned "
-                    f"to {self._orientation}. Repair the header or, if the voxels are stored as "
-                    "in training, set `orientation: native` under `model`."
-                )
-            turned = Axes.towards(volume.grid, str(self._orientation))
-        return Axes(turned.order[::-1], turned.flipped)
-
-    def _reader_steps(self, grid: Grid, order: Axes) -> np.ndarray:
-        """nnU-Net's readers take a NIfTI's spacing from pixdim, whatever its sform says."""
-        header = grid.nifti_geometry
-        if header is None:
-            return grid.steps
-        reader = self.plans.plans["image_reader_writer"]
-        steps = np.abs(header["pixdim"][1:4]).astype(float)
-        if reader == "NibabelIOWithReorient" and order != _AS_STORED:
-            # nibabel rewrites pixdim when it turns a scan.
-            steps = np.linalg.norm(header.get_best_affine()[:3, :3], axis=0)
-        steps *= _MILLIMETRES.get(int(header["xyzt_units"]) % 8, 1)
-        return np.where(steps > 0, steps, grid.steps)
-
-    def _note_orientation(self, volume: Volume) -> None:
-        if volume.grid.orientation not in self._stored_orientations:
-            self._stored_orientations.add(volume.grid.orientation)
-            log.warning(
-                "%s: is stored as %s and, as in nnU-Net, reaches the network that way. Masks are "
-                "wrong unless the training scans were stored alike. Set `orientation` under "
-                "`model` to theirs.",
-                volume.path,
-                volume.grid.orientation,
-            )
-
-    def _check(self, volume: Volume, growth: float) -> None:
-        warn_unless_suv(volume, "Convert it to SUV first if this nnU-Net's training scans were.")
-        if len(volume.array) != self.channels:
+    def _read(self, volume: Volume) -> ReadScan:
+        if len(volume.array) == self.channels:
+            schemes = self.configuration.normalization_schemes
+            statistics = self.plans.foreground_intensity_properties_per_channel
+            volume = in_training_units(volume, schemes, statistics)
+        scan = self._reader.read(volume, self.channels, self.configuration.spacing)
+        if len(scan.voxels) != self.channels:
             raise InputError(
-                f"{volume.path}: has {len(volume.array)} channel(s), but this nnU-Net takes "
+                f"{volume.path}: has {len(scan.voxels)} channel(s), but this nnU-Net takes "
                 f"{self.channels}. Give one file for each, named _0000, _0001 and so on."
             )
-        if volume.array.size * growth > MOST_VALUES:
+        return scan
+
+    def _preprocessed(self, volume: Volume, scan: ReadScan) -> tuple[np.ndarray, tuple[slice, ...]]:
+        """The network's input, and the part of the scan that it covers."""
+        earlier = None
+        if self.earlier:
+            # nnU-Net marks the voxels outside the body with -1.
+            earlier = scan.axes.apply(self.earlier.labels(volume))[None].astype(np.int16)
+        preprocessor = self.configuration.preprocessor_class(verbose=False)
+        properties: dict[str, Any] = {"spacing": scan.spacing}
+        data, labels, properties = preprocessor.run_case_npy(
+            scan.voxels, earlier, properties, self.plans, self.configuration, self.dataset
+        )
+        if self.earlier:
+            drawn = self.labels.foreground_labels
+            data = np.vstack([data, convert_labelmap_to_one_hot(labels[0], drawn, data.dtype)])
+        return data, tuple(slice(*map(int, ends)) for ends in properties["bbox_used_for_cropping"])
+
+    def _check_size(self, volume: Volume, original: list[float], planned: list[float]) -> None:
+        growth = np.divide(original, planned)
+        too_large = volume.array.size * growth.prod() > MOST_VALUES
+        if too_large or growth.min() < 1 / _MOST_SHRINKING:
+            sizes = ["×".join(f"{step:.4g}" for step in steps) for steps in (original, planned)]
+            result = f"over {MOST_VALUES:,} voxels, the limit" if too_large else "almost nothing"
             raise InputError(
-                f"{volume.path}: resampling {volume.grid} to the plans' spacing gives over "
-                f"{MOST_VALUES:,} voxels, the limit. Check the header's units."
+                f"{volume.path}: resampling its voxels of {sizes[0]} to the plans' {sizes[1]} "
+                f"gives {result}. Check the header's units."
             )
 
-    def _coarse_axis(self, planned: list[float], original: list[float]) -> int | None:
-        settings = self.configuration.configuration["resampling_fn_probabilities_kwargs"]
-        separate, axis = determine_do_sep_z_and_axis(
-            settings.get("force_separate_z"), planned, original
-        )
-        return int(axis) if separate and not settings.get("order_z") else None
+    def _way_back(self, planned: list[float], original: list[float]) -> tuple[bool, int | None]:
+        """Whether it is linear, and the axis along which it repeats voxels instead."""
+        written = self.configuration.configuration
+        settings = dict(written["resampling_fn_probabilities_kwargs"])
+        if "force_separate_z" not in settings:  # Its default differs between the functions.
+            return False, None
+        forced = settings.pop("force_separate_z")
+        separate, axis = determine_do_sep_z_and_axis(forced, planned, original)
+        linear = settings == _LINEAR.get(written["resampling_fn_probabilities"])
+        return linear, int(axis) if separate else None

@@ -1,0 +1,178 @@
+"""A scan as the reader that an nnU-Net's plans name would give it: voxels, axes and spacing."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import nibabel as nib
+import numpy as np
+import tifffile
+from nibabel.orientations import axcodes2ornt, io_orientation
+from nnunetv2.imageio.natural_image_reader_writer import NaturalImage2DIO
+from PIL import Image
+
+from medtta.data.io.formats.nifti import write_nifti
+from medtta.data.io.formats.pixels import ORIENTATION_TAG
+from medtta.data.io.formats.suffixes import TIFF, stem_of, suffix_of
+from medtta.data.io.volume import LPS_TO_RAS, Axes, Grid, Volume
+from medtta.errors import InputError
+from medtta.models.loaded import read_description
+from medtta.models.nnunet.folder import PLANS
+from medtta.models.nnunet.orientation import (
+    AS_STORED,
+    TrainingOrientation,
+    itk_header,
+    itk_orientation,
+    require_orientation,
+)
+
+_PICTURES, _STACKS = "NaturalImage2DIO", "Tiff3DIO"
+_READERS = (
+    *("SimpleITKIO", "SimpleITKIOWithReorient", "NibabelIO", "NibabelIOWithReorient"),
+    *(_PICTURES, _STACKS),
+)
+_FLAT = 999.0  # How many pixels thick nnU-Net takes a 2D image to be.
+_MILLIMETRES = {1: 1000, 3: 0.001}  # in NIfTI's metre and micrometre
+# medtta turns a picture as its orientation tag says, and nnU-Net does not. These turn it back.
+_UNTURNED = {
+    tag: Axes((1, 0, 2) if tag > 4 else (0, 1, 2), flipped)
+    for tag, flipped in enumerate([(), (0,), (0, 1), (1,), (), (0,), (0, 1), (1,)], 1)
+}
+
+
+@dataclass(frozen=True, eq=False)
+class ReadScan:
+    voxels: np.ndarray
+    """(channels, z, y, x)."""
+    axes: Axes
+    """The view of the scan's own grid that gives that order."""
+    spacing: list[float]
+    """Along z, y and x, in the units of the plans."""
+
+
+class Reader:
+    """Stands in for nnU-Net's, so that it also takes the formats that only medtta reads."""
+
+    def __init__(self, folder: Path, plans: dict[str, Any], orientation: str | None) -> None:
+        self._name = plans["image_reader_writer"]
+        if self._name not in _READERS:
+            raise InputError(
+                f"{folder / PLANS}: reads scans through {self._name}, whose axis order and spacing "
+                f"medtta cannot repeat. Use a model trained through {', '.join(_READERS)}."
+            )
+        self._usual_spacing = plans.get("original_median_spacing_after_transp")
+        self._stated = orientation
+        self._training = TrainingOrientation(folder, orientation)
+
+    def read(self, volume: Volume, channels: int, planned: list[float]) -> ReadScan:
+        """`channels` and `planned`, a spacing, are what the network takes."""
+        voxels = None
+        if volume.pictures:
+            turn, steps = _UNTURNED.get(_orientation_tag(volume.path), AS_STORED), volume.grid.steps
+            voxels = _pixels(volume.path, self._name) if len(volume.array) <= channels else None
+        elif self._name.startswith("Nibabel"):
+            turn, steps = self._by_nibabel(volume, planned)
+        else:
+            turn, steps = self._by_itk(volume)
+        axes = Axes(turn.order[::-1], turn.flipped)
+        ours = axes.apply(volume.array)
+        if voxels is None or voxels.shape != (channels, *ours.shape[1:]):
+            voxels = ours
+        return ReadScan(voxels, axes, self._spacing(volume, steps[list(axes.order)]))
+
+    def _by_nibabel(self, volume: Volume, planned: list[float]) -> tuple[Axes, np.ndarray]:
+        """nibabel takes the spacing from pixdim, whatever the sform and the units say."""
+        grid, header = volume.grid, volume.grid.nifti_geometry
+        if header is None:
+            return self._turn(volume, grid.affine), grid.steps.round(10)
+        affine = header.get_best_affine()
+        turn = self._turn(volume, affine)
+        steps = np.abs(header["pixdim"][1:4]).astype(float)
+        if self._name.endswith("Reorient") and not _is_flat(grid):
+            # nibabel may rewrite pixdim when it turns a scan, so it is given a blank one to turn.
+            kind = nib.Nifti2Image if isinstance(header, nib.Nifti2Header) else nib.Nifti1Image
+            blank = kind(np.broadcast_to(np.uint8(0), grid.shape), affine, header)
+            turned = blank.as_reoriented(io_orientation(affine))
+            steps[list(turn.order)] = turned.header.get_zooms()
+        # The plans are in the training scans' units. Units differ too much to be mistaken.
+        choices = (steps, steps * _MILLIMETRES.get(int(header["xyzt_units"]) % 8, 1))
+        return turn, min(choices, key=lambda one: abs(np.log(one.min() / min(planned))))
+
+    def _by_itk(self, volume: Volume) -> tuple[Axes, np.ndarray]:
+        steps, direction = _itk_geometry(volume.grid)
+        # In an oblique scan, ITK and nibabel may disagree on which axis is nearest to which.
+        nearest = axcodes2ornt(tuple(itk_orientation(direction)))
+        affine = np.eye(4)
+        affine[:3, :3] = np.eye(3)[:, nearest[:, 0].astype(int)] * nearest[:, 1]
+        return self._turn(volume, affine), steps
+
+    def _turn(self, volume: Volume, affine: np.ndarray) -> Axes:
+        if not self._name.endswith("Reorient"):
+            return self._training.turn(volume)
+        # The network has only ever seen RAS, however the training scans were stored.
+        if self._stated != "native":
+            require_orientation(volume, "RAS")
+        return Axes.towards(Grid(volume.grid.shape, affine), "RAS")
+
+    def _spacing(self, volume: Volume, steps: np.ndarray) -> list[float]:
+        if self._name == _PICTURES:
+            return [_FLAT, 1.0, 1.0]
+        if self._name == _STACKS and volume.pictures:
+            return self._spacing_of_stack(volume.path)
+        if volume.grid.shape[2] == 1 and (volume.pictures or _is_flat(volume.grid)):
+            return [_FLAT * max(steps[1:]), *steps[1:].tolist()]
+        return steps.tolist()
+
+    def _spacing_of_stack(self, path: Path) -> list[float]:
+        file = path.with_name(f"{stem_of(path).removesuffix('_0000')}.json")
+        if not file.is_file() and set(self._usual_spacing or [1]) == {1}:
+            return [1.0, 1.0, 1.0]
+        with suppress(InputError, KeyError, TypeError, ValueError):
+            spacing = [float(step) for step in read_description(file)["spacing"]]
+            if len(spacing) == 3 and min(spacing) > 0:
+                return spacing
+        raise InputError(
+            f"{path}: this nnU-Net resamples TIFF stacks, and needs their voxel size. Give it in "
+            f'{file.name} beside the scan, as {{"spacing": [z, y, x]}}.'
+        )
+
+
+def _is_flat(grid: Grid) -> bool:
+    return grid.nifti_geometry is not None and grid.nifti_geometry["dim"][0] == 2
+
+
+def _itk_geometry(grid: Grid) -> tuple[np.ndarray, tuple[float, ...]]:
+    """The spacing and directions. ITK itself is asked which of a NIfTI header's fields count."""
+    steps = grid.steps.round(10)
+    direction = tuple((LPS_TO_RAS @ grid.affine)[:3, :3].ravel() / np.tile(grid.steps, 3))
+    if grid.nifti_geometry is None or _is_flat(grid):
+        return steps, direction
+    # ITK refuses sheared grids, for which medtta's own reading has to serve.
+    with TemporaryDirectory() as folder, suppress(RuntimeError):
+        write_nifti(np.zeros((1, 2, 2, 2), np.uint8), grid, file := Path(folder, "header.nii"))
+        header = itk_header(file)
+        return np.abs(header.GetSpacing()), header.GetDirection()
+    return steps, direction
+
+
+def _orientation_tag(path: Path) -> int:
+    # A folder of numbered pictures has none, and neither has DICOM.
+    with suppress(OSError, ValueError):
+        if suffix_of(path) in TIFF:
+            with tifffile.TiffFile(path) as file:
+                return int(file.pages.first.tags.valueof(ORIENTATION_TAG, 1))
+        with Image.open(path) as image:
+            return int(image.getexif().get(ORIENTATION_TAG, 1))
+    return 1
+
+
+def _pixels(path: Path, reader: str) -> np.ndarray | None:
+    """Unlike medtta, nnU-Net keeps alpha, cuts deep colour to 8 bits and inverts no grey."""
+    with suppress(OSError, ValueError, AssertionError):
+        if reader == _STACKS and suffix_of(path) in TIFF:
+            return tifffile.imread(path)[None]
+        if reader == _PICTURES and suffix_of(path) in (".png", ".bmp", *TIFF):
+            return NaturalImage2DIO().read_images([str(path)])[0]
+    return None
