@@ -1,6 +1,7 @@
 """Folders that the transformers library saved for semantic segmentation, such as SegFormer's."""
 
-import shutil
+import json
+import re
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,10 @@ def is_folder(spec: ModelSpec) -> bool:
 
 
 def files(folder: Path) -> tuple[Path, ...]:
-    weights = sorted(folder.glob("model*.safetensors")) or [*folder.glob("pytorch_model.bin")]
+    weights = sorted(folder.glob("model*.safetensors"))
+    # transformers passes over files such as model_best.safetensors.
+    if not any(re.fullmatch(r"model(-\d+-of-\d+)?", file.stem) for file in weights):
+        weights = [*folder.glob("pytorch_model.bin")]
     return (
         folder / CONFIG,
         *folder.glob(PROCESSOR),
@@ -46,6 +50,11 @@ def load(spec: ModelSpec, own_preprocess: bool) -> LoadedModel:
         raise InputError(f"{folder}: needs transformers. Install medtta's `huggingface` extra.")
     if spec.args or spec.weights_key:
         raise InputError(f"{folder}: is built from its {CONFIG}. Remove `args` and `weights_key`.")
+    if (folder / "adapter_config.json").is_file():
+        raise InputError(
+            f"{folder}: holds a fine-tuning adapter, such as LoRA, beside the base weights. "
+            "Merge the two with `merge_and_unload`, and save that model in a folder of its own."
+        )
     from transformers import AutoModelForSemanticSegmentation
 
     try:
@@ -63,6 +72,13 @@ def load(spec: ModelSpec, own_preprocess: bool) -> LoadedModel:
             f"{folder}: lacks {len(missing)} of the network's weights, such as {missing[0]}, "
             "which would be random. Give a model that was trained for segmentation."
         )
+    # Spare heads do no harm, but one more of a numbered layer means another architecture.
+    layers = {re.sub(r"\d+", "", name) for name in model.state_dict()}
+    if extra := sorted(n for n in found["unexpected_keys"] if re.sub(r"\d+", "", n) in layers):
+        raise InputError(
+            f"{folder}: has weights for layers that its {CONFIG} leaves out, such as {extra[0]}. "
+            f"Restore the {CONFIG} that was saved with them."
+        )
     processor = read_description(folder / PROCESSOR) if (folder / PROCESSOR).is_file() else {}
     names = [name for _, name in sorted(model.config.id2label.items())]
     # Such a model was trained without its background, and channel 0 stands for label 1.
@@ -72,6 +88,7 @@ def load(spec: ModelSpec, own_preprocess: bool) -> LoadedModel:
     return LoadedModel(
         Logits(model),
         files(folder),
+        options={"output": "softmax"} if len(names) > 1 and described else {},
         preprocess=_preprocess(processor, folder, model) if own_preprocess and processor else None,
         classes={n: name for n, name in zip(labels, names, strict=True) if n and described} or None,
         legend=Legend(tuple(labels)) if reduced and described else None,
@@ -79,9 +96,24 @@ def load(spec: ModelSpec, own_preprocess: bool) -> LoadedModel:
 
 
 def save(network: Any, original: Path, folder: Path) -> None:
+    """Without the text that a training script added to the settings, such as its list of cases."""
     network.model.save_pretrained(folder)
-    for file in original.glob(PROCESSOR):
-        shutil.copyfile(file, folder / PROCESSOR)
+    kind = type(network.model.config)
+    known = {*kind().to_dict(), "image_processor_type", "feature_extractor_type"} - {
+        "_name_or_path"
+    }
+    for file in (folder / CONFIG, *original.glob(PROCESSOR)):
+        settings = read_description(file)
+        kept = {key: settings[key] for key in settings if key in known or _is_number(settings[key])}
+        (folder / file.name).write_text(json.dumps(kept, indent=2))
+
+
+def _is_number(value: object) -> bool:
+    """Or is made of numbers, as a size is."""
+    if isinstance(value, dict):
+        is_size = all(re.search("height|width|edge", key) for key in value)
+        return is_size and _is_number(list(value.values()))
+    return all(map(_is_number, value)) if isinstance(value, list) else not isinstance(value, str)
 
 
 def _preprocess(processor: dict[str, Any], folder: Path, model: Any) -> Preprocess:

@@ -14,7 +14,7 @@ Weights = dict[str, Tensor]
 
 MAX_NESTING = 4
 # A training wrapper's own buffers, which play no part in a prediction.
-TRAINING_ONLY = re.compile("loss|criterion|metric", re.IGNORECASE)
+TRAINING_ONLY = re.compile("loss|criterion|(?<![a-z])metric", re.IGNORECASE)
 
 
 def load_weights(
@@ -122,8 +122,21 @@ def _faults(weights: Weights, expected: Weights) -> list[str]:
             for name, tensor in weights.items()
             if name in expected and tensor.shape != expected[name].shape
         ],
+        "the network shares, but the file does not,": _untied(weights, expected),
     }
     return [f"{problem} {some_of(names, 3)}" for problem, names in problems.items() if names]
+
+
+def _untied(weights: Weights, expected: Weights) -> list[str]:
+    """Names of one tensor that the file gives different values, of which the last would win."""
+    first: dict[int, Tensor] = {}
+    return [
+        name
+        for name, tensor in weights.items()
+        if name in expected
+        and (other := first.setdefault(id(expected[name]), tensor)) is not tensor
+        and not torch.equal(other, tensor)
+    ]
 
 
 def _same(first: Weights, second: Weights) -> bool:

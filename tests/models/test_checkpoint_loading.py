@@ -13,8 +13,9 @@ from monai.networks.nets import UNet
 
 from medtta.config.model import ModelSpec
 from medtta.errors import InputError
-from medtta.models.checkpoints import write_checkpoint
+from medtta.models.checkpoints import Checkpoint, write_checkpoint
 from medtta.models.loading import load_model, model_files
+from medtta.models.weights import load_weights
 
 CLASS = "monai.networks.nets.UNet"
 ARGS = {
@@ -104,9 +105,17 @@ def test_two_different_sets_of_weights_need_a_choice(network, load):
         load(content, weights_key="teacher")
 
 
-def test_a_wrapper_with_tensors_of_its_own_is_not_dropped_unasked(network, load):
-    content = {"state_dict": prefixed(network.state_dict(), "model.") | {"std": torch.ones(1)}}
-    with pytest.raises(InputError, match=r"also has std.*weights_key: state_dict\.model"):
+def test_layers_that_the_network_shares_must_be_equal_in_the_file(tmp_path):
+    apart = torch.nn.Sequential(torch.nn.Conv2d(1, 1, 1), torch.nn.Conv2d(1, 1, 1))
+    shared = torch.nn.Sequential(*[torch.nn.Conv2d(1, 1, 1)] * 2)
+    with pytest.raises(InputError, match=r"shares, but the file does not, 1\.weight"):
+        load_weights(shared, Checkpoint(tmp_path, apart.state_dict()))
+
+
+@pytest.mark.parametrize("name", ["std", "volumetric_head.weight"])
+def test_a_wrapper_with_tensors_of_its_own_is_not_dropped_unasked(network, load, name):
+    content = {"state_dict": prefixed(network.state_dict(), "model.") | {name: torch.ones(1)}}
+    with pytest.raises(InputError, match=rf"also has {name}.*weights_key: state_dict\.model"):
         load(content)
     assert_same_weights(load(content, weights_key="state_dict.model"), network)
 

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from nnunet_folders import edit_json
 from PIL import Image
 from scipy import ndimage
 from transformers import (
@@ -57,11 +58,25 @@ def test_a_segformer_gives_the_masks_of_its_own_processor_and_adapts(tmp_path):
     assert 0.2 < ours.mean() < 0.8
     assert (ours == theirs.numpy()).mean() > 0.97
 
+    for file in (tmp_path / "model").glob("*.json"):
+        edit_json(file, lambda settings: settings.update(validation={"Doe_Jane": 0.9}))
     spec = ModelSpec(path=tmp_path / "model")
     write_model(spec, network := load_model(spec).network, tmp_path / "copy")
     copy = load_model(ModelSpec(path=tmp_path / "copy" / "model"), own_preprocess=True)
     torch.testing.assert_close(copy.network.state_dict(), network.state_dict())
-    assert copy.preprocess.size == (64, 64)
+    assert copy.preprocess == load_model(spec, own_preprocess=True).preprocess
+    assert not any(b"Doe_Jane" in file.read_bytes() for file in copy.files)
+
+
+def test_weights_that_would_go_unused_are_refused(tmp_path):
+    deeper = SegformerConfig(**TINY.to_dict() | {"depths": [2, 1]})
+    SegformerForSemanticSegmentation(deeper).save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", lambda config: config.update(depths=[1, 1]))
+    with pytest.raises(InputError, match=r"layers that its config\.json leaves out"):
+        load_model(ModelSpec(path=tmp_path))
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(InputError, match="merge_and_unload"):
+        load_model(ModelSpec(path=tmp_path))
 
 
 def test_an_encoder_without_its_head_is_refused(tmp_path):
