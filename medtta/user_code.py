@@ -13,6 +13,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
+from importlib.machinery import PathFinder
 from importlib.util import cache_from_source, find_spec
 from pathlib import Path
 from types import ModuleType
@@ -42,7 +43,9 @@ def resolve(reference: str) -> Any:
 def refresh(module: str) -> bool:
     """Unload a module of the user's if it was edited since its import, and say whether it was."""
     with _LOCK:
-        return _forget_outdated(sources(module))
+        files = sources(module)
+        home = _homes(module.replace(":", ".").partition(".")[0])[0] if files else None
+        return _forget_outdated(files, home)
 
 
 @contextmanager
@@ -62,10 +65,11 @@ def importing_beside(file: Path | None) -> Iterator[None]:
                 sys.path.remove(str(folder))
 
 
-def sources(reference: str, *, installed: bool = False) -> list[Path]:
+def sources(reference: str, *, installed: bool = False, as_script: bool = True) -> list[Path]:
     """The file that a reference names, then the user's files that it imports, however indirectly.
 
     A module of an installed package has none, unless `installed` asks for that package's.
+    Without `as_script`, what is imported only under `if __name__ == "__main__"` is left out.
     """
     roots = [root for root in (Path(entry).resolve() for entry in sys.path) if _is_own(root)]
     homes: dict[str, list[Path]] = {"medtta": [], "__main__": []}
@@ -77,7 +81,7 @@ def sources(reference: str, *, installed: bool = False) -> list[Path]:
         homes.setdefault(package, [home for home in _homes(package) if installed or _is_own(home)])
         found = _files_of(name, homes[package])
     for source in found:  # which grows meanwhile
-        for level, name in _imports(_content(source)):
+        for level, name in _imports(_content(source), as_script):
             if level:
                 files = _files_of(name, source.parents[level - 1 : level])
             else:
@@ -94,6 +98,16 @@ def is_own_module(name: str) -> bool:
     return file is None or _is_own(file)
 
 
+def module_path(file: Path) -> Path:
+    """Where one of the user's files must lie, within a folder, to be imported by its name."""
+    roots = [Path(entry).resolve() for entry in sys.path]
+    packages = [folder for folder in file.parents if (folder / "__init__.py").is_file()]
+    outside = (packages[-1] if packages else file).parent
+    # A package need not have an __init__.py, so a folder on the search path is the surer sign.
+    found = [root for root in roots if _is_own(root) and file.is_relative_to(root)]
+    return file.relative_to(max(found, key=lambda root: len(root.parts), default=outside))
+
+
 def _folders_of(file: Path) -> list[Path]:
     """Two, if the file is a link."""
     return list(dict.fromkeys([file.resolve().parent, file.parent.resolve()]))
@@ -107,7 +121,8 @@ def _is_own(path: Path) -> bool:
 
 def _homes(package: str) -> list[Path]:
     with suppress(ImportError, ValueError):
-        if package and (spec := find_spec(package)):
+        # The search path comes first, since the loaded module may be a commissioned copy.
+        if package and (spec := PathFinder.find_spec(package) or find_spec(package)):
             places = spec.submodule_search_locations or filter(None, [spec.origin])
             return [Path(place).resolve().parent for place in places]
     return []
@@ -125,11 +140,15 @@ def _files_of(name: str, roots: Sequence[Path]) -> list[Path]:
 
 
 @lru_cache(maxsize=1024)
-def _imports(code: bytes) -> list[tuple[int, str]]:
+def _imports(code: bytes, as_script: bool) -> list[tuple[int, str]]:
     """Each import's number of leading dots, and its dotted name."""
     found = []
     with suppress(SyntaxError, ValueError):
-        for node in ast.walk(ast.parse(code)):
+        tree = ast.parse(code)
+        for node in tree.body if not as_script else ():
+            if isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'":
+                node.body = []
+        for node in ast.walk(tree):
             if isinstance(node, ast.Import):
                 found += [(0, alias.name) for alias in node.names]
             elif isinstance(node, ast.ImportFrom):

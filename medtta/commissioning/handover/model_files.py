@@ -1,91 +1,104 @@
-"""Writing a network in the form that it came in, and the user's code that goes with it."""
+"""Writing a network so that it loads on another machine, with nothing that it does not need.
 
-import json
-import logging
-import shutil
+What is left out, such as a checkpoint's other entries, may name the training patients.
+"""
+
+import inspect
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from medtta.commissioning.handover.bundle_files import write_bundle
+from medtta.commissioning.handover.code_files import copy_code, copy_modules, refuse_main
 from medtta.config.model import ModelSpec
 from medtta.models import hugging_face
 from medtta.models.bundles.bundle import METADATA, Bundle
 from medtta.models.checkpoints import read_checkpoint, write_checkpoint
-from medtta.models.loaded import read_description
-from medtta.models.loading import smp_spec
-from medtta.models.nnunet.averaging import Ensemble, unmirrored
-from medtta.models.nnunet.folder import FINAL, ResultsFolder, results_folder
-from medtta.user_code import file_of, sources
+from medtta.models.loading import load_model, smp_spec
+from medtta.models.nnunet.folder import results_folder
+from medtta.user_code import sources
 
-logger = logging.getLogger(__name__)
+_UNPICKLING = """from pathlib import Path
 
-_CASE_LISTS = {"training", "test", "dataset"}  # in an nnU-Net's dataset.json
+import torch
 
 
-def write_model(spec: ModelSpec, network: nn.Module, folder: Path) -> dict[str, Any]:
-    """Returns the config's `model`, with paths from `folder`.
+def network():
+    return torch.load(Path(__file__).with_name("network.pt"), "cpu", weights_only=False)
+"""
 
-    Only the weights are taken from a checkpoint, which may also name its training patients.
-    """
-    path = Path("model")
+
+def write_model(
+    spec: ModelSpec, network: nn.Module, folder: Path, name: str = "model"
+) -> dict[str, Any]:
+    """Write `<name>/` or `<name>.<suffix>`, and return the config's `model`, from `folder`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path, own_class = Path(name), {}
     if nnunet := results_folder(spec):
-        _write_nnunet(nnunet, spec.trust, network, folder / path)
+        from medtta.commissioning.handover.nnunet_files import write_nnunet
+
+        write_nnunet(nnunet, network, folder / path)
     elif (spec.path / METADATA).is_file():
-        _write_bundle(Bundle(spec), network, folder / path)
+        write_bundle(Bundle(spec), network, folder / path)
     elif hugging_face.is_folder(spec):
         hugging_face.save(network, spec.path, folder / path)
     elif spec.class_name or spec.path.is_dir():
-        spec, path = smp_spec(spec) if spec.path.is_dir() else spec, Path("model.safetensors")
+        spec, path = smp_spec(spec) if spec.path.is_dir() else spec, Path(f"{name}.safetensors")
         alpha = read_checkpoint(spec.path, trust=spec.trust).iabn_alpha
         write_checkpoint(network, folder / path, iabn_alpha=alpha)
     else:
-        torch.save(network, folder / (path := Path("model.pt")))
-    stated = spec.model_dump(mode="json", exclude={"folds", "weights_key"}, exclude_defaults=True)
+        return _stated(spec) | _write_pickled(spec, network, folder, name)
     if spec.class_name:
-        stated["class"] = copy_code(spec.class_name, folder, "network")
-    return stated | {"path": str(path)}
+        own_class["class"] = copy_code(spec.class_name, folder, "network")
+    return _stated(spec) | own_class | {"path": str(path)}
 
 
-def copy_code(reference: str, folder: Path, role: str) -> str:
-    """Copy a `file.py:name` and the neighbours that it imports, and return the new reference."""
-    file, needed = file_of(reference), sources(reference)
-    beside = [one for one in needed if file and one.is_relative_to(file.resolve().parent)]
-    for elsewhere in needed:
-        if elsewhere not in beside:
-            logger.warning(
-                "%s: is imported by name, so install it wherever the model goes.", elsewhere
-            )
-    if file is None:
-        return reference
-    for one in beside:
-        _copy(one, folder / "code" / role / one.relative_to(file.resolve().parent))
-    return f"code/{role}/{file.resolve().name}:{reference.rpartition(':')[2]}"
+def _stated(spec: ModelSpec) -> dict[str, Any]:
+    left_out = {"folds", "weights_key", "trainer"}
+    return spec.model_dump(mode="json", exclude=left_out, exclude_defaults=True)
 
 
-def _write_bundle(bundle: Bundle, network: nn.Module, folder: Path) -> None:
-    for file in set(bundle.files) - {bundle.weights, bundle.spec.class_file}:
-        _copy(file, folder / file.relative_to(bundle.spec.path))
-    name = "model.pt" if bundle.weights.suffix == ".ts" else bundle.weights.name
-    write_checkpoint(network, folder / "models" / name)
+def _write_pickled(spec: ModelSpec, network: nn.Module, folder: Path, name: str) -> dict[str, str]:
+    """A pickle only names its classes, so the user's own go with it."""
+    fresh = load_model(spec).network  # Its classes are those that pickle finds by their names.
+    fresh.load_state_dict(network.state_dict())
+    _drop_notes(fresh)
+    torch.save(fresh, file := folder / f"{name}.pt")
+    code: list[Path] = []
+    for used in sorted(torch.serialization.get_unsafe_globals_in_checkpoint(file)):
+        module, _, kind = used.rpartition(".")
+        refuse_main(module, f"{spec.path}: its {kind}")
+        code += sources(module, as_script=False)
+    if not code:
+        return {"path": file.name}
+    copy_modules(dict.fromkeys(code), target := folder / "code" / "network")
+    file.replace(target / "network.pt")
+    (target / "medtta_unpickle.py").write_text(_UNPICKLING)
+    write_checkpoint(network, folder / f"{name}.safetensors")
+    return {"path": f"{name}.safetensors", "class": "code/network/medtta_unpickle.py:network"}
 
 
-def _write_nnunet(original: ResultsFolder, trust: bool, network: nn.Module, folder: Path) -> None:
-    _copy(original.plans, folder / original.plans.name)
-    dataset = {k: v for k, v in read_description(original.dataset).items() if k not in _CASE_LISTS}
-    (folder / original.dataset.name).write_text(json.dumps(dataset, indent=2))
-    first = read_checkpoint(original.checkpoints[0], trust=trust).content
-    shared = {key: first.get(key) for key in ("trainer_name", "inference_allowed_mirroring_axes")}
-    shared["init_args"] = {"configuration": first["init_args"]["configuration"]}
-    network = unmirrored(network)
-    for fold, member in enumerate(network.members if isinstance(network, Ensemble) else [network]):
-        (folder / f"fold_{fold}").mkdir()
-        torch.save(
-            shared | {"network_weights": member.state_dict()}, folder / f"fold_{fold}" / FINAL
-        )
+def _drop_notes(network: nn.Module) -> None:
+    """Remove text that a script hung on the network, and that none of its code mentions."""
+    read = set(vars(nn.Module()))
+    for kind in {kind for layer in network.modules() for kind in type(layer).__mro__}:
+        with suppress(OSError, TypeError):
+            read.update(re.findall(r"\w+", inspect.getsource(kind)))
+        for file in sources(kind.__module__):
+            read.update(re.findall(r"\w+", file.read_text(errors="replace")))
+    for layer in network.modules():
+        for key, value in list(vars(layer).items()):
+            if key not in read and _holds_text(value):
+                del vars(layer)[key]
 
 
-def _copy(file: Path, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(file, target)
+def _holds_text(value: object) -> bool:
+    if isinstance(value, dict):
+        return any(map(_holds_text, value.items()))
+    if isinstance(value, list | tuple | set):
+        return any(map(_holds_text, value))
+    return isinstance(value, str | Path)
