@@ -16,7 +16,9 @@ from medtta.data.preprocessing.resizing import Batch, nearest, resized_batches
 from medtta.errors import InputError
 
 ZERO = torch.zeros(1)
-Interpolated = Literal["logits", "softmax", "sigmoid", "nothing"]
+Interpolated = Literal["logits", "softmax", "sigmoid", "nearest", "nothing"]
+"""What a pipeline's way back interpolates. `nearest` is Invertd's `nearest_interp`; `nothing`
+takes the voxel that is truly nearest."""
 
 
 class Decider(Protocol):

@@ -54,6 +54,16 @@ def resized_batches(batches: Iterable[Batch], count: int, shape: Shape) -> Itera
             yield numbers, part
 
 
+def joined(batches: Iterable[Batch], count: int) -> Tensor:
+    """All `count` slices, as (channels, slices, rows, columns)."""
+    whole = torch.empty(0)
+    for indices, batch in batches:
+        if not whole.numel():
+            whole = batch.new_empty(batch.shape[1], count, *batch.shape[2:])
+        whole[:, indices] = batch.transpose(0, 1)
+    return whole
+
+
 def nearest(labels: np.ndarray, shape: Shape) -> np.ndarray:
     """Resize the last three axes, taking the voxel under each new voxel's centre."""
     for axis, new in zip((-3, -2, -1), shape, strict=True):

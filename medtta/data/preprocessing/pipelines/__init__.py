@@ -1,1 +1,1 @@
-"""A user's own MONAI transforms as preprocessing, with the way back by their inverses."""
+"""A user's own MONAI transforms as preprocessing, with the way back to the scan's grid."""
