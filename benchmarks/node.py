@@ -53,8 +53,17 @@ def under_load(folder):
     study = TinyStudy(folder).create()
     study.configure(serve={"quiet_seconds": QUIET})
     out, port, pacs = folder / "out", free_port(), free_port()
+    counted = {"ImagesInAcquisition": 12}  # or a kill just before a goodbye would leave a doubt
     series = [
-        scan(folder / f"s{n}", n, 12, 128, DeviceSerialNumber=SCANNERS[n % 3], PatientID=str(n))
+        scan(
+            folder / f"s{n}",
+            n,
+            12,
+            128,
+            DeviceSerialNumber=SCANNERS[n % 3],
+            PatientID=str(n),
+            **counted,
+        )
         for n in range(SERIES)
     ]
 

@@ -10,7 +10,7 @@ import typer
 from medtta.cli.checking import check, init
 from medtta.cli.options import UNUSABLE_INPUT
 from medtta.cli.scoring import compare, evaluate, report
-from medtta.cli.service import commission, segment, serve
+from medtta.cli.service import commission, retry, segment, serve
 from medtta.cli.source import calibrate, train, tune
 from medtta.cli.studies import cord, demo, methods, run
 from medtta.errors import InputError
@@ -24,7 +24,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    *(demo, init, check, run, commission, segment, serve, evaluate, report, compare),
+    *(demo, init, check, run, commission, segment, serve, retry, evaluate, report, compare),
     *(methods, calibrate, tune, train, cord),
 ):
     app.command()(command)

@@ -2,7 +2,7 @@
 
 import logging
 import signal
-from contextlib import suppress
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
@@ -92,6 +92,7 @@ def serve(
     """Segment scans as they arrive, until stopped."""
     if not all(map(find_spec, ("pynetdicom", "watchfiles", "highdicom"))):
         raise InputError('`medtta serve` needs an extra. Run: pip install "medtta[serve]"')
+    from medtta.service.node.privacy import without_text
     from medtta.service.node.server import serve
 
     # A log that runs for months needs the time, and every repeat of a message.
@@ -99,9 +100,37 @@ def serve(
     log.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     logging.getLogger("medtta").handlers = [log]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    # Stopping anywhere is as safe as a kill.
-    with suppress(KeyboardInterrupt):
+    # While a mask is written, a sender's thread waits this long for each of its many short turns.
+    sys.setswitchinterval(0.0005)
+    try:
         serve(config, out, watch=watch, dicom_port=dicom_port, send=send, method=method)
+    except KeyboardInterrupt:
+        pass  # stopping anywhere is as safe as a kill
+    except InputError:
+        raise
+    except Exception as error:
+        raise SystemExit(f"The node has stopped. {without_text(error)}") from None
+
+
+def retry(
+    out: Annotated[str, typer.Option(metavar="DIR", help="The --out of `medtta serve`.")],
+    cases: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="CASE...", help="As on status.html. By default, all that failed."),
+    ] = None,
+    whole: Annotated[
+        bool, typer.Option("--whole", help="They are whole, though their transfer broke off.")
+    ] = False,
+    discard: Annotated[
+        bool, typer.Option("--discard", help="Give them up, and delete the node's copies.")
+    ] = False,
+) -> None:
+    """Have `medtta serve` try its failed scans again, now or at its next start."""
+    from medtta.service.node.retrying import retry
+    from medtta.service.scans import path_argument
+
+    names = retry(path_argument(out, "--out"), cases or [], whole=whole, discard=discard)
+    typer.echo(f"{len(names)} scan(s) will be {'discarded' if discard else 'tried again'}.")
 
 
 def _show(row: dict[str, Any]) -> None:

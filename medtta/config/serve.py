@@ -7,6 +7,9 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt
 
 from medtta.config.validation import ConfigPath, Section, as_list
+from medtta.names import folded
+
+ANY = "any"
 
 
 def checked_title(title: str) -> str:
@@ -23,7 +26,11 @@ def _checked_caller(caller: str) -> str:
     return checked_title(title) + (f"@{ip_network(addresses, strict=False)}" if at else "")
 
 
-Texts = Annotated[list[str], BeforeValidator(as_list)]
+def _as_texts(value: object) -> list[object]:
+    return [str(one) if type(one) is int else one for one in as_list(value)]
+
+
+Texts = Annotated[list[str], BeforeValidator(_as_texts)]
 
 
 class TlsSpec(Section):
@@ -41,26 +48,34 @@ class TlsSpec(Section):
 
 class ServeSpec(Section):
     modality: Texts = []
-    """Segment only DICOM series of these modalities, such as MR. By default, of any."""
+    """Segment only DICOM series of these modalities, such as MR; or `any`."""
     description: Texts = []
     """Segment only DICOM series whose description holds one of these, in any letter case."""
+    series: Texts = []
+    """The series of a study that are the network's channels, in order, by description or number."""
     quiet_seconds: float = Field(default=5, gt=0, le=3600)
     """A file or series is complete once nothing has been added to it for this long."""
     host: str = Field(default="127.0.0.1", min_length=1)
-    """The address to listen on. By default only this computer can call."""
+    """The address to listen on. Any but this computer's own needs callers and series named."""
     ae_title: Annotated[str, AfterValidator(checked_title)] = "MEDTTA"
     """This node's name, which callers must use."""
     allowed_callers: Annotated[
         list[Annotated[str, AfterValidator(_checked_caller)]], BeforeValidator(as_list)
     ] = []
-    """Each as TITLE, TITLE@10.0.0.7 or TITLE@10.0.0.0/24. By default, anyone may call."""
+    """Each as TITLE, TITLE@10.0.0.7 or TITLE@10.0.0.0/24, where `any` stands for every title."""
     tls: TlsSpec | None = None
     """Certificates for encrypted connections."""
     keep_hours: PositiveFloat | Literal["forever"] = 24.0
-    """How long received scans are kept once they have been dealt with."""
+    """How long received scans are kept once they have their mask. Failed ones stay."""
     max_instance_mb: PositiveFloat = 512
     """The size of one DICOM file."""
     max_series_mb: PositiveFloat = 4096
     """The size of one series."""
     max_waiting: PositiveInt = 1000
     """How many series may wait for their masks. Further ones are refused until there is room."""
+
+    @staticmethod
+    def wanted(texts: list[str]) -> list[str]:
+        """A filter's texts as they are compared; none if it lets every series through."""
+        parts = [folded(text) for text in texts]
+        return [] if ANY in parts else list(filter(None, parts))

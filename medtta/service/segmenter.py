@@ -85,6 +85,10 @@ class Segmenter:
             others=digest(lane.method.reset, self._code, digest_files(files)),
         )
 
+    def check_code(self) -> None:
+        """The user's code and the calibration must stay as they were at the start."""
+        check_unchanged(self._fingerprints.reread_files)
+
     def _classes_for(self, scan: Scan) -> preflight.Classes:
         with blamed_on(scan.case):
             return preflight.classes_of(self.setup, scan.prepared, self.setup.output(scan.prepared))
@@ -100,18 +104,21 @@ class Segmenter:
         folder: MaskFolder,
         state: StateFolder | None = None,
         series: str = "",
+        *,
+        revised: bool = False,
         on_read: Callable[[Prepared], object] = lambda scan: None,
     ) -> dict[str, Any]:
         """Give the folder this case's files and row, and only then the state its lesson.
 
-        `series` names a scan whose files may have grown since it was last segmented.
+        `series` names a scan whose files may have grown since it was last segmented. With
+        `revised`, an archive may hold an earlier result of it.
         """
-        case, record = visit.case, partial(Record, slot=visit.slot, inputs=visit.inputs, history="")
+        case = visit.case
         folder.clear_staging()
         try:
             scan = self.setup.read(case)
             check_scan(case, visit.inputs)
-            check_unchanged(self._fingerprints.reread_files)
+            self.check_code()
             classes = self.classes = self.classes or self._classes_for(scan)
             on_read(scan.prepared)
             largest = self._plan.setup.largest_component
@@ -125,16 +132,27 @@ class Segmenter:
                 state.restore(self.adapter, visit.position)
             result = stream.segment(scan)
         except InputError as error:
-            scored = self.classes.scored if self.classes else {}
-            row = case_row(visit, record(error=str(error)), scored)
-            folder.add(visit, row, self.recipe, grown=bool(series))
-            return row
+            return self.fail(visit, folder, str(error), grown=bool(series))
         place = partial(folder.staged, case.name)
-        label = self.lane.name + (", revised" if folder.holds_another(visit) else "")
+        label = self.lane.name + (", revised" if revised or folder.holds_another(visit) else "")
         files = ResultFiles(case, result, self.extras, label, place)
-        made = record(mask=files.mask.name, columns=result.columns, extras_error=files.write())
+        made = _record(
+            visit, mask=files.mask.name, columns=result.columns, extras_error=files.write()
+        )
         row = case_row(visit, made, classes.scored)
         folder.add(visit, row, self.recipe, grown=bool(series))
         if state is not None and state.teaches(visit.position):
             state.record(None if stream.reset == "case" else self.adapter, visit.position, names)
         return row
+
+    def fail(self, visit: Visit, folder: MaskFolder, error: str, *, grown: bool) -> dict[str, Any]:
+        """Give the folder this failure. A mask that the case already has stays."""
+        folder.clear_staging()
+        scored = self.classes.scored if self.classes else {}
+        row = case_row(visit, _record(visit, error=error), scored)
+        folder.add(visit, row, self.recipe, grown=grown)
+        return row
+
+
+def _record(visit: Visit, **outcome: Any) -> Record:
+    return Record(slot=visit.slot, inputs=visit.inputs, history="", **outcome)

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -76,6 +76,8 @@ class StateFolder:
         old, now = self._ledger, ""
         if adapter:
             adapter.save(new := self._adapter_file("new"))
+            with suppress(OSError):  # it is made from patients' scans
+                new.chmod(0o600)
             new.replace(self._adapter_file(now := digest_files([new])))
         ledger = Ledger(
             inputs=old.inputs,

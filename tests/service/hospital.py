@@ -40,7 +40,7 @@ def scan(folder, seed, slices=6, side=16, noise=20, **values):
     return [folder / f"IM{number}" for number in range(slices, 0, -1)]
 
 
-def store(port, files, title="SCANNER", **options):
+def store(port, files, title="SCANNER", abort=False, **options):
     """Each file's status, None once the link is broken; or None if there never was one."""
     entity = AE(title)
     for kind in {pydicom.dcmread(file).SOPClassUID for file in files}:
@@ -51,12 +51,12 @@ def store(port, files, title="SCANNER", **options):
     statuses = [
         link.send_c_store(file).get("Status") if link.is_established else None for file in files
     ]
-    link.release()
+    link.abort() if abort else link.release()
     return statuses
 
 
 @contextmanager
-def archive(port, status=lambda dataset: 0, **options):
+def archive(port, status=lambda dataset: 0, syntaxes=None, **options):
     received = []
 
     def keep(event):
@@ -67,7 +67,8 @@ def archive(port, status=lambda dataset: 0, **options):
         return answer
 
     entity = AE("PACS")
-    entity.supported_contexts = AllStoragePresentationContexts
+    for context in AllStoragePresentationContexts:
+        entity.add_supported_context(context.abstract_syntax, syntaxes)
     handlers = [(evt.EVT_C_STORE, keep)]
     entity.start_server((HOST, port), block=False, evt_handlers=handlers, **options)
     try:

@@ -1,31 +1,41 @@
 import errno
 import json
+import logging
+import os
 import shutil
 import socket
 import ssl
 import subprocess
 import sys
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from threading import Event
 
+import imagecodecs
 import numpy as np
 import pydicom
 import pytest
 from hospital import HOST, archive, free_port, scan, store, wait_for
+from pydicom import uid
+from pydicom.encaps import encapsulate
 from pynetdicom import AE
 from rt_utils import RTStructBuilder
-from tiny_study import load
+from tiny_study import load, save
 
 from medtta import InputError
+from medtta.data.io.dicom.files import discreetly
+from medtta.data.io.dicom.pixels import decoded
 from medtta.evaluation.tables import read_table
 from medtta.runs.execution.saving import ResultFiles, _description
 from medtta.runs.store.record import Columns
 from medtta.service.batch import segment_scans
-from medtta.service.node import inbox, server, status
+from medtta.service.node import inbox, status, worker
 from medtta.service.node.drift import signs_of_drift
+from medtta.service.node.receiving import decodable_syntaxes
 from medtta.service.node.server import serve
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:pydicom")
@@ -72,13 +82,13 @@ class Served:
 def node(study, tmp_path, caplog, monkeypatch):
     caplog.set_level("INFO", "medtta")
     monkeypatch.setattr(status, "_SOONEST_SECONDS", 0)
-    monkeypatch.setattr(server, "_RETRY_SECONDS", 0.1)
+    monkeypatch.setattr(worker, "_RETRY_SECONDS", 0.1)
     return Served(study, tmp_path, caplog)
 
 
 def test_a_series_goes_in_and_its_results_reach_an_archive_that_was_away(node, tmp_path):
     files, pacs = scan(tmp_path / "scan", 0, Manufacturer="<b>Acme"), free_port()
-    with node.running(send=pacs):
+    with node.running(send=pacs, modality="Any", allowed_callers="any@127.0.0.1"):
         entity = AE()
         entity.add_requested_context("1.2.840.10008.1.1")
         link = entity.associate(HOST, node.port, ae_title="MEDTTA")
@@ -120,29 +130,22 @@ def test_each_scanner_has_its_own_stream_and_a_repeat_teaches_nothing(node, stud
         assert np.array_equal(ours, load(tmp_path / f"alone/probabilities/s{n}.nii.gz"))
 
 
-def test_a_late_slice_redoes_the_series_unless_the_rest_has_been_deleted(node, study, tmp_path):
+def test_a_series_is_learnt_once_in_its_last_form_and_not_from_a_broken_transfer(
+    node, study, tmp_path
+):
     files, pacs = scan(tmp_path / "scan", 0, slices=7), free_port()
-    segment_scans(
-        study.config, [shutil.copytree(files[0].parent, tmp_path / "all")], tmp_path / "a"
-    )
+    segment_scans(study.config, [files[0].parent], tmp_path / "a")
     with archive(pacs) as received, node.running(send=pacs):
-        store(node.port, files[:5])
+        store(node.port, files[:3], abort=True)
+        node.shows("its transfer broke off")
+        store(node.port, files[3:5])
         wait_for(lambda: len(received) == 2)
-        store(node.port, files[5:6])
+        store(node.port, files[5:])
         wait_for(lambda: len(received) == 4)
     assert ["revised" in one.SeriesDescription for one in received] == [False, False, True, True]
-    with node.running(keep_hours=1e-4):
-        wait_for(lambda: not list(node.out.glob(".medtta/inbox/*")))
-    with node.running():
-        store(node.port, files[6:])
-        node.shows("Send the whole series again")
-        name = node.segmented(2)["mask"].item()
-        assert load(node.out / name).shape[2] == 6
-        store(node.port, files)
-        node.segmented(3)
     assert node.lessons() == [1]
-    expected = load(tmp_path / "a/probabilities/all.nii.gz")
-    assert np.array_equal(load(node.out / "probabilities" / name), expected)
+    ours = load(node.out / "probabilities" / node.segmented(2)["mask"].item())
+    assert np.array_equal(ours, load(tmp_path / "a/probabilities/scan.nii.gz"))
 
 
 def test_what_the_model_is_not_for_is_skipped_and_a_bad_series_fails_alone(node, tmp_path):
@@ -188,6 +191,131 @@ def test_watched_files_are_taken_once_complete_and_never_touched(node, study, tm
     assert "secret" not in table.to_csv().lower()
     assert {one: one.stat().st_mtime_ns for one in node.watched.glob("Secretname/*")} == before
     assert len(before) == 6
+
+
+def test_watched_scans_of_one_name_each_get_a_mask_and_stay_out_of_the_log(node, study):
+    names = ["anna_2/t2.nii.gz", "anna/2_t2.nii.gz", "anna/anna_2_t2.nii.gz", "Anna_2_T2.nii"]
+    for slices, name in enumerate(names, 3):
+        save(load(study.scan("site_a", "case_a"))[..., :slices], node.watched / name)
+    shutil.copy(node.watched / names[0], node.watched / "anna_2_t2.nii.gz")
+    (node.watched / "anna").joinpath("broken.nii").write_bytes(b"?")
+    with node.running():
+        table = node.segmented(5)
+        node.shows("anna_broken")
+    masks = table.query("status == 'ok'")["mask"]
+    assert sorted(load(node.out / mask).shape[2] for mask in masks) == [3, 3, 4, 5, 6]
+    assert "anna" not in node.caplog.text.lower()
+    assert not node.out.stat().st_mode & 0o077
+
+
+def test_a_watched_series_beside_an_unreadable_file_waits_for_it(node, tmp_path):
+    *_, last = scan(node.watched / "scan", 0)
+    whole = last.read_bytes()
+    last.write_bytes(whole[:200])
+    (last.parent / "DICOMDIR").write_bytes(whole[:200])
+    with node.running():
+        node.shows("2 failed")
+        last.write_bytes(whole)
+        assert load(node.out / node.segmented(1)["mask"].item()).shape[2] == 6
+        wait_for(lambda: "failed" not in (node.out / "status.html").read_text("utf-8"))
+
+
+def test_nothing_that_identifies_a_patient_is_logged_or_open_to_others(node, tmp_path, recwarn):
+    odd = {"StudyInstanceUID": "1.2.840.019500102", "FrameOfReferenceUID": "1.2.019500102"}
+    odd["SeriesInstanceUID"] = "1.3.019500102"
+    files = scan(tmp_path / "scan", 0, **odd)
+    pacs, umask = free_port(), os.umask(0)
+    try:
+        (old := node.out / ".medtta/outbox/.left").parent.mkdir(parents=True)
+        old.write_bytes(files[0].read_bytes())
+        with node.running(send=pacs):
+            recwarn.clear()
+            store(node.port, files)
+            node.shows("not yet sent")
+            identifying = [
+                x for x in node.out.rglob("*") if x.is_file() and b"SECRET" in x.read_bytes()
+            ]
+            with archive(pacs, syntaxes=uid.ImplicitVRLittleEndian) as received:
+                wait_for(lambda: len(received) == 2)
+            logging.getLogger("pynetdicom.utils").error("019500102")
+            warnings.warn("019500102", stacklevel=1)
+    finally:
+        os.umask(umask)
+    assert len(identifying) == 1 + 6 + 2 + 2
+    for path in filter(Path.exists, [*identifying, *(file.parent for file in identifying)]):
+        assert not path.stat().st_mode & 0o077, path
+    assert "019500102" not in node.caplog.text + str([one.message for one in recwarn])
+
+
+def test_the_node_answers_while_it_works_and_takes_only_what_it_can_decode(
+    node, tmp_path, monkeypatch
+):
+    working, answered = Event(), Event()
+
+    def slow_write(_):
+        with discreetly(tmp_path):
+            working.set()
+            assert answered.wait(30)
+        return ""
+
+    monkeypatch.setattr(ResultFiles, "write", slow_write)
+    offers = [
+        [uid.JPEGBaseline8Bit, uid.JPEG2000, uid.RLELossless],
+        [uid.JPEGExtended12Bit, uid.JPEGLosslessSV1],
+        [uid.JPEGLosslessSV1, uid.ImplicitVRLittleEndian],
+        [uid.MPEG2MPML, uid.JPEG2000MCLossless, uid.JPEGBaseline8Bit],
+        [uid.MPEG2MPML, uid.JPEG2000MCLossless],
+    ]
+    with node.running():
+        store(node.port, scan(tmp_path / "a", 0))
+        assert working.wait(30)
+        assert store(node.port, scan(tmp_path / "b", 1, 2), abort=True) == [0, 0]
+        answered.set()
+        entity = AE()
+        for offer in offers:
+            entity.add_requested_context(uid.MRImageStorage, offer)
+        link = entity.associate(HOST, node.port, ae_title="MEDTTA")
+        link.release()
+    assert [one.transfer_syntax for one in link.accepted_contexts] == [x[-1:] for x in offers[:-1]]
+
+
+def test_every_lossless_syntax_that_is_accepted_gives_back_the_pixels(tmp_path):
+    dataset = pydicom.dcmread(scan(tmp_path / "a", 0, 1, side=64)[0])
+    pixels = dataset.pixel_array
+    lossless_jpeg = partial(imagecodecs.jpeg8_encode, lossless=True, predictor=1, bitspersample=12)
+    encoders = {
+        uid.JPEGLossless: lossless_jpeg,
+        uid.JPEGLosslessSV1: lossless_jpeg,
+        uid.JPEGLSLossless: imagecodecs.jpegls_encode,
+        uid.JPEG2000Lossless: partial(imagecodecs.jpeg2k_encode, codecformat="j2k"),
+        uid.HTJ2KLossless: lambda array: imagecodecs.htj2k_encode(array, reversible=True),
+    }
+    accepted = encoders.keys() & set(decodable_syntaxes())
+    assert len(accepted) >= 4
+    for syntax in accepted:
+        dataset.PixelData = encapsulate([bytes(encoders[syntax](pixels))])
+        dataset.file_meta.TransferSyntaxUID = syntax
+        assert np.array_equal(decoded(tmp_path, dataset).squeeze(), pixels), syntax.name
+
+
+@pytest.mark.parametrize(
+    ("settings", "lacking"),
+    [
+        ({}, "allowed_callers.*serve.modality"),
+        ({"modality": "MR"}, "allowed_callers"),
+        ({"allowed_callers": "MR1", "description": " "}, "serve.modality"),
+        ({"host": "scanners.example", "allowed_callers": "any"}, "serve.modality"),
+        ({"allowed_callers": "any", "modality": "any"}, None),
+        ({"allowed_callers": "MR1@10.0.0.7", "series": ["t2", "adc"]}, None),
+        ({"host": "::1"}, None),
+        ({"host": "localhost"}, None),
+    ],
+)
+def test_beyond_this_computer_the_callers_and_series_must_be_named(study, settings, lacking):
+    study.configure(serve={"host": "0.0.0.0"} | settings)
+    # The destination is checked next, so that nothing ever listens.
+    with pytest.raises(InputError, match=lacking or "AET@HOST:PORT"):
+        serve(study.config, study.out, dicom_port=free_port(), send="nowhere")
 
 
 def test_a_full_disk_never_gives_the_mask_of_half_a_series(node, tmp_path, monkeypatch):

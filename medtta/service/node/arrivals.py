@@ -1,97 +1,124 @@
-"""The record of every scan that has arrived, and of what became of it. It names no patient."""
+"""The record of every scan that has arrived, and of what became of it.
+
+A record's status is `waiting` until the node has dealt with it, and again whenever a file comes.
+It then becomes `ok`, `unsuitable`, `incomplete` (the mask lacks a file that `save` asks for),
+`failed` or `skipped`. Only a person makes it `discarded`. DICOM identifiers are kept as digests.
+"""
 
 import sqlite3
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from threading import Lock
+from threading import RLock
 from typing import Any
 
 from medtta.errors import InputError
 
 Arrival = sqlite3.Row
 
-_FORMAT = 1
-_TABLES = f"""
-PRAGMA user_version = {_FORMAT};
-CREATE TABLE IF NOT EXISTS arrivals (
-    key TEXT PRIMARY KEY,
-    name TEXT,                      -- the case
-    files TEXT DEFAULT '',          -- those of a watched scan that is not DICOM, as JSON
-    scanner TEXT, scanner_name TEXT, software TEXT DEFAULT '',
-    status TEXT DEFAULT 'waiting',  -- or skipped, or the status of its row in cases.csv
-    reason TEXT DEFAULT '',
-    revision INTEGER DEFAULT 0,     -- grows with each file, so that a late one is noticed
-    first_arrived REAL, arrived REAL,
-    patience REAL,                  -- the seconds after `arrived` at which it counts as complete
-    attempts INTEGER DEFAULT 0,     -- how often work on it began and did not end
-    finished REAL,
-    held INTEGER DEFAULT 0,         -- whether its files are in the inbox
-    instances INTEGER DEFAULT 0,    -- how many its mask was made from
-    sent TEXT DEFAULT '',           -- a digest of the results that were last queued for sending
-    estimate REAL, lowest_estimate REAL, brightness REAL, grain REAL
-);
-CREATE INDEX IF NOT EXISTS by_status ON arrivals (status);
-CREATE INDEX IF NOT EXISTS by_held ON arrivals (held, finished);
-CREATE INDEX IF NOT EXISTS by_scanner ON arrivals (scanner, first_arrived);
-CREATE TABLE IF NOT EXISTS refused (
-    key TEXT, instance TEXT, reason TEXT, PRIMARY KEY (key, instance)
-);
-CREATE TABLE IF NOT EXISTS watched (path TEXT PRIMARY KEY, stamp TEXT);
-"""
+FILE = "arrivals.sqlite"
+FAILED = "status IN ('failed', 'incomplete')"
+
+# Each script leads from one format to the next. 0.2.0 wrote format 1.
+_FORMATS = (
+    """
+    CREATE TABLE IF NOT EXISTS arrivals (
+        key TEXT PRIMARY KEY,
+        name TEXT,                      -- the case
+        files TEXT DEFAULT '',          -- those of a watched scan that is not DICOM, as JSON
+        scanner TEXT, scanner_name TEXT, software TEXT DEFAULT '',
+        status TEXT DEFAULT 'waiting',
+        reason TEXT DEFAULT '',
+        revision INTEGER DEFAULT 0,     -- grows with each file, so that a late one is noticed
+        first_arrived REAL, arrived REAL,
+        patience REAL,                  -- the seconds after `arrived` at which its turn comes
+        attempts INTEGER DEFAULT 0,     -- how often work on it began and did not end
+        finished REAL,
+        held INTEGER DEFAULT 0,         -- whether its files are in the inbox
+        instances INTEGER DEFAULT 0,    -- how many its mask was made from
+        sent TEXT DEFAULT '',           -- a digest of the results that were last queued for sending
+        estimate REAL, lowest_estimate REAL, brightness REAL, grain REAL
+    );
+    CREATE INDEX IF NOT EXISTS by_status ON arrivals (status);
+    CREATE INDEX IF NOT EXISTS by_held ON arrivals (held, finished);
+    CREATE INDEX IF NOT EXISTS by_scanner ON arrivals (scanner, first_arrived);
+    CREATE TABLE IF NOT EXISTS refused (
+        key TEXT, instance TEXT, reason TEXT, PRIMARY KEY (key, instance)
+    );
+    CREATE TABLE IF NOT EXISTS watched (path TEXT PRIMARY KEY, stamp TEXT);
+    """,
+    """
+    ALTER TABLE arrivals ADD study TEXT;
+    ALTER TABLE arrivals ADD places TEXT DEFAULT '';    -- of the slices that its mask was made from
+    ALTER TABLE arrivals ADD vouched INTEGER DEFAULT 0; -- whether a person says that it is whole
+    ALTER TABLE arrivals ADD claim TEXT;                -- a watched scan's mask name, in lower case
+    CREATE INDEX by_study ON arrivals (study);
+    CREATE INDEX by_claim ON arrivals (claim);
+    -- Each time that a file came, in order.
+    CREATE TABLE received (
+        number INTEGER PRIMARY KEY, key TEXT, name TEXT, instance TEXT, place TEXT, size INTEGER
+    );
+    CREATE INDEX by_key ON received (key);
+    -- Transfers that brought new files and have not ended properly, with the time of the last.
+    CREATE TABLE unfinished (key TEXT, transfer TEXT, last REAL, PRIMARY KEY (key, transfer));
+    UPDATE arrivals SET status = 'unsuitable' WHERE status = 'ok' AND reason != '';
+    """,
+)
 
 
 class Arrivals:
-    """An SQLite file that several threads share. Each change is on disk when its call returns."""
+    """An SQLite file that threads and processes share. Each change is on disk at once."""
 
     def __init__(self, file: Path) -> None:
-        self._file, self._lock = file, Lock()
+        self._file, self._lock = file, RLock()
+        self._open: sqlite3.Connection | None = None
         self.changes = 0
-        with self._connection() as database:
-            if database.execute("PRAGMA user_version").fetchone()[0] > _FORMAT:
+        with self.transaction() as database:
+            found = database.execute("PRAGMA user_version").fetchone()[0]
+            if found > len(_FORMATS):
                 raise InputError(f"{file}: was written by a newer medtta. Upgrade medtta.")
-            database.executescript(_TABLES)
+            for version, script in enumerate(_FORMATS[found:], found + 1):
+                database.executescript(f"BEGIN; {script} PRAGMA user_version = {version}; COMMIT;")
 
     def query(self, statement: str, *values: object) -> list[Arrival]:
-        with self._connection() as database:
-            return database.execute(statement, values).fetchall()
+        # A path that the locale could not decode must not cost the record.
+        plain = [x.encode(errors="replace").decode() if isinstance(x, str) else x for x in values]
+        with self.transaction() as database:
+            return database.execute(statement, plain).fetchall()
+
+    def where(self, condition: str, *values: object) -> list[Arrival]:
+        statement = f"SELECT * FROM arrivals WHERE {condition} ORDER BY first_arrived"
+        return self.query(statement, *values)
 
     def get(self, key: str) -> Arrival | None:
-        return next(iter(self.query("SELECT * FROM arrivals WHERE key = ?", key)), None)
+        return next(iter(self.where("key = ?", key)), None)
 
     def add(self, key: str, patience: float, **columns: Any) -> None:
-        """Note a new file of this scan, which therefore waits for its mask once more."""
+        """Note news of this scan, which therefore waits for its mask once more."""
         now = time.time()
-        columns = {
-            "status": "waiting",
-            "reason": "",
-            "arrived": now,
-            "patience": patience,
-        } | columns
-        with self._connection() as database:
-            database.execute(
-                "INSERT OR IGNORE INTO arrivals (key, first_arrived) VALUES (?, ?)", (key, now)
+        waiting = {"status": "waiting", "reason": "", "arrived": now, "patience": patience}
+        with self.transaction():
+            self.query(
+                "INSERT OR IGNORE INTO arrivals (key, first_arrived) VALUES (?, ?)", key, now
             )
-            database.execute(
-                f"UPDATE arrivals SET revision = revision + 1, {_assigned(columns)} WHERE key = ?",
-                (*columns.values(), key),
-            )
+            self.query("UPDATE arrivals SET revision = revision + 1 WHERE key = ?", key)
+            self.update(key, **(waiting | columns))
 
     def update(self, key: str, **columns: Any) -> None:
-        self.query(
-            f"UPDATE arrivals SET {_assigned(columns)} WHERE key = ?", *columns.values(), key
-        )
+        assigned = ", ".join(f"{name} = ?" for name in columns)
+        self.query(f"UPDATE arrivals SET {assigned} WHERE key = ?", *columns.values(), key)
 
-    def finish(self, arrival: Arrival, status: str, reason: str) -> None:
-        """It goes on waiting if another file has come meanwhile."""
-        self.query(
-            "UPDATE arrivals SET status = ?, reason = ?, finished = ?, attempts = 0 "
-            "WHERE key = ? AND revision = ?",
-            *(status, reason, time.time(), arrival["key"], arrival["revision"]),
-        )
+    def update_if_unchanged(self, arrival: Arrival, **columns: Any) -> bool:
+        """Work on it has ended. If another file has come meanwhile, it goes on waiting."""
+        with self.transaction():
+            self.update(arrival["key"], attempts=0)
+            same = self.where("key = ? AND revision = ?", arrival["key"], arrival["revision"])
+            if same:
+                self.update(arrival["key"], **columns)
+        return bool(same)
 
-    def next_complete(self, started: float) -> Arrival | None:
+    def next_due(self, started: float) -> Arrival | None:
         """While the node was down nothing could arrive, so quiet counts only from `started`.
 
         A scan that keeps stopping the node, as by using up its memory, waits ever longer.
@@ -108,17 +135,20 @@ class Arrivals:
         return self.query("SELECT COUNT(*) FROM arrivals WHERE status = 'waiting'")[0][0]
 
     @contextmanager
-    def _connection(self) -> Iterator[sqlite3.Connection]:
-        try:
-            with self._lock, closing(sqlite3.connect(self._file)) as database, database:
-                database.row_factory = sqlite3.Row
-                yield database
-                self.changes += database.total_changes
-        except sqlite3.Error as error:
-            raise InputError(
-                f"{self._file}: cannot be used ({error}). Check the disk's free space."
-            ) from error
-
-
-def _assigned(columns: dict[str, Any]) -> str:
-    return ", ".join(f"{name} = ?" for name in columns)
+    def transaction(self) -> Iterator[sqlite3.Connection]:
+        """All that is done within it happens, or nothing does."""
+        with self._lock:
+            if self._open:
+                yield self._open
+                return
+            try:
+                with closing(sqlite3.connect(self._file)) as database, database:
+                    database.row_factory, self._open = sqlite3.Row, database
+                    yield database
+                    self.changes += database.total_changes
+            except sqlite3.Error as error:
+                raise InputError(
+                    f"{self._file}: cannot be used ({error}). Check the disk's free space."
+                ) from error
+            finally:
+                self._open = None

@@ -8,8 +8,10 @@ from typing import Any
 from pydicom import Dataset
 
 from medtta.config.serve import ServeSpec
-from medtta.data.io.dicom.derived import MODEL_NAME
+from medtta.data.io.dicom.channels import series_matches
 from medtta.data.io.dicom.files import discreetly, read_dataset
+from medtta.data.io.dicom.index import is_other_kind
+from medtta.data.io.dicom.kinds import why_not_a_scan
 from medtta.errors import InputError
 from medtta.names import folded
 from medtta.runs.plan.fingerprints import digest
@@ -19,20 +21,23 @@ _SCANNER = (
     *("Modality", "Manufacturer", "ManufacturerModelName", "DeviceSerialNumber"),
     *("StationName", "InstitutionName"),
 )
-_LOCALISERS = {"localizer", "localiser", "scout", "survey", "topogram", "surview"}
 
 
 @dataclass(frozen=True)
 class Instance:
     """Identifiers are kept only as digests, which are also safe as file names."""
 
+    study: str
     series: str
     name: str
+    place: str
     scanner: str
     scanner_name: str
     software: str
+    is_picture: bool
+    """Whether it may count among a series' images, as even a localiser does."""
     unwanted: str
-    """Why it is not one to segment; empty if it is."""
+    """Why it need not be stored; empty if it must be."""
 
 
 def describe(content: bytes, settings: ServeSpec) -> Instance:
@@ -42,14 +47,21 @@ def describe(content: bytes, settings: ServeSpec) -> Instance:
             raise InputError("The file lacks the UID of its series, or its own. Export it again.")
         make = " ".join(filter(None, _texts(header, "Manufacturer", "ManufacturerModelName")))
         scanner = digest(_texts(header, *_SCANNER))[:8]
+        # With the patient, since careless anonymisers give every series the same UID.
+        study = _texts(header, "PatientID", "StudyInstanceUID")
+        (position,) = _texts(header, "ImagePositionPatient")
+        is_picture = "Rows" in header or not is_other_kind(header)  # even if it is cut short
+        is_picture &= header.get("Modality") not in ("SEG", "RTSTRUCT", "RTDOSE")
         return Instance(
-            # With the patient, since careless anonymisers give every series the same UID.
-            digest(_texts(header, "PatientID", "StudyInstanceUID", "SeriesInstanceUID"))[:16],
-            digest(_texts(header, "SOPInstanceUID")),
-            scanner,
-            f"{make[:64]} {scanner}".strip(),
-            _texts(header, "SoftwareVersions")[0][:64],
-            _unwanted(header, settings),
+            study=digest(study)[:16],
+            series=digest(study + _texts(header, "SeriesInstanceUID"))[:16],
+            name=digest(_texts(header, "SOPInstanceUID")),
+            place=position and digest(position)[:8],
+            scanner=scanner,
+            scanner_name=f"{make[:64]} {scanner}".strip(),
+            software=_texts(header, "SoftwareVersions")[0][:64],
+            is_picture=is_picture,
+            unwanted=("" if is_picture else why_not_a_scan(header)) or _filtered(header, settings),
         )
 
 
@@ -58,20 +70,16 @@ def _texts(header: Dataset, *keywords: str) -> list[str]:
     return ["".join(filter(str.isprintable, str(value))).strip() for value in values]
 
 
-def _unwanted(header: Dataset, settings: ServeSpec) -> str:
-    modality, description, model, kind = _texts(
-        header, "Modality", "SeriesDescription", "ManufacturerModelName", "ImageType"
-    )
-    if model == MODEL_NAME:
-        return "It is one of medtta's own results."
-    if modality in ("SEG", "RTSTRUCT", "RTDOSE") or "Rows" not in header:
-        return "It is not a scan, but a segmentation, a report or the like."
-    if "LOCALIZER" in kind or _LOCALISERS.intersection(folded(description).split("_")):
-        return "It is a localiser."
-    if settings.modality and folded(modality) not in map(folded, settings.modality):
+def _filtered(header: Dataset, settings: ServeSpec) -> str:
+    modality, description, number = _texts(header, "Modality", "SeriesDescription", "SeriesNumber")
+    modalities, parts = settings.wanted(settings.modality), settings.wanted(settings.description)
+    if modalities and folded(modality) not in modalities:
         return "Its modality is not among `serve.modality`."
-    if settings.description and not any(
-        folded(part) in folded(description) for part in settings.description
-    ):
+    if parts and not any(part in folded(description) for part in parts):
         return "Its description holds none of `serve.description`."
+    if settings.series and not any(
+        series_matches(wanted, int(number) if number.isdecimal() else 0, description)
+        for wanted in settings.series
+    ):
+        return "It is none of `serve.series`."
     return ""

@@ -1,23 +1,29 @@
 """Where DICOM files wait, one folder for each series, until a while after their mask is made."""
 
+import hashlib
 import logging
 import os
 import shutil
+import threading
 import time
 from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from threading import Lock
+from uuid import uuid4
 
 from medtta.atomic import written_whole
 from medtta.config.serve import ServeSpec
 from medtta.errors import InputError
 from medtta.service.node.arrivals import Arrival, Arrivals
 from medtta.service.node.headers import Instance, describe
+from medtta.service.node.privacy import make_private
 
 logger = logging.getLogger(__name__)
 
 MEGABYTE = 2**20
 _LACKING = "{} of its files could not be stored, so send it again. {}"
+_OVERRULE = "Send the whole series again or, if it is whole, run `medtta retry --whole` on it."
 
 
 class NoRoomError(InputError):
@@ -28,36 +34,84 @@ class TooLargeError(NoRoomError):
     """It is past a limit of size."""
 
 
+@dataclass(eq=False)
+class Transfer:
+    """Files that come together: over one association, or out of one watched folder."""
+
+    name: str = field(default_factory=lambda: uuid4().hex)
+    began: float = field(default_factory=time.time)
+    thread: threading.Thread = field(default_factory=threading.current_thread)
+    series: set[str] = field(default_factory=set)
+    flawed: bool = False
+    """Whether it held a file whose series could not be told."""
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """A series as it stood at one moment."""
+
+    arrival: Arrival
+    files: list[Path]
+    """In the order of arrival. One that came twice is listed twice."""
+    instances: dict[Path, str]
+    places: dict[Path, str]
+    is_arriving: bool
+    refusal: str
+    """Why some of its files were not stored."""
+    doubt: str
+    """That, or another reason why it may lack slices that its headers would not miss."""
+
+
 class Inbox:
     def __init__(self, root: Path, arrivals: Arrivals, settings: ServeSpec) -> None:
         self._root, self._arrivals, self._settings = root, arrivals, settings
-        self._lock = Lock()
+        self._lock = threading.Lock()
+        self._transfers: set[Transfer] = set()
         # In memory first, since the cause may be a disk too full for the record.
         self._refusals: deque[tuple[Instance, str]] = deque()
 
-    def files(self, key: str) -> list[Path]:
-        return sorted((self._root / key).glob("*.dcm"))
-
-    def store(self, content: bytes, patience: float) -> str:
-        """Put one file safely on disk, and return the key of its series."""
+    def store(self, content: bytes, transfer: Transfer) -> None:
+        """Put one file safely on disk. Nothing is overwritten: the sorter tells versions apart."""
+        flawed, transfer.flawed = transfer.flawed, True
         instance = describe(content, self._settings)
+        file = self._root / instance.series / f"{hashlib.sha256(content).hexdigest()[:32]}.dcm"
         with self._lock:
-            if instance.unwanted:
-                self._skip(instance)
-                return instance.series
+            self._transfers.add(transfer)
+            transfer.series.add(instance.series)
             try:
-                self.check_room(instance.series)
-                self._write(instance, content)
-                self._record_refusals()
-                statement = "DELETE FROM refused WHERE key = ? AND instance = ?"
-                self._arrivals.query(statement, instance.series, instance.name)
-                self._record(instance, patience)
+                self._take(instance, file, content, transfer)
             except InputError as error:
-                self._refusals.append((instance, str(error)))
+                if not (instance.unwanted or file.exists()):
+                    self._refusals.append((instance, str(error)))
+                transfer.flawed = flawed
                 if isinstance(error, NoRoomError):
                     raise
                 raise NoRoomError(str(error)) from error
-        return instance.series
+        transfer.flawed = flawed
+
+    def end(self, transfer: Transfer, *, properly: bool) -> None:
+        """One that ends properly also makes up for those that broke off before it began."""
+        with self._lock:
+            self._transfers.discard(transfer)
+            if not properly or transfer.flawed:
+                return
+            self._record_refusals()
+            statement = "DELETE FROM unfinished WHERE key = ? AND (transfer = ? OR last < ?)"
+            with self._arrivals.transaction():
+                for key in transfer.series:
+                    self._arrivals.query(statement, key, transfer.name, transfer.began)
+
+    def deliveries(self, key: str) -> list[Delivery]:
+        """This series and, where several are a network's channels, the others of its study."""
+        with self._lock:
+            self._record_refusals()
+            with self._arrivals.transaction():
+                found = [*self._arrivals.where("key = ?", key), *self._partners(key)]
+                received = (
+                    "SELECT name, instance, place FROM received WHERE key = ? ORDER BY number"
+                )
+                logs = [self._arrivals.query(received, arrival["key"]) for arrival in found]
+            return [self._delivery(arrival, log) for arrival, log in zip(found, logs, strict=True)]
 
     def check_room(self, key: str) -> None:
         known = self._arrivals.get(key)
@@ -65,65 +119,140 @@ class Inbox:
         if not waits and self._arrivals.waiting() >= self._settings.max_waiting:
             raise NoRoomError("The queue was at `serve.max_waiting`.")
 
+    def tidy(self) -> None:
+        """Record what is still only in memory, and delete the scans whose time is up.
+
+        A failed scan's never is: it may be the only copy.
+        """
+        hours = self._settings.keep_hours
+        due = (
+            "held AND (status = 'discarded' "
+            "OR status IN ('ok', 'unsuitable', 'skipped') AND finished < ?)"
+        )
+        with self._lock:
+            self._record_refusals()
+            self._transfers = {one for one in self._transfers if one.thread.is_alive()}
+            expiry = 0 if hours == "forever" else time.time() - 3600 * hours
+            for arrival in self._arrivals.where(due, expiry):
+                self._let_go(arrival["key"])
+        # Outside the lock, which would keep senders waiting.
+        for folder in self._root.glob(".deleted-*"):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _let_go(self, key: str) -> None:
+        with suppress(FileNotFoundError):
+            (self._root / key).rename(self._root / f".deleted-{uuid4().hex}")
+        with self._arrivals.transaction():
+            for table in ("received", "refused", "unfinished"):
+                self._arrivals.query(f"DELETE FROM {table} WHERE key = ?", key)
+            self._arrivals.update(key, held=False)
+
+    def _take(self, instance: Instance, file: Path, content: bytes, transfer: Transfer) -> None:
+        key, query, is_new = instance.series, self._arrivals.query, not file.exists()
+        known = self._arrivals.get(key)
+        if instance.unwanted and not (instance.is_picture and known and known["held"]):
+            if known is None:
+                self._record(instance, status="skipped", reason=instance.unwanted, held=False)
+                logger.info("%s (skipped): %s", key, instance.unwanted)
+            return
+        self._record_refusals()
+        # The record comes first, so that no kill leaves a patient's file that nothing knows of.
+        with self._arrivals.transaction():
+            self.check_room(key)
+            self._record(instance)
+            if is_new:
+                self._check_size(key, len(content))
+                query("REPLACE INTO unfinished VALUES (?, ?, ?)", key, transfer.name, time.time())
+                self._arrivals.update(key, vouched=False)
+            entry = key, file.name, instance.name, instance.place, len(content)
+            query("INSERT INTO received VALUES (NULL, ?, ?, ?, ?, ?)", *entry)
+            for partner in self._partners(key):
+                self._arrivals.add(partner["key"], self._settings.quiet_seconds)
+        if is_new:
+            self._write(file, content)
+        query("DELETE FROM refused WHERE key = ? AND instance = ?", key, instance.name)
+
+    def _partners(self, key: str) -> list[Arrival]:
+        if len(self._settings.series) < 2:
+            return []
+        return self._arrivals.where(
+            "held AND status != 'discarded' AND key != ?1 "
+            "AND study = (SELECT study FROM arrivals WHERE key = ?1)",
+            key,
+        )
+
+    def _delivery(self, arrival: Arrival, log: list[Arrival]) -> Delivery:
+        key = arrival["key"]
+        present = {file.name: file for file in (self._root / key).glob("*.dcm")}
+        entries = [(present[name], *rest) for name, *rest in log if name in present]
+        files = [file for file, _, _ in entries]
+        instances = {file: instance for file, instance, _ in entries}
+        places = {file: place for file, _, place in entries}
+        is_arriving = any(key in one.series and one.thread.is_alive() for one in self._transfers)
+        refused = self._arrivals.query("SELECT reason FROM refused WHERE key = ?", key)
+        refusal = _LACKING.format(len(refused), refused[0]["reason"]) if refused else ""
+        doubt = refusal or self._doubt(arrival, places)
+        return Delivery(arrival, files, instances, places, is_arriving, refusal, doubt)
+
+    def _doubt(self, arrival: Arrival, places: dict[Path, str]) -> str:
+        if not places:
+            return "Its files are no longer here. Send the whole series again."
+        if self._arrivals.query("SELECT 1 FROM unfinished WHERE key = ?", arrival["key"]):
+            return (
+                "It may be incomplete: its transfer broke off or held an unreadable file, and its "
+                f"headers do not say how many slices it has. {_OVERRULE}"
+            )
+        earlier = set(arrival["places"].split())
+        if len(places) < arrival["instances"] or not earlier <= set(places.values()):
+            return (
+                "It is incomplete: more of it came after its earlier files had been deleted, so "
+                f"its mask is still that of the earlier ones. {_OVERRULE}"
+            )
+        return ""
+
     def _record_refusals(self) -> None:
         """A series that lacks a file must fail, not get the mask of its other slices."""
         while self._refusals:
             instance, reason = self._refusals[0]
-            statement = "INSERT OR REPLACE INTO refused VALUES (?, ?, ?)"
-            self._arrivals.query(statement, instance.series, instance.name, reason)
-            lacking = self._arrivals.query("SELECT 1 FROM refused WHERE key = ?", instance.series)
-            reason = _LACKING.format(len(lacking), reason)
-            self._record(instance, 0, status="failed", reason=reason, finished=time.time())
+            key, query = instance.series, self._arrivals.query
+            with self._arrivals.transaction():
+                query("REPLACE INTO refused VALUES (?, ?, ?)", key, instance.name, reason)
+                lacking = len(query("SELECT 1 FROM refused WHERE key = ?", key))
+                reason = _LACKING.format(lacking, reason)
+                self._record(instance, status="failed", reason=reason, vouched=False)
             self._refusals.popleft()
 
-    def tidy(self) -> None:
-        """Record what is still only in memory, and delete the scans whose time is up."""
-        with self._lock:
-            self._record_refusals()
-            if (hours := self._settings.keep_hours) == "forever":
-                return
-            statement = (
-                "SELECT key FROM arrivals WHERE held = 1 AND status != 'waiting' AND finished < ?"
-            )
-            for (key,) in self._arrivals.query(statement, time.time() - 3600 * hours):
-                shutil.rmtree(self._root / key, ignore_errors=True)
-                self._arrivals.update(key, held=(self._root / key).exists())
-
-    def check_whole(self, arrival: Arrival, files: list[Path]) -> None:
-        refused = self._arrivals.query("SELECT reason FROM refused WHERE key = ?", arrival["key"])
-        if refused:
-            raise InputError(_LACKING.format(len(refused), refused[0]["reason"]))
-        if len(files) < arrival["instances"]:
-            raise InputError(
-                "More of it came after its earlier files had been deleted, so its mask is still "
-                "that of the earlier ones. Send the whole series again."
-            )
-
-    def _write(self, instance: Instance, content: bytes) -> None:
-        file, limits = self._root / instance.series / f"{instance.name}.dcm", self._settings
-        others = sum(one.stat().st_size for one in self.files(instance.series) if one != file)
-        if len(content) > limits.max_instance_mb * MEGABYTE:
+    def _check_size(self, key: str, size: int) -> None:
+        statement = (
+            "SELECT TOTAL(size) FROM (SELECT DISTINCT name, size FROM received WHERE key = ?)"
+        )
+        if size > self._settings.max_instance_mb * MEGABYTE:
             raise TooLargeError("A file is larger than `serve.max_instance_mb`.")
-        if others + len(content) > limits.max_series_mb * MEGABYTE:
+        if (
+            size + self._arrivals.query(statement, key)[0][0]
+            > self._settings.max_series_mb * MEGABYTE
+        ):
             raise TooLargeError("The series is larger than `serve.max_series_mb`.")
+
+    def _write(self, file: Path, content: bytes) -> None:
         with written_whole(file) as scratch:
             scratch.write_bytes(content)
-        # A file's name outlasts a power cut only once its folder is written too.
-        for folder in (file.parent, self._root) if os.name == "posix" else ():
-            descriptor = os.open(folder, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+            make_private(scratch)
+            make_private(file.parent)
+            # A file's name outlasts a power cut only once its folder is written too.
+            _sync(self._root)
+        _sync(file.parent)
 
-    def _skip(self, instance: Instance) -> None:
-        """A reformatted series may start with one localiser; the rest of it still counts."""
-        if self._arrivals.get(instance.series) is None:
-            skipped = {"status": "skipped", "reason": instance.unwanted, "held": False}
-            self._record(instance, 0, **skipped)
-            logger.info("%s (skipped): %s", instance.series, instance.unwanted)
+    def _record(self, instance: Instance, **columns: object) -> None:
+        copied = ("study", "scanner", "scanner_name", "software")
+        known = {"name": instance.series, "held": True} | {x: getattr(instance, x) for x in copied}
+        self._arrivals.add(instance.series, self._settings.quiet_seconds, **(known | columns))
 
-    def _record(self, instance: Instance, patience: float, **columns: object) -> None:
-        scanner = {key: getattr(instance, key) for key in ("scanner", "scanner_name", "software")}
-        known = {"name": instance.series, "held": True, **scanner}
-        self._arrivals.add(instance.series, patience, **(known | columns))
+
+def _sync(folder: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -8,7 +8,9 @@ from threading import Event
 
 from medtta.atomic import written_whole
 from medtta.errors import InputError
-from medtta.service.node.network import Sender
+from medtta.service.node.arrivals import Arrivals
+from medtta.service.node.privacy import make_private
+from medtta.service.node.sending import Sender
 
 logger = logging.getLogger(__name__)
 
@@ -16,14 +18,19 @@ _LONGEST_PAUSE = 60
 
 
 class Outbox:
-    def __init__(self, root: Path, sender: Sender) -> None:
-        self._root, self._sender = root, sender
+    """Without a sender, it only keeps what an earlier start of the node left unsent."""
+
+    def __init__(self, root: Path, arrivals: Arrivals, sender: Sender | None) -> None:
+        self._root, self._arrivals, self.sender = root, arrivals, sender
         self._retries: dict[Path, tuple[float, float]] = {}
         """For each file that failed: when to try again, and the pause before that."""
         self.problem = ""
 
     def files(self, case: str = "*") -> list[Path]:
         return sorted(self._root.glob(f"{case}.*.dcm"))
+
+    def cases(self) -> set[str]:
+        return {file.name.partition(".")[0] for file in self.files()}
 
     def put(self, case: str, version: str, files: list[Path]) -> None:
         """These take the place of the case's earlier results that have not left yet."""
@@ -32,26 +39,35 @@ class Outbox:
         for file in files:
             with written_whole(self._root / f"{case}.{version}.{file.parent.name}.dcm") as scratch:
                 shutil.copyfile(file, scratch)
+                make_private(scratch)
 
     def send_until(self, stop: Event) -> None:
         while not stop.wait(0.2):
-            files = self.files()
-            self._retries = {file: self._retries[file] for file in files if file in self._retries}
-            self.problem = self.problem if self._retries else ""
-            for file in files:
-                if stop.is_set():
-                    return
-                if self._retries.get(file, (0, 0))[0] <= time.monotonic():
-                    self._try(file, files)
+            self.send_due(stop)
+
+    def send_due(self, stop: Event) -> None:
+        files = self.files()
+        self._retries = {file: self._retries[file] for file in files if file in self._retries}
+        self.problem = self.problem if self._retries else ""
+        for file in files:
+            if not stop.is_set() and self._retries.get(file, (0, 0))[0] <= time.monotonic():
+                self._try(file, files)
 
     def _try(self, file: Path, queue: list[Path]) -> None:
+        case, _, kind, _ = file.name.split(".")
+        assert self.sender
         try:
-            self._sender.send(file)
-            file.unlink(missing_ok=True)
-            case, _, kind, _ = file.name.split(".")
-            logger.info("%s: its %s has been sent.", case, kind)
+            arrival = self._arrivals.get(case)
+            status = arrival["status"] if arrival else "ok"
+            if status in ("unsuitable", "discarded"):
+                file.unlink(missing_ok=True)
+            # While it waits or has failed, a later file may have shown this result to be partial.
+            elif status in ("ok", "incomplete") and file.exists():
+                self.sender.send(file)
+                file.unlink(missing_ok=True)
+                logger.info("%s: its %s has been sent.", case, kind)
         except (InputError, OSError) as error:
-            problem = f"Cannot send to {self._sender.destination}: {error}. Trying again."
+            problem = f"Cannot send to {self.sender.destination}: {error}. Trying again."
             if problem != self.problem:
                 logger.error("%s", problem)
             self.problem = problem

@@ -5,18 +5,21 @@ import time
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
+from threading import Event
 from typing import Any
 
+from medtta.errors import InputError
 from medtta.report.page import write_page
 from medtta.runs.store.record import LOW_ESTIMATE
-from medtta.service.node.arrivals import Arrivals
+from medtta.service.node.arrivals import FAILED, Arrivals
 from medtta.service.node.drift import HISTORY, signs_of_drift
 from medtta.service.node.outbox import Outbox
 
 logger = logging.getLogger(__name__)
 
 _RECENT = 20
-_MOST_FAILURES = 50
+_MOST_FAILURES = 1000
+_NEEDS_A_PERSON = f"{FAILED} OR status = 'waiting' AND reason != ''"
 _SOONEST_SECONDS, _LATEST_SECONDS = 2, 60
 
 
@@ -31,22 +34,25 @@ class ScannerStatus:
 
 
 class StatusPage:
-    def __init__(self, file: Path, arrivals: Arrivals, outbox: Outbox | None) -> None:
+    def __init__(self, file: Path, arrivals: Arrivals, outbox: Outbox) -> None:
         self._file, self._arrivals, self._outbox = file, arrivals, outbox
         self._written, self._shown = -float("inf"), object()
         self._drifting: set[str] = set()
+
+    def refresh_until(self, stop: Event) -> None:
+        while not stop.wait(0.1):
+            try:
+                self.refresh()
+            except InputError as error:
+                logger.error("%s", error)
+                stop.wait(_LATEST_SECONDS)
 
     def refresh(self) -> None:
         """Write the page if there is news, and once a minute to show that the node is alive."""
         age = time.monotonic() - self._written
         if age < _SOONEST_SECONDS:
             return
-        unsent = (
-            {file.name.partition(".")[0] for file in self._outbox.files()}
-            if self._outbox
-            else set()
-        )
-        problem = self._outbox.problem if self._outbox else ""
+        unsent, problem = self._outbox.cases(), self._outbox.problem
         news = self._arrivals.changes, unsent, problem
         if news == self._shown and age < _LATEST_SECONDS:
             return
@@ -61,11 +67,12 @@ class StatusPage:
             self._file,
             "status.html",
             scanners=scanners,
-            failures=self._newest("status IN ('failed', 'incomplete')", _MOST_FAILURES),
+            failures=self._newest(_NEEDS_A_PERSON, _MOST_FAILURES),
+            failed=self._arrivals.query(f"SELECT COUNT(*) FROM arrivals WHERE {FAILED}")[0][0],
             skipped=self._newest("status = 'skipped'", _RECENT),
             waiting=self._arrivals.waiting(),
             unsent=unsent,
-            sending=bool(self._outbox),
+            sending=bool(self._outbox.sender),
             problem=problem,
             now=_clock(time.time()),
             LOW_ESTIMATE=LOW_ESTIMATE,

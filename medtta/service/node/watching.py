@@ -23,7 +23,8 @@ from medtta.data.io.sources import ImageSource, Series
 from medtta.errors import InputError
 from medtta.runs.plan.fingerprints import digest
 from medtta.service.node.arrivals import Arrival, Arrivals
-from medtta.service.node.inbox import MEGABYTE, Inbox, NoRoomError, TooLargeError
+from medtta.service.node.inbox import MEGABYTE, Inbox, NoRoomError, TooLargeError, Transfer
+from medtta.service.node.privacy import logged_as
 
 logger = logging.getLogger(__name__)
 
@@ -82,40 +83,53 @@ class Watcher:
 
     def _take(self, folder: Path, files: list[Path], busy: set[Path]) -> None:
         others = [file for file in folder.iterdir() if self._may_be_scan(file) and _is_plain(file)]
-        cases = file_cases(others, self._root) if others else []
+        with logged_as("A watched file", others):
+            cases = file_cases(others, self._root) if others else []
         owners = {file: case for case in cases for file in case.image_files}
-        for file in files:
-            try:
-                if file not in owners:
-                    self._take_single(file)
-                elif busy.isdisjoint(owners[file].image_files):
-                    self._take_case(owners[file])
-                else:
-                    continue
-            except NoRoomError:
-                self._changing[file] = self._changing[file][0], time.monotonic()
-                continue
-            stamp, _ = self._changing.pop(file)
-            self._arrivals.query("INSERT OR REPLACE INTO watched VALUES (?, ?)", _key(file), stamp)
+        transfer, taken, finished = Transfer(), [], False
+        try:
+            # The order of writing tells a corrected series from the one that it replaces.
+            for file in sorted(files, key=lambda file: file.stat().st_mtime_ns):
+                try:
+                    if file not in owners:
+                        self._take_single(file, transfer)
+                    elif busy.isdisjoint(owners[file].image_files):
+                        self._take_case(owners[file])
+                    else:
+                        continue
+                    taken.append(file)
+                except NoRoomError:
+                    self._changing[file] = self._changing[file][0], time.monotonic()
+            finished = True
+        finally:
+            self._inbox.end(transfer, properly=finished)
+        # Only now, so that after a kill they are all taken again.
+        with self._arrivals.transaction():
+            for file in taken:
+                stamp, _ = self._changing.pop(file)
+                self._arrivals.query("REPLACE INTO watched VALUES (?, ?)", _key(file), stamp)
 
     def _take_case(self, case: Case) -> None:
-        self._inbox.check_room(key := _key(case.name))
+        # By its path, since different scans can have one case name.
+        self._inbox.check_room(key := _key(case.image_files[0]))
         channels = [
             list(map(str, x.files)) if isinstance(x, Series) else str(x) for x in case.images
         ]
         self._arrivals.add(key, 0, name=case.name, files=json.dumps(channels), **_FILES)
 
-    def _take_single(self, file: Path) -> None:
+    def _take_single(self, file: Path, transfer: Transfer) -> None:
         """DICOM is copied, since its series may lie anywhere and its owner may clear it away."""
         try:
             with parsing(Path("The file"), "DICOM"), file.open("rb") as opened:
                 most = int(self._settings.max_instance_mb * MEGABYTE) + 1
                 content = opened.read(most) if is_dicom(file) else b""
             if content or suffix_of(file):
-                self._inbox.store(content, self._settings.quiet_seconds)
+                self._inbox.store(content, transfer)
             elif file.suffix.lower() in UNSUPPORTED:
                 raise InputError(f"medtta does not read {file.suffix} files. Give {READABLE}.")
+            self._arrivals.query("DELETE FROM arrivals WHERE key = ?", _key(file))  # if it failed
         except InputError as error:
+            transfer.flawed |= suffix_of(file) in DICOM and not isinstance(error, NoRoomError)
             if isinstance(error, NoRoomError) and not isinstance(error, TooLargeError):
                 raise
             # Its path may name a patient, so the time of writing has to tell which file it is.
@@ -134,6 +148,7 @@ class Watcher:
 
     def _may_be_scan(self, path: Path) -> bool:
         hidden = any(part.startswith(".") for part in path.relative_to(self._root).parts)
+        hidden |= path.name.upper() == "DICOMDIR"  # an export's table of contents
         return not (hidden or path.suffix.lower() in _UNFINISHED or path.is_relative_to(self._out))
 
     def _stamp_when_taken(self, file: Path) -> str:
@@ -144,7 +159,7 @@ class Watcher:
 def channels_of(arrival: Arrival) -> tuple[ImageSource, ...]:
     return tuple(
         Path(one) if isinstance(one, str) else Series(tuple(map(Path, one)))
-        for one in json.loads(arrival["files"])
+        for one in json.loads(arrival["files"] or "[]")
     )
 
 

@@ -1,0 +1,99 @@
+"""From the files that have arrived to a case that is known to be whole, or to why there is none."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from medtta.data.cohorts.case import Case
+from medtta.data.io.dicom.channels import choose_channels
+from medtta.data.io.dicom.sorting import SortedSeries, sort_series
+from medtta.data.io.sources import Series
+from medtta.service.node.inbox import Delivery
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """A series, judged by its headers and by how it came."""
+
+    delivery: Delivery
+    series: SortedSeries
+
+    @property
+    def key(self) -> str:
+        return self.delivery.arrival["key"]
+
+    @property
+    def number(self) -> int:
+        return self.series.number
+
+    @property
+    def description(self) -> str:
+        return self.series.description
+
+    @property
+    def source(self) -> Series:
+        """In the order of the instances' digests, on which a kept mask's receipt depends."""
+        files = sorted(self.series.files, key=self.delivery.instances.__getitem__)
+        return Series(tuple(files), sorted=True)
+
+    @property
+    def is_scan(self) -> bool:
+        return self.series.state != "not a scan" or not self.delivery.files
+
+    @property
+    def is_proved_whole(self) -> bool:
+        return self.series.state == "whole" and self.series.counted
+
+    @property
+    def may_grow(self) -> bool:
+        return self.delivery.is_arriving and not self.is_proved_whole
+
+    @property
+    def flaw(self) -> str:
+        """Why it must not be segmented. No person's word overrules its headers."""
+        if not self.delivery.files:
+            return self.delivery.doubt
+        if self.series.state != "whole":
+            return f"{self.series.reason} {self.delivery.refusal}".strip()
+        trusted = self.is_proved_whole or self.delivery.arrival["vouched"]
+        return "" if trusted else self.delivery.doubt
+
+
+def candidates_of(deliveries: Sequence[Delivery]) -> list[Candidate]:
+    return [Candidate(one, _sorted(one)) for one in deliveries]
+
+
+def _sorted(delivery: Delivery) -> SortedSeries:
+    """A damaged file is left out once another has come in its stead."""
+    files = delivery.files
+    while files:
+        series = sort_series(files, by_arrival=True)
+        if (bad := series.culprit) is None:
+            return series
+        later = set(files[files.index(bad) :]) - {bad}
+        marks = delivery.instances, delivery.places
+        if not any(mark[file] == mark[bad] != "" for file in later for mark in marks):
+            return series
+        files = [file for file in files if file != bad]
+    return SortedSeries("incomplete")
+
+
+def channels_among(candidates: Sequence[Candidate], wanted: Sequence[str]) -> list[Candidate]:
+    """The series that make the network's input, in order."""
+    if len(wanted) < 2:
+        return list(candidates)
+    # A series that is exported again may get a new UID, but keeps its number and description.
+    in_order = sorted(candidates, key=lambda one: one.delivery.arrival["first_arrived"])
+    newest = {(one.number, one.description): one for one in in_order}
+    return choose_channels(wanted, list(newest.values()))
+
+
+def flaw_of(channels: Sequence[Candidate]) -> str:
+    flaws = [(channel.number, channel.flaw) for channel in channels if channel.flaw]
+    return " ".join(f"Series {number}: " * (len(channels) > 1) + flaw for number, flaw in flaws)
+
+
+def case_of(channels: Sequence[Candidate]) -> Case:
+    """Named after its first channel, to which its results refer."""
+    first = channels[0]
+    images = tuple(channel.source for channel in channels)
+    return Case(first.delivery.arrival["scanner_name"], first.key, first.key, images)

@@ -1,0 +1,213 @@
+"""The node's own work: it takes the scans whose turn has come, one at a time."""
+
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from medtta.config.serve import ServeSpec
+from medtta.data.cohorts.case import Case
+from medtta.errors import InputError
+from medtta.names import shortened
+from medtta.runs.plan.fingerprints import ChangedError, digest_files
+from medtta.runs.plan.schedule import Visit
+from medtta.service.mask_folder import MaskFolder
+from medtta.service.node import resuming
+from medtta.service.node.arrivals import FILE, Arrival, Arrivals
+from medtta.service.node.assembling import (
+    Candidate,
+    candidates_of,
+    case_of,
+    channels_among,
+    flaw_of,
+)
+from medtta.service.node.drift import appearance
+from medtta.service.node.inbox import Inbox
+from medtta.service.node.outbox import Outbox
+from medtta.service.node.privacy import logged_as, make_all_private, make_private, without_text
+from medtta.service.node.sending import Sender
+from medtta.service.node.watching import channels_of
+from medtta.service.segmenter import Segmenter
+from medtta.service.state import StateFolder, unwritable
+
+logger = logging.getLogger(__name__)
+
+FOR_ARCHIVES = ("dicom_seg", "rtstruct")
+_IDENTIFYING = (*FOR_ARCHIVES, "corrected")
+_IDLE_SECONDS = 0.1
+_RETRY_SECONDS = 10
+
+
+class Worker:
+    def __init__(
+        self, segmenter: Segmenter, folder: MaskFolder, settings: ServeSpec, sender: Sender | None
+    ) -> None:
+        self._segmenter, self._folder, self._settings = segmenter, folder, settings
+        root, private = folder.root, folder.private
+        kinds = [
+            kind for kind in _IDENTIFYING if kind in segmenter.extras or (root / kind).exists()
+        ]
+        self.arrivals = Arrivals(private / FILE)
+        for path in (private, private / "inbox", private / "outbox", *map(root.joinpath, kinds)):
+            make_all_private(path)
+        if self.arrivals.query("SELECT 1 FROM arrivals WHERE files != '' LIMIT 1"):
+            make_private(root)
+        self._states = private / "state"
+        # A changed model is refused now, not at each scanner's next scan.
+        for earlier in self._states.glob("*"):
+            StateFolder(earlier, segmenter.state_inputs)
+        segmenter.start(private / "calibration")
+        self.inbox = Inbox(private / "inbox", self.arrivals, settings)
+        self.outbox = Outbox(private / "outbox", self.arrivals, sender)
+        resuming.list_older_files(private / "inbox", self.arrivals, settings)
+        resuming.queue_failures(self.arrivals, settings)
+        classes = segmenter.setup.classes or {}
+        resuming.check_unsent(self.outbox, self.inbox, self.arrivals, folder, classes)
+        self._started = time.time()
+
+    def work(self) -> float:
+        """Deal with one scan if its turn has come. Returns the seconds to pause for."""
+        try:
+            self.inbox.tidy()
+            if arrival := self.arrivals.next_due(self._started):
+                files = Case("", "", "", channels_of(arrival)).image_files
+                with logged_as(arrival["key"], files, arrival["name"] if files else ""):
+                    self._deal_with(arrival)
+        except (InputError, OSError) as error:
+            logger.error("%s", error)
+            return _RETRY_SECONDS
+        return 0 if arrival else _IDLE_SECONDS
+
+    def _deal_with(self, arrival: Arrival) -> None:
+        self.arrivals.update(arrival["key"], attempts=arrival["attempts"] + 1)
+        concerned = [arrival]
+        try:
+            if arrival["files"]:
+                row = self._segment(self._under_free_name(arrival), arrival)
+            elif channels := self._channels(arrival):
+                concerned = [channel.delivery.arrival for channel in channels]
+                channels = self._chosen(channels)
+                concerned = [channel.delivery.arrival for channel in channels]
+                row = self._segment_series(channels)
+            else:
+                return
+        except Exception as error:
+            self._failed(concerned, error)
+            return
+        status = "unsuitable" if row["unsuitable"] else row["status"]
+        self._finish(concerned, status, row["unsuitable"] or row["error"], name=row["case"])
+        if status == "ok":
+            message = "%s: estimated Dice %.2f, decision: %s"
+            logger.info(message, row["case"], row["estimated_dice"], row["decision"])
+
+    def _channels(self, arrival: Arrival) -> list[Candidate]:
+        """The scans that may make this arrival's case; none while more of them is coming."""
+        candidates = candidates_of(self.inbox.deliveries(arrival["key"]))
+        if any(candidate.may_grow for candidate in candidates):
+            self._postpone([arrival], self._settings.quiet_seconds, "")
+            return []
+        for other in candidates:
+            if not other.is_scan:
+                self._finish([other.delivery.arrival], "skipped", other.series.reason)
+        return [candidate for candidate in candidates if candidate.is_scan]
+
+    def _chosen(self, candidates: list[Candidate]) -> list[Candidate]:
+        channels = channels_among(candidates, self._settings.series)
+        if spare := [other.delivery.arrival for other in candidates if other not in channels]:
+            self._finish(spare, "skipped", "Another series of its study is that channel.")
+        return channels
+
+    def _segment_series(self, channels: Sequence[Candidate]) -> dict[str, Any]:
+        case, arrival = case_of(channels), channels[0].delivery.arrival
+        visit = self._segmenter.visit(case)
+        if flaw := flaw_of(channels):
+            return self._segmenter.fail(visit, self._folder, flaw, grown=True)
+        row = self._segment(visit, arrival, series=case.name)
+        if row["status"] == "failed":
+            return row
+        for channel in channels:
+            places = {channel.delivery.places[file] for file in channel.series.files}
+            self.arrivals.update(
+                channel.key, instances=len(channel.series.files), places=" ".join(sorted(places))
+            )
+        paths = (self._folder.root / kind / f"{case.name}.dcm" for kind in FOR_ARCHIVES)
+        results = list(filter(Path.exists, paths))
+        for file in results:
+            make_private(file)
+        version = digest_files(results)
+        if row["unsuitable"]:
+            self.outbox.put(case.name, version, [])
+        elif version != arrival["sent"] and (self.outbox.sender or self.outbox.files(case.name)):
+            self.outbox.put(case.name, version, results)
+            self.arrivals.update(case.name, sent=version)
+        return row
+
+    def _segment(self, visit: Visit, arrival: Arrival, series: str = "") -> dict[str, Any]:
+        self._segmenter.check_code()
+        state = StateFolder(self._states / arrival["scanner"], self._segmenter.state_inputs)
+        measured: dict[str, float] = {}
+        row = self._segmenter.segment(
+            visit,
+            self._folder,
+            state,
+            series,
+            revised=bool(arrival["sent"]),
+            on_read=lambda scan: measured.update(appearance(scan)),
+        )
+        if row["status"] != "failed":
+            estimates = [row[c] for c in row if c.startswith("estimated_dice")]
+            lowest = min((one for one in estimates if one is not None), default=None)
+            self.arrivals.update(
+                arrival["key"], estimate=row["estimated_dice"], lowest_estimate=lowest, **measured
+            )
+        return row
+
+    def _under_free_name(self, arrival: Arrival) -> Visit:
+        """A file that was overwritten may be another patient's, so the earlier mask stays."""
+        make_private(self._folder.root)  # masks are named after the files, and those after patients
+        key, first, segmenter = arrival["key"], arrival["name"], self._segmenter
+        structures = segmenter.classes.with_own_files if segmenter.classes else []
+        for number in count(1):
+            name = shortened(f"{first}-{number}" if number > 1 else first)
+            if self.arrivals.where("claim = ? AND key != ?", name.casefold(), key):
+                continue
+            visit = segmenter.visit(Case("", name, name, channels_of(arrival)))
+            with suppress(InputError):
+                self._folder.check_free([visit], structures, segmenter.extras)
+                break
+        self.arrivals.update(key, claim=name.casefold())
+        return visit
+
+    def _failed(self, arrivals: list[Arrival], error: Exception) -> None:
+        """If the scan is sound and the cause lies with this computer, it stays in the queue."""
+        if isinstance(error, OSError):
+            self._postpone(arrivals, _RETRY_SECONDS, str(unwritable(error, self._folder.root)))
+        elif not isinstance(error, InputError):
+            self._finish(arrivals, "failed", without_text(error))
+        elif isinstance(error, ChangedError) or isinstance(error.__cause__, OSError):
+            self._postpone(arrivals, _RETRY_SECONDS, str(error))
+        else:
+            self._finish(arrivals, "failed", str(error))
+        with suppress(InputError, OSError):
+            self._folder.clear_staging()
+
+    def _postpone(self, arrivals: list[Arrival], seconds: float, reason: str) -> None:
+        if reason and reason != arrivals[0]["reason"]:
+            logger.error("%s (waiting): %s", arrivals[0]["key"], reason)
+        for arrival in arrivals:
+            self.arrivals.update_if_unchanged(
+                arrival, status="waiting", reason=reason, arrived=time.time(), patience=seconds
+            )
+
+    def _finish(self, arrivals: list[Arrival], status: str, reason: str, **columns: str) -> None:
+        with self.arrivals.transaction():
+            for arrival in arrivals:
+                self.arrivals.update_if_unchanged(
+                    arrival, status=status, reason=reason, finished=time.time(), **columns
+                )
+        if status != "ok":
+            level = logging.INFO if status == "skipped" else logging.ERROR
+            logger.log(level, "%s (%s): %s", arrivals[0]["key"], status, reason)
