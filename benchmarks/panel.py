@@ -62,7 +62,7 @@ def _rows(setup, adapter, volume, label):
     mask, rating = predict(prepared, adapter).mask, adapter._rated()
     shared = {"seconds": time.process_time() - started, "picture": volume.pictures}
     shared |= {"quality": rating.quality, "unsuitable": rating.unsuitable, **vars(adapter.outcome)}
-    for index, estimate in enumerate(rating.estimates):
+    for index, estimate in enumerate(rating.estimates.values()):
         ours = mask.select(index + 1)
         true = label == index + 1
         total = ours.sum() + true.sum()

@@ -1,20 +1,26 @@
 """From a scan's files to its mask."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import chain
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from medtta.adapter.base import Adapter
+from medtta.config.model import MaskSettings
+from medtta.config.validation import validated
 from medtta.data.io.mask import Mask
 from medtta.data.io.reading import ScanFiles, read_scan
-from medtta.data.preprocessing.legend import warn_of_background
+from medtta.data.preprocessing.legend import Legend
 from medtta.data.preprocessing.prepared import Prepared
 from medtta.data.preprocessing.preprocess import Preprocess, Preprocessor
+from medtta.data.preprocessing.resizing import Batch
 from medtta.errors import InputError
+from medtta.models.finishing import drawing_of
+from medtta.models.loaded import WithLegend
+from medtta.models.outputs import Output
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,11 +38,15 @@ def segment(
     scan: ScanFiles,
     adapter: Adapter,
     preprocess: Preprocessor | Mapping[str, object] | Callable[[Any], Any],
+    *,
+    output_labels: Sequence[int | Sequence[int]] | None = None,
+    thresholds: float | Sequence[float] = (),
 ) -> Mask:
     """Adapt to one scan and return its mask, on the scan's own grid.
 
     `scan` is a file, a folder that holds one series, or a list of those as channels.
     `preprocess` holds the keys of a config's `preprocess`, or is a MONAI Compose.
+    `output_labels` and `thresholds` are as under a config's `model`.
     """
     if not isinstance(adapter, Adapter):
         raise InputError(
@@ -49,6 +59,10 @@ def segment(
         preprocess = Preprocess.parse({"monai": preprocess})
     if isinstance(preprocess, Preprocess):
         preprocess = preprocess.for_network(adapter.network.spatial_dims)
+    keys = {"output_labels": output_labels, "thresholds": thresholds}
+    given = validated(MaskSettings, keys, "segment")
+    legend = Legend.of_regions(given.output_labels) if given.output_labels else None
+    preprocess = WithLegend(preprocess, legend, given.thresholds)
     volume = read_scan(scan)
     path, prepared = volume.path, preprocess.prepare(volume)
     del volume
@@ -67,55 +81,75 @@ def predict(
     entropy: bool = False,
 ) -> Prediction:
     """Stream a scan through the adapter, deciding each voxel at the scan's own resolution."""
-    if not (probabilities or entropy) and _decides_alone(prepared, adapter):
-        prediction = Prediction(_as_decided(prepared, adapter, names or {}), None, None)
-    else:
-        prediction = _from_logits(prepared, adapter, names or {}, probabilities, entropy)
-    for step in prepared.postprocessing:
-        prediction = replace(prediction, mask=step(prediction.mask))
-    return prediction
+    with _drawing(prepared, adapter) as prepared:
+        if not (probabilities or entropy) and _decides_alone(prepared, adapter):
+            mask = _postprocessed(prepared, _as_decided(prepared, adapter, names or {}))
+            return Prediction(mask, None, None)
+        logits = adapter.stream(prepared.slices)
+        return _from_logits(prepared, logits, adapter.output, names or {}, probabilities, entropy)
+
+
+def check_reading(prepared: Prepared, adapter: Adapter) -> None:
+    """Raise what `predict` would, if this scan shows that the network's output is misread."""
+    with _drawing(prepared, adapter):
+        adapter.check_reading(prepared.slices)
+
+
+@contextmanager
+def _drawing(prepared: Prepared, adapter: Adapter) -> Iterator[Prepared]:
+    """Tell the adapter how the mask is made. Gives the scan, with its thresholds as logits."""
+    adapter.inspect(prepared.slices)
+    output = adapter.output
+    prepared = replace(prepared, legend=prepared.legend.for_output(adapter.network.ending.form))
+
+    def mask_of(scan: Prepared, logits: Iterable[Batch]) -> Mask:
+        return _from_logits(scan, logits, output, {}).mask
+
+    with adapter.drawing(drawing_of(prepared, output, mask_of)):
+        yield prepared
 
 
 def _from_logits(
     prepared: Prepared,
-    adapter: Adapter,
+    batches: Iterable[Batch],
+    output: Output,
     names: Mapping[int, str],
-    probabilities: bool,
-    entropy: bool,
+    probabilities: bool = False,
+    entropy: bool = False,
 ) -> Prediction:
     labels, probability_map, entropy_map = (_Canvas(prepared) for _ in range(3))
-    stream = iter(adapter.stream(prepared.slices))
-    first = next(stream)  # only then is the output known
-    kind = adapter.output.kind
-    legend = prepared.legend.fitted(kind, adapter.output.channels)
-    for indices, logits in prepared.restore(chain([first], stream), legend.background):
-        labels.put(indices, legend.decide(logits, kind))
+    legend = prepared.legend.fitted(output.kind, output.channels)
+    for indices, logits in prepared.restore(batches, legend.background):
+        labels.put(indices, legend.decide(logits, output.kind))
         if probabilities:
-            probability_map.put(indices, adapter.output.probabilities(logits).numpy())
+            probability_map.put(indices, output.probabilities(logits).numpy())
         if entropy:
-            entropy_map.put(indices, adapter.output.entropy(logits).numpy())
-    bits = tuple(legend.labels) if legend.overlapping(kind) else ()
+            entropy_map.put(indices, output.entropy(logits).numpy())
+    bits = tuple(legend.labels) if legend.overlapping(output.kind) else ()
     mask = Mask(labels.on_grid() if bits else labels.on_grid()[0], prepared.grid, names, bits)
-    if bits and not prepared.legend.drawn:
-        warn_of_background(mask)
     return Prediction(
-        mask,
+        _postprocessed(prepared, mask),
         probability_map.on_grid() if probabilities else None,
         entropy_map.on_grid()[0] if entropy else None,
     )
 
 
+def _postprocessed(prepared: Prepared, mask: Mask) -> Mask:
+    for step in prepared.postprocessing:
+        mask = step(mask)
+    return mask
+
+
 def _decides_alone(prepared: Prepared, adapter: Adapter) -> bool:
     """Whether the adapter's decisions are the mask, with no resizing or thresholds in between."""
     own_stream = getattr(adapter.stream, "__func__", None) is not Adapter.stream
-    if own_stream or not prepared.is_only_turned:  # a subclass's stream may change the logits
-        return False
-    adapter.inspect(prepared.slices)
-    return adapter.output.kind == "softmax"
+    # A subclass's stream may change the logits.
+    return not own_stream and prepared.is_only_turned and adapter.output.kind == "softmax"
 
 
 def _as_decided(prepared: Prepared, adapter: Adapter, names: Mapping[int, str]) -> Mask:
-    drawn = np.array(prepared.legend.fitted("softmax", adapter.output.channels).drawn, np.uint8)
+    labels = prepared.legend.fitted("softmax", adapter.output.channels).labels
+    drawn = np.array([0, *labels], np.uint8)  # as the adapter's `Drawing` numbers them
     decisions = adapter.decide_volume(prepared.slices)[:, 0].numpy()
     return Mask(prepared.on_grid(drawn[decisions]), prepared.grid, names)
 

@@ -2,7 +2,8 @@
 
 import json
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -21,13 +22,16 @@ from medtta.adapter.sharing import Shared
 from medtta.dense.tensor_case import Counts, HeldLogits, Predict, Tally, TensorCase
 from medtta.dense.windows import Batches, Sliding, windows_for
 from medtta.errors import InputError
+from medtta.models.drawing import Drawing
 from medtta.models.folding import FoldedNetwork
 from medtta.models.network import Network
+from medtta.models.outputs import Output
 from medtta.models.precision import in_full_float32
 from medtta.norms.convert import mixes_windows
 from medtta.safety.anatomy import Anatomy, Glance
 from medtta.safety.guard import NOT_FINITE, Candidate, Decision, Outcome, Referee
-from medtta.safety.rating import Rating, rate
+from medtta.safety.rating import Rating, anatomy_of, rate
+from medtta.safety.reading import Check, Response, checks_for
 from medtta.safety.signs import stability
 
 
@@ -55,8 +59,8 @@ class Adapter(MethodInterface[S]):
     """
 
     untracked = frozenset(
-        {"settings", "conditions", "calibration", "anatomy", "notes", "outcome"}
-        | {"_given", "_initial", "_last", "_plain", "_folded", "_shared"}
+        {"settings", "conditions", "calibration", "anatomy", "notes", "outcome", "scan_sizes"}
+        | {"_given", "_initial", "_last", "_plain", "_folded", "_shared", "_drawing", "_borne_out"}
     )
 
     def __init__(self, name: str, network: Network, settings: S, conditions: Conditions) -> None:
@@ -73,6 +77,9 @@ class Adapter(MethodInterface[S]):
         self.outcome = Outcome("source", "No case has been seen yet.")
         self._last: _LastCase | None = None
         self._shared = Shared()
+        self._drawing: Drawing | None = None
+        self._borne_out: set[Check] = set()
+        self.scan_sizes: set[tuple[int, ...]] = set()  # by which `save` knows a picture
         self._plain = FoldedNetwork(deepcopy(network)) if settings.guard else None
         # A list in the class's body would be shared by every adapter, and outlive a reset.
         for key, value in getmembers(
@@ -106,8 +113,9 @@ class Adapter(MethodInterface[S]):
         """Forget everything learnt."""
         self._restore(self._initial)
 
+    @torch.inference_mode(False)
     def save(self, path: str | Path) -> None:
-        """Store what has been learnt, for `load` to carry on from exactly."""
+        """Store what has been learnt, for `load` to carry on from exactly. It stores no scan."""
         state_file.save(state.capture(self, self._initial), self._initial, path, self._identity())
 
     @torch.inference_mode(False)
@@ -134,9 +142,9 @@ class Adapter(MethodInterface[S]):
     def estimated_dice(self, label: int | None = None) -> float:
         """The last mask's likely Dice, from 0 to 1: of one label, or the mean over all."""
         estimates = self._rated().estimates
-        if label is not None and not 1 <= label <= len(estimates):
-            raise InputError(f"The network draws the labels 1 to {len(estimates)}, not {label}.")
-        return fmean(estimates) if label is None else estimates[label - 1]
+        if label is not None and label not in estimates:
+            raise InputError(f"The mask's labels are {sorted(estimates)}, without {label}.")
+        return fmean(estimates.values()) if label is None else estimates[label]
 
     def unsuitable(self) -> str:
         """Why the last case seems not to be one for this network; empty if it does."""
@@ -144,11 +152,24 @@ class Adapter(MethodInterface[S]):
 
     # What runs and the built-in methods call.
 
+    def estimates(self) -> dict[int, float]:
+        """The last mask's likely Dice, by label."""
+        return dict(self._rated().estimates)
+
     def decide_volume(self, volume: Tensor) -> Tensor:
         """As `stream`, but only each voxel's class, for which no logits need be made again."""
         deque(self._checked(volume, replay=False), maxlen=0)
         assert self._last
         return self._last.mask.decisions.cpu()
+
+    @contextmanager
+    def drawing(self, drawing: Drawing) -> Iterator[None]:
+        """Meanwhile, guard and rate the mask that is saved, and not the network's own channels."""
+        self._drawing = drawing
+        try:
+            yield
+        finally:
+            self._drawing = None
 
     def idle_reason(self, case: TensorCase) -> str | None:
         """Why, straight after a reset, this case would get just the source's mask."""
@@ -174,6 +195,17 @@ class Adapter(MethodInterface[S]):
         case = self.as_case(volume)
         self.network.inspect(case.inputs(case.batches[0][:1]))
 
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def check_reading(self, volume: Tensor) -> None:
+        """Stop if the network's response to this case contradicts how its output is read."""
+        self.inspect(volume)
+        for check in checks_for(self.network, self._drawing):
+            if check in self._borne_out:
+                continue
+            if check(Response(self._raw_logits, self.as_case(volume)), self._drawing):
+                self._borne_out.add(check)
+
     def record(self, decision: Decision, reason: str) -> None:
         """Say whose mask the present case gets, and add to the reason."""
         self.outcome = Outcome(decision, f"{self.outcome.reason} {reason}".strip())
@@ -184,18 +216,27 @@ class Adapter(MethodInterface[S]):
 
     def candidates(self, case: TensorCase, seen: TensorCase, referee: Referee) -> list[Candidate]:
         """What the guard may choose from, for a case that `look` returned as `seen`."""
-        logits = HeldLogits(seen, self.output, partial(seen.predictions, self.step), self.bookmark)
+        predictions = partial(seen.predictions, self.step)
+        logits = HeldLogits(seen, self._judged, predictions, self.bookmark)
         logits.finite &= self.is_finite()
         return [Candidate("adapted", seen, logits, self.predict)]
 
     def candidate(
         self, name: str, case: TensorCase, predict: Predict, counts: Counts | None = None
     ) -> Candidate:
-        logits = HeldLogits(case, self.output, partial(case.predictions, predict), counts=counts)
+        logits = HeldLogits(case, self._judged, partial(case.predictions, predict), counts=counts)
         return Candidate(name, case, logits, predict)
 
     def is_finite(self) -> bool:
         return state.is_finite(self)
+
+    def _raw_logits(self, batch: Tensor) -> Tensor:
+        """The network's own, since a method may return log-probabilities in their place."""
+        return (self._plain or self.network)(batch)
+
+    @property
+    def _judged(self) -> Output:
+        return self._drawing or self.output
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -204,10 +245,11 @@ class Adapter(MethodInterface[S]):
         self, volume: Tensor, batch_size: int | None = None, replay: bool = True
     ) -> Batches:
         self.forget_case()
-        self.inspect(volume)
+        self.check_reading(volume)
+        self.scan_sizes.add(tuple(volume.shape[-2:]))
         case = self.as_case(volume, batch_size)
         self.outcome = Outcome("adapted")
-        tally = Tally(len(volume), self.output)
+        tally = Tally(len(volume), self._judged)
         undo = state.capture(self, self._initial) if self._plain else None
         if self._plain and undo:
             seen, stable = yield from self._guarded(case, tally, self._plain, undo, replay)
@@ -231,7 +273,7 @@ class Adapter(MethodInterface[S]):
         self, case: TensorCase, tally: Tally, plain: Predict, before: state.State, replay: bool
     ) -> Generator[tuple[Tensor, Tensor], None, tuple[TensorCase, Tensor | None]]:
         """Stream the sounder logits. Returns the input behind them, and their stability."""
-        anatomy = self.anatomy if self._heeds_anatomy else Anatomy({})
+        anatomy = anatomy_of(tally.output, self.anatomy) if self._heeds_anatomy else Anatomy({})
         if self._heeds_anatomy and anatomy.flaw_at_a_glance(Glance(case)):
             self.outcome = Outcome("source", "It seems unsuitable, so it was left alone.")
             yield from tally.counting(case.predictions(plain))
@@ -266,7 +308,9 @@ class Adapter(MethodInterface[S]):
         if last.rating is None:
             stable = last.stability
             stable = stability(last.seen, last.mask, self.predict) if stable is None else stable
-            last.rating = rate(last.given, last.mask, stable, self.anatomy)
+            last.rating = rate(
+                last.given, last.mask, stable, anatomy_of(last.mask.output, self.anatomy)
+            )
         return last.rating
 
     def _collect(self, volume: Tensor, batch_size: int | None = None) -> Tensor:
@@ -334,6 +378,9 @@ class FrozenAdapter(Adapter[S]):
         return FoldedNetwork(self.network)
 
     def predict(self, batch: Tensor) -> Tensor:
+        return self._folded(batch)
+
+    def _raw_logits(self, batch: Tensor) -> Tensor:
         return self._folded(batch)
 
     def share(self, shared: Shared) -> None:

@@ -24,6 +24,7 @@ class MethodInterface(Generic[S]):
     Settings: ClassVar[type[Any]] = Settings
     search_space: ClassVar[dict[str, tuple[Any, ...]]] = {}  # what `medtta tune` tries
     untracked: ClassVar[frozenset[str]] = frozenset()  # attributes that are not state
+    holds_scans: ClassVar[frozenset[str]] = frozenset()  # attributes that `save` empties first
     learns = False  # whether state carries from one case to the next
     whole_case = False  # whether `look` must see a case before its slices stream
 

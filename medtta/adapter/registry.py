@@ -83,8 +83,9 @@ def adapt(
     - `method`: a name that `medtta methods` lists, your own subclass of Adapter, or
       "file.py:Class".
     - `calibration`: the file that `medtta calibrate` wrote for these weights.
-    - `output`: "softmax" or "sigmoid". By default, one channel or a sigmoid head means sigmoid;
-      a multi-label network that returns logits must say "sigmoid".
+    - `output`: "softmax" or "sigmoid". By default it follows the network's own activation. One
+      channel of raw logits is a sigmoid. Several are a softmax, or refused if they look like
+      sigmoids.
     - `output_key`: the segmentation's entry, where the network returns a tuple, list or dict,
       such as -1 or "out.0".
     - `features`: the name of the module whose input is the feature map.

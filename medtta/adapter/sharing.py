@@ -39,8 +39,9 @@ class Shared:
 
     def keep_counts(self, case: TensorCase, tally: Tally) -> None:
         """Of a case whose logits are too many to hold, a guard first needs only the counts."""
-        if self.writes and case.device.type == "cpu" and case.is_large(tally.output):
-            decisions, sums, total = tally.counts
+        decisions, sums, total, changed = tally.counts
+        wanted = self.writes and case.device.type == "cpu" and case.is_large(tally.output)
+        if wanted and changed is None:
             packed = zlib.compress(decisions.numpy().data, level=1)
             if len(packed) + sum(len(one) for one, *_ in self.cases.values()) <= _MOST_BYTES:
                 self.cases[_key_of_case(case)] = packed, sums, total

@@ -21,9 +21,18 @@ Patch = Annotated[tuple[PositiveInt, ...], Field(min_length=2, max_length=3)]
 Label = Annotated[int, Field(ge=0, le=255)]
 Probability = Annotated[float, Field(gt=0, lt=1)]
 Region = Annotated[tuple[Label, ...], BeforeValidator(as_list), Field(min_length=1)]
+Regions = Annotated[tuple[Region, ...], Field(min_length=1)]
+Thresholds = Annotated[tuple[Probability, ...], BeforeValidator(as_list)]
 
 SLIDING_OPTIONS = {"overlap", "blend", "sigma_scale", "padding_mode", "cval"}
 ADAPTER_OPTIONS = {"output", "output_key", "features", "patch", "context", *SLIDING_OPTIONS}
+
+
+class MaskSettings(Section):
+    """The keys of `model` that `medtta.segment` takes too."""
+
+    output_labels: Regions | None = None
+    thresholds: Thresholds = ()
 
 
 class ModelSpec(Section):
@@ -53,10 +62,11 @@ class ModelSpec(Section):
     """nnU-Net: an installed trainer, such as `nnUNetTrainer`, that builds the same network as the
     checkpoint's own."""
     output: Literal["auto", "softmax", "sigmoid"] = "auto"
-    """How to read the logits. `auto` is sigmoid for one channel or a sigmoid head."""
+    """How to read the logits. `auto` follows the network's own activation; for raw logits it is
+    sigmoid for one channel, and softmax for several unless they look like sigmoids."""
     output_key: int | str | None = None
     """The segmentation's entry in a tuple, list or dict, as `-1`, `out` or, nested, `out.0`."""
-    output_labels: Annotated[tuple[Region, ...], Field(min_length=1)] | None = None
+    output_labels: Regions | None = None
     """The label or labels that each output channel covers: `[0, 1, 2]` where the first sigmoid
     channel is the background, or `[[1, 3], [1, 2, 3], 3]` for nested regions."""
     features: str | None = None
@@ -74,7 +84,7 @@ class ModelSpec(Section):
     """How a scan that is smaller than the window is padded. By default, `constant`."""
     cval: float | None = None
     """What `constant` padding holds. By default, 0."""
-    thresholds: Annotated[tuple[Probability, ...], BeforeValidator(as_list)] = ()
+    thresholds: Thresholds = ()
     """The probability above which a sigmoid channel is on: one for all, or one for each."""
     context: NonNegativeInt = 0
     """How many slices on either side a 2.5D network takes as channels."""

@@ -71,6 +71,7 @@ class Counts(NamedTuple):
     decisions: Tensor
     sums: Tensor  # Σp, Σp·m and Σm, each (G, C), in float64 so that voxels count exactly
     total: Tensor  # finite only if all the logits were
+    changed: Tensor | None = None  # the decisions that post-processing overruled, if any
 
 
 class Tally:
@@ -80,6 +81,7 @@ class Tally:
         self._slices = slices
         self.output = output
         self.counts = Counts(torch.empty(0), torch.zeros(()), torch.zeros(()))
+        self._sureness = torch.empty(0)  # of each decision in 255ths, for `_finish`
 
     @property
     def decisions(self) -> Tensor:
@@ -89,26 +91,51 @@ class Tally:
         for indices, logits in batches:
             self._count(indices, logits)
             yield indices, logits
+        if self.output.finish:
+            self._finish(self.output.finish(self.decisions.cpu()).to(self.decisions.device))
 
     def _count(self, indices: Tensor, logits: Tensor) -> None:
         taken, highest, masses, totals = zip(*map(self._read, pieces(logits)), strict=True)
-        decided = torch.cat(taken, 2).unflatten(2, logits.shape[2:])
-        chosen, classes = (x.transpose(0, 1).flatten(1) for x in (torch.cat(highest, 2), decided))
+        decided, sureness = (
+            torch.cat(x, 2).unflatten(2, logits.shape[2:]) for x in (taken, highest)
+        )
+        decisions, sums, total, _ = self.counts
+        if not len(decisions):
+            decisions = decided.new_empty(self._slices, *decided.shape[1:])
+            self._sureness = torch.empty_like(decisions) if self.output.finish else self._sureness
+        decisions[indices] = decided
+        if self.output.finish:
+            self._sureness[indices] = (255 * sureness).nan_to_num().round().to(torch.uint8)
+        sums = sums + torch.stack([torch.stack(masses).sum(0), *self._drawn(decided, sureness)])
+        self.counts = Counts(decisions, sums, total + torch.stack(totals).mean())
+
+    def _drawn(self, decisions: Tensor, sureness: Tensor) -> tuple[Tensor, Tensor]:
+        """Σp·m and Σm."""
+        chosen, classes = (x.transpose(0, 1).flatten(1) for x in (sureness, decisions))
         drawn = [
             [own.bincount(weights, self.output.classes) for weights in (likeliest.double(), None)]
             for own, likeliest in zip(classes, chosen, strict=True)
         ]
         shared, size = (torch.stack(sums).double() for sums in zip(*drawn, strict=True))
-        decisions, sums, total = self.counts
-        if not len(decisions):
-            decisions = decided.new_empty(self._slices, *decided.shape[1:])
-        decisions[indices] = decided
-        sums = sums + torch.stack([torch.stack(masses).sum(0), shared, size])
-        self.counts = Counts(decisions, sums, total + torch.stack(totals).mean())
+        return shared, size
+
+    def _finish(self, finished: Tensor) -> None:
+        """A voxel that post-processing overrules is as sure of its new class as of its old one."""
+        decisions, sums, total, _ = self.counts
+        changed = finished != decisions
+        for index in changed.flatten(1).any(1).nonzero().tolist():
+            sureness = self._sureness[index] / 255
+            new, old = (torch.stack(self._drawn(x[index], sureness)) for x in (finished, decisions))
+            sums = sums + (new - old)[[0, 0, 1]]
+        self._sureness = torch.empty(0)
+        if changed.any():
+            # Rounding must leave no probability on a structure that is gone.
+            sums[1] = sums[1].clamp_min(0).minimum(sums[2])
+            self.counts = Counts(finished, sums, total, changed)
 
     def _read(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Each pixel's class and its probability, each class's summed probability, and a total."""
-        gaps = below_top(self.output.scores(logits))
+        gaps = below_top(self.output.structure_scores(logits))
         taken, total = first_zero(gaps), gaps.sum()
         # The clamp spares the CPU subnormal numbers, on which softmax is many times slower.
         odds = gaps.clamp_min_(_LEAST_LOG).exp_()

@@ -1,7 +1,6 @@
 """A trained network, with whatever its files say about using it."""
 
 import json
-import math
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -32,7 +31,7 @@ class LoadedModel:
     def with_legend(self, preprocess: Preprocessor, spec: ModelSpec) -> Preprocessor:
         """`preprocess`, whose scans also know which labels the network's channels stand for."""
         legend = self.legend or (spec.output_labels and Legend.of_regions(spec.output_labels))
-        return _WithLegend(preprocess, legend or None, spec.thresholds, self.decider)
+        return WithLegend(preprocess, legend or None, spec.thresholds, self.decider)
 
     @property
     def source_options(self) -> dict[str, Any]:
@@ -41,17 +40,16 @@ class LoadedModel:
 
 
 @dataclass(frozen=True)
-class _WithLegend:
+class WithLegend:
     preprocess: Preprocessor
     legend: Legend | None
     probabilities: tuple[float, ...]
-    decider: Decider | None
+    decider: Decider | None = None
 
     def prepare(self, volume: Volume) -> Prepared:
-        prepared = replace(self.preprocess.prepare(volume), decider=self.decider)
-        legend = self.legend or prepared.legend
-        logits = tuple(math.log(p / (1 - p)) for p in self.probabilities)
-        return replace(prepared, legend=replace(legend, thresholds=logits or legend.thresholds))
+        prepared = self.preprocess.prepare(volume)
+        legend = (self.legend or prepared.legend).with_thresholds(self.probabilities)
+        return replace(prepared, legend=legend, decider=self.decider or prepared.decider)
 
 
 def read_description(file: Path) -> dict[str, Any]:

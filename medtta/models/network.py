@@ -1,8 +1,8 @@
 """One view of any segmentation network: logits, features and output kind, at any input size."""
 
 import hashlib
-import logging
 import operator
+from collections.abc import Callable
 from contextlib import nullcontext
 from copy import deepcopy
 from difflib import get_close_matches
@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from medtta.errors import InputError
 from medtta.models import probe, selection
+from medtta.models.activation import LABELS, ActivationWatch, Ending, find_ending
 from medtta.models.convolutions import quicken_convolutions
 from medtta.models.copying import adaptable, copy_of, without_checkpointing
 from medtta.models.hardware import choose_device, uses_bfloat16, voxels_at_once
@@ -23,11 +24,8 @@ from medtta.norms.base import InstanceNorm
 from medtta.norms.convert import with_own_instance_norm
 from medtta.pixelwise import channels_first
 
-log = logging.getLogger(__name__)
-
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _SIZE_MULTIPLES = (1, 8, 16, 32, 64, 128)
-_MOST_CHANNELS = 256  # masks are uint8
 
 Size = tuple[int, ...]
 
@@ -67,7 +65,7 @@ class Network(nn.Module):
         self._place: selection.Place | None = None
         self._strides: tuple[int, ...] | None = None  # of logits that are smaller than the input
         self._feature_layer = features
-        self._activation: str | None = None
+        self.ending = Ending()
         self._output: Output | None = None
         self._padded_sizes: dict[torch.Size, tuple[int, ...]] = {}
 
@@ -77,6 +75,11 @@ class Network(nn.Module):
             raise InputError("The network's output kind is known only once it has seen an image.")
         return self._output
 
+    @property
+    def kind_is_assumed(self) -> bool:
+        """Whether neither the user nor the network has said softmax or sigmoid."""
+        return self._declared_output == "auto" and self.ending.kind is None
+
     def voxels_at_once(self) -> int:
         return voxels_at_once(self.device, self._output.channels if self._output else 1)
 
@@ -84,8 +87,8 @@ class Network(nn.Module):
         """How its output is read, as lists of what would have done alike, the given one first."""
         outputs = [self._declared_output]
         if self._output:
-            automatic = _output_of(self._output.channels, "auto", self._activation)
-            outputs += [self._output.kind, *["auto"] * (automatic == self._output)]
+            automatic = self.ending.kind or ("sigmoid" if self._output.channels == 1 else "softmax")
+            outputs += [self._output.kind, *["auto"] * (automatic == self._output.kind)]
         return {"output": outputs, **self._given}
 
     @property
@@ -101,7 +104,7 @@ class Network(nn.Module):
     def _at_input_size(self, batch: Tensor) -> Tensor:
         self.inspect(batch)
         size = self._padded_sizes[batch.shape[1:]]
-        logits = self._logits(_pad(batch, size))
+        logits = self.ending.logits(lambda: self._run(_pad(batch, size)))
         if logits.shape[2:] != size:
             mode = "bilinear" if len(size) == 2 else "trilinear"
             logits = functional.interpolate(logits.float(), size, mode=mode)
@@ -194,29 +197,31 @@ class Network(nn.Module):
     def _try(self, example: Tensor) -> "_Trial | str":
         """Run one example: what came out, or else what went wrong."""
         try:
-            with probe.ActivationWatch() as watch:
+            with ActivationWatch() as watch:
                 result = self._call(example)
         except (InputError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # the user's own code
             return str(error).strip().partition("\n")[0] or type(error).__name__
-        place, doubt = self._place, None
+        place = self._place
         if place is None:
-            place, doubt = selection.locate(self._call, example, result, self._output_key)
-        logits = selection.at(result, place)
-        if not logits.is_floating_point():
-            raise InputError(
-                f"The network returns {logits.dtype} labels, and adapting needs its logits or "
-                "probabilities. Leave out its last argmax or threshold."
-            )
-        return _Trial(logits.shape, watch.activation_behind(logits), place, doubt)
+            place = selection.locate(self._call, example, result, self._output_key)
+        returned = selection.at(result, place)
+        if not returned.is_floating_point():
+            raise InputError(LABELS)
+
+        def ending() -> Ending:
+            if made := watch.behind(returned):
+                return Ending("probabilities", made.kind)
+            return find_ending(lambda x: selection.at(self._call(x), place), example, returned)
+
+        return _Trial(returned.shape, place, ending)
 
     def _accept(self, trial: "_Trial") -> None:
         if self._output is None:
-            self._output = _output_of(trial.shape[1], self._declared_output, trial.activation)
-            self._activation, self._place = trial.activation, trial.place
-            if trial.doubt:
-                log.warning("%s", trial.doubt)
+            ending = trial.ending()
+            self._output = ending.output(trial.shape[1], self._declared_output)
+            self.ending, self._place = ending, trial.place
 
     def _refuse_lost_gradient(self, batch: Tensor) -> None:
         if batch.requires_grad or any(weight.requires_grad for weight in self.parameters()):
@@ -235,13 +240,6 @@ class Network(nn.Module):
             )
         hint = " Try `precision: fp32`." if "bfloat16" in failure.lower() else ""
         return f"The network cannot take an input of shape {tuple(example.shape)}: {failure}{hint}"
-
-    def _logits(self, batch: Tensor) -> Tensor:
-        if self._activation is None:
-            return self._run(batch)
-        with probe.ActivationWatch() as watch:
-            result = self._run(batch)
-        return watch.logits_behind(result, self._activation)
 
     def _run(self, batch: Tensor) -> Tensor:
         return selection.at(self._call(batch), self._place or ())
@@ -274,9 +272,8 @@ def _contiguous_for_learning(layer: Any, inputs: tuple[Tensor, ...]) -> tuple[Te
 
 class _Trial(NamedTuple):
     shape: torch.Size
-    activation: str | None
     place: selection.Place
-    doubt: str | None
+    ending: Callable[[], Ending]  # may take another pass, so only the accepted trial is asked
 
     def fits(self, size: Size, strides: Size | None) -> bool:
         """Whether the logits are `size` over `strides`, rounded either way."""
@@ -292,23 +289,6 @@ def weights_hash(module: nn.Module) -> str:
         if isinstance(value, Tensor) and value.is_floating_point():
             digest.update(value.detach().cpu().float().contiguous().numpy().tobytes())
     return digest.hexdigest()
-
-
-def _output_of(channels: int, declared: Any, activation: str | None) -> Output:
-    if channels > _MOST_CHANNELS:
-        raise InputError(
-            f"The network has {channels} outputs; the limit is {_MOST_CHANNELS}. Wrap it in a "
-            "module that keeps the channels that you need."
-        )
-    if declared == "auto":
-        declared = activation or ("sigmoid" if channels == 1 else "softmax")
-    if activation not in (None, declared):
-        raise InputError(f"output is {declared}, but the network ends in a {activation}.")
-    if declared == "sigmoid" and channels == _MOST_CHANNELS:
-        raise InputError(f"The network has {channels} sigmoid outputs; their limit is 255.")
-    if declared == "softmax" and channels == 1:
-        raise InputError("A softmax over one channel is always 1: set output to sigmoid.")
-    return Output(declared, channels)
 
 
 def _check_layer_name(module: nn.Module, name: str | None) -> None:

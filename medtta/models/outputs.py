@@ -1,5 +1,6 @@
 """The one place where softmax and sigmoid networks differ."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -21,6 +22,13 @@ class Output:
 
     kind: OutputKind
     channels: int
+    finish: Callable[[Tensor], Tensor] | None = None
+    """What post-processing makes of a whole case's decisions, on the CPU."""
+
+    @property
+    def labels(self) -> tuple[int, ...]:
+        """The label of each structure, in the order of `decide`'s choices and classes."""
+        return tuple(range(1, self.channels + (self.kind == "sigmoid")))
 
     @property
     def classes(self) -> int:
@@ -32,6 +40,10 @@ class Output:
         if self.kind == "softmax":
             return logits[:, None]
         return torch.stack([torch.zeros_like(logits), logits], 2)
+
+    def structure_scores(self, logits: Tensor) -> Tensor:
+        """The scores of which `decide` takes the highest."""
+        return self.scores(logits)
 
     def log_choices(self, logits: Tensor) -> Tensor:
         """Log-probabilities, shaped (B, G, C, ...)."""

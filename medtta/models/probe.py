@@ -1,51 +1,14 @@
 """Learning how an unknown network behaves by running it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
-from torch.overrides import TorchFunctionMode
 
 from medtta.errors import InputError
-
-
-class ActivationWatch(TorchFunctionMode):
-    """Notes the sigmoids and softmaxes that a forward pass applies, as modules or as functions."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.calls: list[tuple[str, Tensor, Tensor]] = []
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        name = getattr(func, "__name__", "")
-        if name == "sigmoid_":  # the logits must outlive the call
-            self.calls.append(("sigmoid", args[0].clone(), args[0]))
-        result = func(*args, **(kwargs or {}))
-        if name in ("sigmoid", "softmax") and args:
-            self.calls.append((name, args[0], result))
-        return result
-
-    def activation_behind(self, output: Tensor) -> str | None:
-        """The activation that made `output` probabilities, if any did."""
-        for name, _, result in reversed(self.calls):
-            same_classes = result.shape[:2] == output.shape[:2] and result.dim() == output.dim()
-            derived = same_classes or result.numel() == output.numel()  # resized, or permuted
-            if result is output or (derived and output.min() >= 0 and output.max() <= 1):
-                return name
-        return None
-
-    def logits_behind(self, output: Tensor, activation: str) -> Tensor:
-        for _, logits, result in reversed(self.calls):
-            if result is output:
-                return logits
-        # The probabilities were resized or averaged afterwards, so invert the activation.
-        output = output.float()
-        return output.logit(1e-7) if activation == "sigmoid" else output.clamp_min(1e-12).log()
 
 
 def first_convolution(module: nn.Module) -> _ConvNd | None:

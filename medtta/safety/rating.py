@@ -2,16 +2,19 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from medtta.dense.tensor_case import Tally, TensorCase
+from medtta.models.drawing import Drawing
+from medtta.models.outputs import Output
 from medtta.safety.anatomy import Anatomy, Glance
 from medtta.safety.signs import Signs
 
 
 class Rating(NamedTuple):
-    estimates: list[float]
-    """Each structure's Dice, in the order of the network's channels."""
+    estimates: dict[int, float]
+    """Each structure's Dice, by its label in the mask."""
     quality: float
     unsuitable: str
     signs: Signs
@@ -20,9 +23,23 @@ class Rating(NamedTuple):
 def rate(case: TensorCase, mask: Tally, stability: Tensor, anatomy: Anatomy) -> Rating:
     """On an unsuitable scan the signs mean nothing, so its figures are 0."""
     signs, glance = Signs.of(mask, stability, anatomy.cohesion), Glance(case)
-    estimates = signs.estimated_dice().flatten()
-    flaw = anatomy.flaw_at_a_glance(glance)
-    flaw = flaw or anatomy.flaw_in_hindsight(glance, float(estimates.mean()))
+    pairs = zip(mask.output.labels, signs.estimated_dice().flatten().tolist(), strict=True)
+    estimates = {label: estimate for label, estimate in pairs if label}
+    quality = float(torch.tensor([*estimates.values()]).mean())
+    flaw = anatomy.flaw_at_a_glance(glance) or anatomy.flaw_in_hindsight(glance, quality)
     if flaw:
-        return Rating([0.0] * len(estimates), 0.0, flaw, signs)
-    return Rating(estimates.tolist(), float(estimates.mean()), "", signs)
+        return Rating(dict.fromkeys(estimates, 0.0), 0.0, flaw, signs)
+    return Rating(estimates, quality, "", signs)
+
+
+def anatomy_of(output: Output, anatomy: Anatomy) -> Anatomy:
+    """The source's anatomy, which is measured by channel, for the structures of this mask."""
+    known = anatomy.known
+    if not isinstance(output, Drawing) or "organs" not in known:
+        return anatomy
+    by_structure = {
+        "organs": output.of_structures(known["organs"], False),
+        "shares": output.of_structures(known["shares"], 0),
+        "cohesion": output.of_structures(known["cohesion"], 1, of_regions=True),
+    }
+    return Anatomy(known | by_structure)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from medtta.dense.tensor_case import Predict, Tally, TensorCase
 from medtta.dense.views import standard_views
@@ -70,7 +71,15 @@ def stability(case: TensorCase, mask: Tally, predict: Predict) -> Tensor:
         batches = map(case.inputs, probed.split(len(case.batches[0])))
         again = torch.cat([output.decide(view.undo(predict(view.apply(x)))) for x in batches]).cpu()
         shown = view.covers(again)
+        if (changed := mask.counts.changed) is not None:
+            shown = shown & ~_widened(case.windows.cut(changed.cpu(), probed))
         first = case.windows.cut(decisions, probed)
         scores.append(overlap(first * shown, again * shown, output.classes))
     stable = torch.stack(scores).nanmean(0)
     return stable.where(stable.isfinite(), stable.nanmean()).nan_to_num(0)
+
+
+def _widened(overruled: Tensor) -> Tensor:
+    """What post-processing overruled is no part of the mask, nor is its edge at another zoom."""
+    planes = overruled.flatten(1, -3).float()
+    return functional.max_pool2d(planes, 3, 1, 1).view(overruled.shape) > 0

@@ -66,7 +66,7 @@ def test_each_structure_is_estimated_apart_and_one_that_is_not_drawn_gets_zero(s
     solid, speckled, absent = map(adapter.estimated_dice, (1, 2, 3))
     assert solid > 0.75 > speckled > absent == 0
     assert adapter.estimated_dice() == pytest.approx((solid + speckled) / 3)
-    with pytest.raises(InputError, match="labels 1 to 3"):
+    with pytest.raises(InputError, match=r"labels are \[1, 2, 3\]"):
         adapter.estimated_dice(0)
 
 

@@ -1,6 +1,7 @@
 """One view of any network: its logits, its output kind and its features."""
 
 import math
+import re
 import threading
 from collections import namedtuple
 from dataclasses import make_dataclass
@@ -64,14 +65,15 @@ def monai_unet(**options):
         pytest.param(lambda y: (None, [y, coarse(y)]), None, id="nested"),
         pytest.param(lambda y: {"aux": -y, "out": y}, None, id="usual key"),
         pytest.param(lambda y: {"low": coarse(y), "high": y}, None, id="finest entry"),
+        pytest.param(lambda y: {"logits": y.mean((2, 3)), "masks": y}, None, id="two usual keys"),
+        pytest.param(lambda y: {"raw": y, "scores": y.softmax(1)}, None, id="unusual keys"),
         pytest.param(lambda y: {"out": -y, "organ": y}, "organ", id="stated key"),
         pytest.param(lambda y: (-y, y), 1, id="stated index"),
         pytest.param(lambda y: y.view(len(y), -1).view(y.shape), None, id="needs plain layout"),
     ],
 )
-def test_the_segmentation_is_found_in_what_a_network_returns(finish, key, caplog):
+def test_the_segmentation_is_found_in_what_a_network_returns(finish, key):
     assert_near(view(Wrapped(finish), output_key=key)(X), tiny()(X))
-    assert not caplog.text
 
 
 @pytest.mark.parametrize(
@@ -80,12 +82,43 @@ def test_the_segmentation_is_found_in_what_a_network_returns(finish, key, caplog
         (lambda y: [coarse(y), y, -y], "2 (3×12×10)"),
         (lambda y: (y, y[:, :1]), "1 (1×12×10)"),
         (lambda y: (coarse(y)[:, :2], y), "0 (2×6×5)"),
+        (lambda y: (y, coarse(y)[:, :2]), "1 (2×6×5)"),
         (lambda y: {"out": [y, -y]}, "out.1 (3×12×10)"),
+        (lambda y: {"out": -y, "seg": y}, "seg (3×12×10)"),
+        (lambda y: {"output": -y, "seg_logits": y}, "seg_logits (3×12×10)"),
+        (lambda y: [y, -y, 2 * -y], "2 (3×12×10)"),
     ],
 )
-def test_a_map_that_might_as_well_be_the_segmentation_is_named(finish, rival, caplog):
-    assert_near(view(Wrapped(finish))(X), tiny()(X))
-    assert rival in caplog.text and "output_key" in caplog.text
+def test_a_map_that_might_as_well_be_the_segmentation_stops_the_work(finish, rival):
+    with pytest.raises(InputError, match=re.escape(rival) + ".*output_key"):
+        view(Wrapped(finish))(X)
+
+
+def test_two_heads_that_agree_only_on_the_first_scan_are_still_rivals():
+    class Twins(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.organ, self.edge = (nn.Conv2d(1, 2, 1, bias=False) for _ in "ab")
+
+        def forward(self, x):
+            return self.edge(x), self.organ(x)
+
+    with pytest.raises(InputError, match="output_key"):
+        view(Twins())(0 * X)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_features_that_the_logits_come_from_are_no_rival(order):
+    class WithFeatures(Wrapped):
+        def forward(self, x):
+            features = self.inner.body(x)
+            return (self.inner.head(features), features)[::order]
+
+    if order == 1:
+        assert_near(view(WithFeatures(None))(X), tiny()(X))
+    else:  # the second may as well be an edge map that is drawn from the first
+        with pytest.raises(InputError, match="output_key"):
+            view(WithFeatures(None))(X)
 
 
 def test_of_ever_deeper_heads_the_last_is_the_result():
@@ -93,6 +126,8 @@ def test_of_ever_deeper_heads_the_last_is_the_result():
     x = scan(0, slices=1, size=(32, 32))
     assert_near(view(module)(x), module(x)[-1])
     assert_near(view(module, output_key=0)(x), module(x)[0])
+    module.register_forward_hook(lambda _, __, heads: heads[::-1])
+    assert_near(view(module)(x), module(x)[0])
 
 
 @pytest.mark.parametrize(
@@ -158,6 +193,7 @@ def test_compiled_forms_are_refused_by_name():
         (torch.sigmoid, 3, "sigmoid"),
         (torch.Tensor.sigmoid_, 1, "sigmoid"),
         (lambda y: {"out": functional.softmax(y, dim=1)}, 3, "softmax"),
+        (lambda y: (y, y.sigmoid()), 3, "sigmoid"),
     ],
 )
 def test_a_head_gives_its_logits_whether_or_not_it_applies_its_activation(finish, outputs, kind):
@@ -171,27 +207,78 @@ def sigmoid_as_a_statement(y):
     return y
 
 
+def with_background(p):
+    return torch.cat([1 - p, p], 1)
+
+
+def cleared_in_place(y):
+    p = y.sigmoid()
+    p[..., :3] = 0
+    return p
+
+
 @pytest.mark.parametrize(
-    ("finish", "outputs"),
+    ("finish", "outputs", "kind"),
     [
-        pytest.param(lambda y: (y.softmax(1) + y.flip(-1).softmax(1)) / 2, 3, id="averaged"),
-        pytest.param(
-            lambda y: functional.interpolate(coarse(y).sigmoid(), (12, 10)), 1, id="sized"
-        ),
-        pytest.param(lambda y: y.movedim(1, -1).softmax(-1).movedim(-1, 1), 3, id="permuted"),
-        pytest.param(sigmoid_as_a_statement, 1, id="in place"),
+        (lambda y: (y.softmax(1) + y.flip(-1).softmax(1)) / 2, 3, "softmax"),
+        (lambda y: functional.interpolate(coarse(y).sigmoid(), (12, 10)), 1, "sigmoid"),
+        (lambda y: y.movedim(1, -1).softmax(-1).movedim(-1, 1), 3, "softmax"),
+        (sigmoid_as_a_statement, 1, "sigmoid"),
+        (cleared_in_place, 1, "sigmoid"),
+        (lambda y: 1 / (1 + (-y).exp()), 3, "sigmoid"),
+        (lambda y: y.exp() / y.exp().sum(1, keepdim=True), 3, "softmax"),
+        (lambda y: torch.sigmoid(input=y), 1, "sigmoid"),
+        (lambda y: (y.tanh() + 1) / 2, 1, "sigmoid"),
+        (lambda y: y.clamp(0, 1), 1, "sigmoid"),
+        (lambda y: y.softmax(1)[:, 1:], 2, "sigmoid"),
+        (lambda y: with_background(y.sigmoid()), 1, "softmax"),
     ],
 )
-def test_probabilities_are_not_activated_a_second_time(finish, outputs):
+def test_probabilities_are_not_activated_a_second_time(finish, outputs, kind):
     module = Wrapped(finish, outputs)
     network = view(module)
     logits = network(X)
+    assert network.output.kind == kind
     assert_near(network.output.probabilities(logits), module(X))
 
 
-def test_a_sigmoid_gate_is_not_taken_for_the_head():
-    module = Wrapped(lambda y: y * y.sigmoid(), 1)
-    assert_near(view(module)(X), module(X))
+@pytest.mark.parametrize(
+    ("finish", "outputs", "kind"),
+    [
+        (nn.LogSoftmax(1), 3, "softmax"),
+        (nn.LogSigmoid(), 1, "sigmoid"),
+        (nn.LogSigmoid(), 3, "sigmoid"),
+        (lambda y: (y.sigmoid() + 1e-8).log(), 2, "sigmoid"),
+        (lambda y: y.log_softmax(1)[:, 1:], 2, "sigmoid"),
+    ],
+)
+def test_log_probabilities_are_read_as_such(finish, outputs, kind):
+    module = Wrapped(finish, outputs)
+    network = view(module)
+    logits = network(X)
+    assert network.output.kind == kind
+    assert_near(network.output.probabilities(logits), module(X).exp())
+
+
+@pytest.mark.parametrize("finish", [lambda y: -y.square(), lambda y: y - y.amax(1, keepdim=True)])
+def test_scores_that_are_never_positive_are_still_a_softmaxs_logits(finish):
+    module = Wrapped(finish)
+    network = view(module)
+    assert_near(network(X), module(X))
+    assert network.output.kind == "softmax" and not network.kind_is_assumed
+
+
+def test_logits_that_stay_within_0_and_1_on_the_first_scan_are_still_logits():
+    head = nn.Conv2d(1, 1, 1)
+    head.weight.data[:], head.bias.data[:] = 3, 0.5
+    network = view(nn.Sequential(head, Gate()))
+    assert 0 < network(0 * X).min() < network(0 * X).max() + 0.1 < 1
+    assert_near(network(X), Gate()(head(X)))
+
+
+class Gate(nn.Module):
+    def forward(self, y):
+        return y * y.sigmoid() - 0.1 * y
 
 
 def test_a_method_learns_the_same_through_a_head_that_applies_its_activation():
@@ -230,7 +317,7 @@ def test_an_auxiliary_head_is_passed_over():
         def forward(self, x):
             return self.inner(x), self.auxiliary(self.inner.body[0](x))
 
-    assert_near(view(Supervised()).with_features(X)[1], tiny().body(X))
+    assert_near(view(Supervised(), output_key=0).with_features(X)[1], tiny().body(X))
 
 
 @pytest.mark.parametrize("units", [0, 1])
@@ -291,7 +378,10 @@ def test_bfloat16_is_used_on_request_and_stays_near_float32():
         (tiny(), {"features": "haed"}, "The nearest: head"),
         (tiny("batch", 1), {"output": "softmax"}, "set output to sigmoid"),
         (Wrapped(nn.Sigmoid()), {"output": "softmax"}, "ends in a sigmoid"),
-        (Wrapped(lambda y: {"a": y, "b": y}), {}, r"\['a', 'b'\]: set output_key"),
+        (Wrapped(nn.LogSoftmax(1)), {"output": "sigmoid"}, "ends in a softmax"),
+        (Wrapped(lambda y: y.softmax(1)[:, 1:]), {}, "only some of the channels"),
+        (Wrapped(lambda y: y.argmax(1, keepdim=True).float()), {}, "returns labels"),
+        (Wrapped(lambda y: {"a": 1}), {}, r"\['a'\]: set output_key"),
         (Wrapped(lambda y: {"a": y}), {"output_key": "c"}, r"returns \['a'\]"),
         (Wrapped(lambda y: SimpleNamespace(mask=y)), {}, "returns.*SimpleNamespace"),
         (Wrapped(lambda y: y.mean((2, 3))), {}, r"shape \(1, 3\), which is not the input's size"),

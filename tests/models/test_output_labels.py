@@ -116,7 +116,7 @@ def test_channels_are_scored_as_their_labels(dice, caplog, channels, settings, c
     ("channels", "settings", "advice"),
     [
         (NESTED, {}, "nested regions"),
-        (EACH, {}, "`output_labels: [0, 1, 2, 3]`"),
+        (EACH, {}, "to [0, 1, 2, 3] if it is"),
         (EACH[1:], {"names": "abc", "after": [SIGMOID, PAINT | {"func": "$f"}]}, "has a Lambda"),
     ],
 )

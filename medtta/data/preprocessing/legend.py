@@ -1,6 +1,6 @@
 """Which labels a network's output channels stand for, and the signs that they were misread."""
 
-import logging
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,10 +13,8 @@ from torch import Tensor
 
 from medtta.data.io.mask import Mask
 from medtta.errors import InputError
-from medtta.names import class_name, folded
+from medtta.names import folded
 from medtta.pixelwise import top_channel
-
-log = logging.getLogger(__name__)
 
 _NEARLY_ALL = 0.9
 _CERTAIN = 20.0  # a logit whose probability rounds to 1 in float32
@@ -34,6 +32,8 @@ class Legend:
     """For sigmoid channels that are painted over one another: the channels, in turn."""
     thresholds: tuple[float, ...] = ()
     """The logit above which a sigmoid channel is on: one for all, or one for each."""
+    cuts_output: bool = False
+    """Whether `thresholds` are instead values of the network's own output, whatever its form."""
 
     @classmethod
     def of_regions(cls, regions: Sequence[Sequence[int]]) -> Self:
@@ -48,10 +48,28 @@ class Legend:
                 "map follows: each region must add one label to the regions inside it. Merge "
                 "labels that the network cannot tell apart with the site's `label_map`."
             )
+        if not any(drawn):
+            raise InputError("`output_labels` holds only the background, so no mask follows.")
         if not nested:
             return cls(drawn)
         order = sorted((c for c, label in enumerate(drawn) if label), key=lambda c: -len(sets[c]))
         return cls(drawn, tuple(tuple(sorted(region)) for region in sets), tuple(order))
+
+    def for_output(self, form: str) -> Self:
+        """With thresholds that are logits, for a network that returns this form."""
+        if not self.cuts_output or form == "logits":
+            return replace(self, cuts_output=False)
+        cuts = [math.exp(t) if form == "log-probabilities" else t for t in self.thresholds]
+        if not all(0 < cut < 1 for cut in cuts):
+            raise InputError(
+                f"The network returns {form}, which cannot be cut at {list(self.thresholds)}. "
+                "Set `thresholds` under `model`."
+            )
+        return self.with_thresholds(cuts)
+
+    def with_thresholds(self, probabilities: Sequence[float]) -> Self:
+        logits = tuple(math.log(p / (1 - p)) for p in probabilities)
+        return replace(self, thresholds=logits, cuts_output=False) if logits else self
 
     def fitted(self, kind: str, channels: int) -> Self:
         """With a label for each of this output's channels."""
@@ -86,11 +104,11 @@ class Legend:
 
     def overlapping(self, kind: str) -> bool:
         """Whether each channel is a structure of its own, so that no label map can hold them."""
-        return not (self._competing(kind) or self.order) and len(self.labels) > 1
+        return not (self.competing(kind) or self.order) and len(self.labels) > 1
 
     def decide(self, logits: Tensor, kind: str) -> np.ndarray:
         """uint8 (B, 1, ...) labels or, if they overlap, (B, bytes, ...) with a bit for each."""
-        if self._competing(kind):
+        if self.competing(kind):
             return np.array(self.drawn, np.uint8).take(top_channel(logits).numpy())
         on = (logits.movedim(1, -1) > torch.tensor(self.thresholds or 0)).movedim(-1, 1).numpy()
         if self.overlapping(kind):
@@ -101,7 +119,7 @@ class Legend:
             labels[on[:, channel, None]] = self.drawn[channel]
         return labels
 
-    def _competing(self, kind: str) -> bool:
+    def competing(self, kind: str) -> bool:
         """Sigmoid channels that include the background were trained to exclude one another."""
         return kind == "softmax" or (0 in self.drawn and not (self.thresholds or self.order))
 
@@ -119,35 +137,16 @@ def names_regions(names: Iterable[str]) -> bool:
     return bool(words & {"whole", "wt"} and words & {"core", "tc", "enhancing", "et"})
 
 
-def warn_of_background(mask: Mask) -> None:
-    """For sigmoid channels that nothing describes: one may fill all that the others leave."""
-    count = np.zeros(mask.grid.shape, np.uint16)
-    for value in mask.bits:
-        count += mask.select(value)
-    filled = np.count_nonzero(count == 1) > _NEARLY_ALL * count.size
-    for channel, value in enumerate(mask.bits):
-        name = mask.names.get(value, class_name(value))
-        if names_background(name) or (filled and mask.select(value).mean() > 0.5):
-            others = list(range(1, len(mask.bits)))
-            log.warning(
-                "Sigmoid channel %d is taken for the structure %r, but looks like the background. "
-                "If it is, masks and scores are under the wrong labels: set `output_labels: %s` "
-                "under `model`. If not, set `output_labels: %s`.",
-                *(channel, name, [*others[:channel], 0, *others[channel:]], list(mask.bits)),
-            )
-
-
 def warn_of_regions(prediction: Mask, reference: Mask, names: Mapping[int, str]) -> None:
     """For sigmoid channels that nothing describes: a label map cannot hold nested structures."""
     if reference.bits or not prediction.overlapping:
         return
     if names_regions(names.values()) or _nested(prediction):
-        log.warning(
-            "The network's sigmoid channels seem to be nested regions, but each is scored against "
-            "one label, and the labels never overlap. If they are regions, those scores are "
-            "wrong: under `model`, list the labels that each channel covers, as in "
-            "`output_labels: [[1, 3], [1, 2, 3], 3]`. If not, set `output_labels: %s`.",
-            sorted(names),
+        raise InputError(
+            "The network's sigmoid channels seem to be nested regions, but the label has one "
+            "value for each voxel, so it is not known which values each channel is to be scored "
+            "against. Under `model`, list them, as in `output_labels: [[1, 3], [1, 2, 3], 3]`. "
+            f"If each channel is one label, set `output_labels: {sorted(names)}`."
         )
 
 

@@ -10,8 +10,9 @@ from scipy import ndimage
 
 from medtta.adapter.base import Adapter
 from medtta.config.study import Extra
+from medtta.data.io.alignment import why_uncovered
 from medtta.data.io.mask import Mask
-from medtta.data.preprocessing.legend import Legend
+from medtta.data.preprocessing.prepared import Prepared
 from medtta.runs.failures import blamed_on
 from medtta.runs.plan.setup import Scan
 from medtta.runs.store.record import Columns
@@ -34,16 +35,17 @@ def segment_scan(
     largest_component: bool = False,
 ) -> Segmented:
     started = time.perf_counter()
+    prepared = with_largest_components(scan.prepared) if largest_component else scan.prepared
     with blamed_on(scan.case):
         prediction = predict(
-            scan.prepared,
+            prepared,
             adapter,
             names=names,
             probabilities="probabilities" in extras,
             entropy="entropy" in extras,
         )
         quality, seconds = adapter.quality(), round(time.perf_counter() - started, 3)
-        estimates, unsuitable = _estimates(adapter, scan.prepared.legend), adapter.unsuitable()
+        estimates, unsuitable = adapter.estimates(), adapter.unsuitable()
         maps: dict[Extra, np.ndarray | None] = {
             "probabilities": prediction.probabilities,
             "entropy": prediction.entropy,
@@ -52,7 +54,9 @@ def segment_scan(
             maps["corrected"] = scan.prepared.image(corrected)
     adapter.forget_case()
     made = {kind: array for kind, array in maps.items() if array is not None}
-    mask = largest_components(prediction.mask) if largest_component else prediction.mask
+    mask = prediction.mask
+    if not unsuitable and (unsuitable := why_uncovered(mask.stored, mask.grid)):
+        quality, estimates = 0.0, dict.fromkeys(estimates, 0.0)
     spacing = mask.grid.spacing
     per_voxel = float(np.prod(spacing)) / 1000 if spacing else 1
     columns = Columns(
@@ -68,11 +72,8 @@ def segment_scan(
     return Segmented(mask, scan.mask_suffix, made, columns)
 
 
-def _estimates(adapter: Adapter[Any], legend: Legend) -> dict[int, float]:
-    """By the label that each channel draws, which the adapter does not know."""
-    kind = adapter.output.kind
-    drawn = legend.fitted(kind, adapter.output.channels).drawn[kind == "softmax" :]
-    return {label: adapter.estimated_dice(n) for n, label in enumerate(drawn, 1) if label}
+def with_largest_components(prepared: Prepared) -> Prepared:
+    return replace(prepared, postprocessing=(*prepared.postprocessing, largest_components))
 
 
 _FACES_EDGES_AND_CORNERS = np.ones((3, 3, 3), bool)
