@@ -282,6 +282,11 @@ def test_manifest_channels_and_images_that_share_a_name(tmp_path, caplog):
     assert "lable" in caplog.text
 
 
+def test_a_misspelt_patient_column_is_not_ignored(tmp_path):
+    with pytest.raises(InputError, match="no column `patient`, but one headed `patinet`"):
+        manifest(tmp_path, "patinet,image\n7,a.nii\n7,b.nii\n")
+
+
 def test_bids_subjects_go_to_their_own_site_only(tmp_path):
     root = tmp_path / "study"
     touch(root, "sub-1/anat/sub-1_T2w.nii sub-2/anat/sub-2_T2w.nii")

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from medtta.data.io.formats.suffixes import suffix_of
+from medtta.data.io.formats.suffixes import TIFF, stem_of, suffix_of
 
 _VOXEL_FILE = re.compile(r"^(?:ElementDataFile *=|data ?file:) *(.+?)\s*$", re.MULTILINE)
 
@@ -45,4 +45,7 @@ def files_of(source: ImageSource) -> tuple[Path, ...]:
     if suffix_of(source) in (".mhd", ".nhdr") and source.is_file():
         named = _VOXEL_FILE.findall(source.read_text(errors="replace"))
         return (source, *(source.parent / name for name in named if name != "LOCAL"))
+    if suffix_of(source) in TIFF and stem_of(source).endswith("_0000"):  # nnU-Net's voxel size
+        spacing = source.with_name(f"{stem_of(source).removesuffix('_0000')}.json")
+        return (source, spacing) if spacing.is_file() else (source,)
     return (source,)

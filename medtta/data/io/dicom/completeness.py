@@ -51,7 +51,7 @@ class Completeness:
         """The evidence that slices are missing, or ""."""
         if evidence := self._short_of_count() or self._parts_missing():
             return evidence
-        if self.counted and self._present == len(self._frames):
+        if self.counted and not self.numbers.size:
             return ""
         between = self._between_even if evenly_spaced(self._heights) else self._between_uneven
         return between() or self._at_the_ends()
@@ -66,11 +66,12 @@ class Completeness:
         header, count = self._headers[0], len(self._frames)
         volumes, rest = divmod(self._stated, count)
         steps = set(np.abs(np.diff(self.numbers)).tolist())
+        spaced = bool(self._frames[0].stated_gap or self._frames[0].thickness)
         return not rest and (
             count == _private(header, *_GE_LOCATIONS)
             or volumes == integer(header, "NumberOfTemporalPositions")
             or volumes == integer(header, "EchoNumbers")
-            or steps == {volumes}  # if every other slice is missing, the gaps show it
+            or (spaced and steps == {volumes})  # the gaps show if every other slice is missing
         )
 
     def _parts_missing(self) -> str:
@@ -86,7 +87,7 @@ class Completeness:
         first, gap = self._frames[0], self._gaps.mean()
         if self.numbers.size:
             step, stated = np.diff(np.sort(self.numbers)).min(), first.stated_gap or first.thickness
-            room = gap >= 0.9 * step * stated if stated else self._as_sent
+            room = gap >= 0.9 * step * stated if stated else self._as_sent and not self.counted
             if step > 1 and room:
                 return f"its slices are numbered in steps of {step}, and lie {gap:.3g} mm apart"
         elif first.stated_gap and gap > 1.9 * max(first.stated_gap, first.thickness):
@@ -108,7 +109,7 @@ class Completeness:
         padded = np.pad(gaps, 1, "reflect")
         lone = gaps / np.maximum(padded[:-2], padded[2:])
         stated = np.array([frame.stated_gap or np.inf for frame in self._frames])
-        contradicted = gaps > 1.7 * np.maximum(stated[:-1], stated[1:])
+        contradicted = (gaps > 1.7 * np.maximum(stated[:-1], stated[1:])) & (not self.counted)
         if (holes | (lone > _WIDEST_LONE_GAP) | (lone > 1.7) & contradicted).any():
             listed = ", ".join(f"{gap:g}" for gap in np.unique(gaps.round(2))[:8])
             return f"slices are missing between others (gaps of {listed} mm)"

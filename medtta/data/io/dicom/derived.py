@@ -61,13 +61,13 @@ def write_derived(
         scratch.write_bytes(buffer.getvalue())
 
 
-def new_series(first: Frame, number: int, description: str, syntax: str) -> "Dataset":
+def new_series(first: Frame, number: int, description: str, mask: Mask, syntax: str) -> "Dataset":
     """The start of a file in the frame's study, numbered `number` higher than its series."""
     from pydicom.dataset import FileMetaDataset
     from pydicom.uid import UID, generate_uid
 
     source, now = first.dataset, datetime.now()
-    dataset = identity_of(source)
+    dataset = identity_of(source, "".join([description, *mask.names.values()]))
     dataset.update(
         item(
             SOPInstanceUID=generate_uid(None),
@@ -89,7 +89,7 @@ def new_series(first: Frame, number: int, description: str, syntax: str) -> "Dat
         # Made from the series' UID where it is missing, so that a SEG and an RTSTRUCT agree.
         made = generate_uid(entropy_srcs=[text(source, "SeriesInstanceUID")])
         dataset.FrameOfReferenceUID = text(source, "FrameOfReferenceUID") or made
-        dataset.PositionReferenceIndicator = fitted(text(source, "PositionReferenceIndicator"))
+        dataset.PositionReferenceIndicator = ""
     dataset.file_meta = FileMetaDataset()
     dataset.file_meta.TransferSyntaxUID = UID(syntax)
     return dataset

@@ -16,8 +16,8 @@ _ALWAYS = (
 )
 _IF_STATED = (
     *("IssuerOfPatientID", "IssuerOfPatientIDQualifiersSequence", "TypeOfPatientID"),
-    *("OtherPatientIDsSequence", "OtherPatientNames", "PatientBirthTime", "QualityControlSubject"),
-    *("PatientAge", "PatientSize", "PatientWeight"),
+    *("OtherPatientIDs", "OtherPatientIDsSequence", "OtherPatientNames", "QualityControlSubject"),
+    *("PatientBirthTime", "PatientAge", "PatientSize", "PatientWeight"),
     *("IssuerOfAccessionNumberSequence", "StudyDescription"),
     *("AdmissionID", "IssuerOfAdmissionIDSequence"),
     *("PatientIdentityRemoved", "DeidentificationMethod", "DeidentificationMethodCodeSequence"),
@@ -30,15 +30,15 @@ _CHOICES = {
     "QualityControlSubject": ("YES", "NO"),
 }
 _LONGEST = {"LO": 64, "SH": 16}
-_UTF8 = "ISO_IR 192"
+_LATIN, _UTF8 = "ISO_IR 100", "ISO_IR 192"
+_SINGLE_BYTE = [f"ISO_IR {number}" for number in (100, 101, 109, 110, 126, 127, 138, 144, 148)]
 
 
-def identity_of(source: "Dataset") -> "Dataset":
-    """Call it inside `discreetly`. Text is decoded from the series' character set."""
+def identity_of(source: "Dataset", other_text: str) -> "Dataset":
+    """In a character set that holds `other_text` too. Call it inside `discreetly`."""
     from pydicom import Dataset
 
     identity = Dataset()
-    identity.SpecificCharacterSet = _UTF8
     for keyword in _ALWAYS:
         setattr(identity, keyword, None)
     for keyword in (*_ALWAYS, *_IF_STATED):
@@ -50,7 +50,21 @@ def identity_of(source: "Dataset") -> "Dataset":
     )
     if identity.get("PatientIdentityRemoved") == "YES" and not described:
         identity.DeidentificationMethod = "Not stated in the source images"
+    values = (str(element.value) for element in identity.iterall() if element.VR != "SQ")
+    identity.SpecificCharacterSet = _character_set(source, "".join([*values, other_text]))
     return identity
+
+
+def _character_set(source: "Dataset", content: str) -> str:
+    """Older archives and planning systems know no UTF-8, so it is used only where it is needed."""
+    from pydicom.charset import python_encoding
+
+    own = text(source, "SpecificCharacterSet") or _LATIN
+    with suppress(UnicodeError):
+        if own in _SINGLE_BYTE:
+            content.encode(python_encoding[own])
+            return own
+    return _UTF8
 
 
 def fitted(value: str, longest: int = _LONGEST["LO"]) -> str:
@@ -62,6 +76,7 @@ def fitted(value: str, longest: int = _LONGEST["LO"]) -> str:
 def _valid(element: "DataElement", holder: "Dataset") -> "DataElement | None":
     """A copy, mended where that is safe; None if it is empty or cannot be made valid."""
     from pydicom import DataElement, Dataset, config
+    from pydicom.datadict import dictionary_VM
     from pydicom.valuerep import validate_value
 
     keyword, kind = element.keyword, element.VR
@@ -79,7 +94,8 @@ def _valid(element: "DataElement", holder: "Dataset") -> "DataElement | None":
     if kind in ("DA", "TM"):  # the standard's predecessor had 2001.02.03 and 04:05:06
         value = re.sub(r"[.\-/]" if kind == "DA" else ":", "", value)
     elif kind in _LONGEST:
-        value = "\\".join(fitted(one, _LONGEST[kind]) for one in value.split("\\"))
+        parts = [value] if dictionary_VM(element.tag) == "1" else value.split("\\")
+        value = "\\".join(fitted(part, _LONGEST[kind]) for part in parts)
     elif keyword == "PatientSex":
         value = {"MALE": "M", "FEMALE": "F"}.get(value.upper(), value.upper())
     try:

@@ -92,8 +92,11 @@ def label_modality(path: Path) -> str | None:
 
 def is_other_kind(dataset: "Dataset") -> bool:
     """Whether the file is meant as something else than an image, unlike a truncated one."""
-    kind = dataset.get("SOPClassUID") or dataset.file_meta.get("MediaStorageSOPClassUID")
-    return bool(kind) and "Image Storage" not in kind.name
+    kinds = [dataset.get("SOPClassUID"), dataset.file_meta.get("MediaStorageSOPClassUID")]
+    names = [kind.name for kind in kinds if kind]
+    # A file that was cut off within its class's UID has nothing after it.
+    intact = "SOPInstanceUID" in dataset or "DirectoryRecordSequence" in dataset
+    return bool(names) and intact and not any("Image Storage" in name for name in names)
 
 
 def frame_of_reference(dataset: "Dataset") -> str:

@@ -72,7 +72,7 @@ def _structure_set(stack: Stack, mask: Mask, description: str) -> "Dataset":
 
     first = stack.frames[0]
     # The explicit syntax cannot hold a contour of over 64 kB.
-    dataset = new_series(first, 2000, description, ImplicitVRLittleEndian)
+    dataset = new_series(first, 2000, description, mask, ImplicitVRLittleEndian)
     space = dataset.FrameOfReferenceUID
     images = [reference_to(frame) for frame in stack.frames]
     series = item(SeriesInstanceUID=first.dataset.SeriesInstanceUID, ContourImageSequence=images)

@@ -46,7 +46,7 @@ def _segmentation(stack: Stack, mask: Mask, description: str) -> "Dataset":
     files = {frame.path: frame for frame in stack.frames}.values()
     lossy = any(text(frame.dataset, "LossyImageCompression") == "01" for frame in files)
     drawn, pixels = _planes(mask)
-    dataset = new_series(first, 1000, description, ExplicitVRLittleEndian)
+    dataset = new_series(first, 1000, description, mask, ExplicitVRLittleEndian)
     sources = item(
         SeriesInstanceUID=first.dataset.SeriesInstanceUID,
         ReferencedInstanceSequence=[reference_to(frame, whole_file=True) for frame in files],
@@ -91,7 +91,7 @@ def _planes(mask: Mask) -> tuple[list[tuple[int, int]], bytes]:
         planes = mask.select(value).T
         places = np.flatnonzero(planes.any(axis=(1, 2))).tolist()
         if number == len(mask.names) and not (drawn or places):
-            places = list(range(len(planes)))  # the file needs frames, even if all are empty
+            places = [0]  # the file needs a frame, even if the mask is empty
         drawn += [(number, place) for place in places]
         # A frame's bits follow the last one's without padding.
         bits = np.concatenate([spare, planes[places].ravel()])

@@ -8,25 +8,24 @@ from typing import Literal
 import numpy as np
 
 from medtta.data.io.dicom.completeness import Completeness
-from medtta.data.io.dicom.files import discreetly, integer, read_dataset, text, texts
+from medtta.data.io.dicom.files import discreetly, integer, text
 from medtta.data.io.dicom.frames import (
     SAME_POSITION_MM,
     Frame,
     evenly_spaced,
-    frames_of,
     heights_of,
     why_not_parallel,
 )
-from medtta.data.io.dicom.index import is_other_kind
-from medtta.data.io.dicom.instances import Instance, Versions
-from medtta.data.io.dicom.kinds import CAPTURE, LOCALISER, is_secondary_capture, why_not_a_scan
+from medtta.data.io.dicom.instances import Instance
+from medtta.data.io.dicom.kinds import LOCALISER
 from medtta.data.io.dicom.stacking import sideways
+from medtta.data.io.dicom.strays import strays_among
+from medtta.data.io.dicom.versions import Versions
 from medtta.errors import InputError
 
 State = Literal["whole", "incomplete", "ambiguous", "unusable", "not a scan"]
 Aside = Literal["localiser", "capture", "duplicate", "replaced"]
 
-_MOST_LOCALISERS = 3
 _ONE_VOLUME = "Keep one volume's files in a folder of their own, or convert with dcm2niix."
 
 
@@ -89,7 +88,7 @@ def sort_series(
 
 def _sort(series: SortedSeries, files: Sequence[Path], by_arrival: bool, vouched: bool) -> None:
     read = {path: _instance(path) for path in dict.fromkeys(files)}
-    strays = {} if vouched else _strays(list(read.values()))
+    strays = {} if vouched else strays_among(list(read.values()))
     if len(strays) == len(read):
         if by_arrival:
             raise _NotWholeError("not a scan", next(iter(strays.values())))
@@ -100,7 +99,8 @@ def _sort(series: SortedSeries, files: Sequence[Path], by_arrival: bool, vouched
     series.number = integer(images[-1].header, "SeriesNumber") or 0
     series.description = text(images[-1].header, "SeriesDescription")
     for image in images:
-        _check_is_scan(image)
+        if image.fault:
+            raise _NotWholeError("unusable", image.fault, image.path)
     if not any(frame.placed for image in images for frame in image.frames):
         series.frames = _lone_picture(series, images, by_arrival)
         return
@@ -122,86 +122,16 @@ def _sort(series: SortedSeries, files: Sequence[Path], by_arrival: bool, vouched
             "incomplete", f"the series is incomplete: {missing}. Export or send all of it again."
         )
     _check_one_stack(frames, evidence)
-    if not evidence.counted:
-        _check_replaces_all(frames, versions.earlier)
+    for earlier in versions.earlier:
+        _check_replaces(list(versions.latest), earlier, evidence.counted)
     series.counted = evidence.counted
 
 
 def _instance(path: Path) -> Instance:
     try:
-        with discreetly(path):
-            header = read_dataset(path, pixels=False)
-            is_image = "Rows" in header and text(header, "Modality") not in ("SEG", "RTDOSE")
-            if not is_image and (is_other_kind(header) or "Rows" in header):
-                return Instance(path, header, [])
-            frames = list(frames_of(path, header))
-            for frame in frames:
-                if frame.placed:
-                    frame.grid(1, frame.normal)  # refuses what is no position or orientation
-            return Instance(path, header, frames)
+        return Instance.read(path)
     except InputError as error:
         raise _NotWholeError("unusable", str(error).removeprefix(f"{path}: "), path) from None
-
-
-def _check_is_scan(image: Instance) -> None:
-    if text(image.header, "Modality") in ("SEG", "RTSTRUCT"):
-        cause = "is a segmentation, not a scan. Give it under `labels`."
-    elif not image.frames:
-        cause = "is DICOM without an image, such as a report or a plan. Give a scan's files."
-    elif "MOSAIC" in texts(image.header, "ImageType"):
-        cause = (
-            "is a Siemens mosaic, with a volume's slices tiled in one image. "
-            "Convert the series with dcm2niix."
-        )
-    else:
-        return
-    raise _NotWholeError("unusable", cause, image.path)
-
-
-def _strays(images: list[Instance]) -> dict[Instance, str]:
-    """What is no slice of the scan: by its own header, or else by how it differs from the rest."""
-    strays = {image: reason for image in images if (reason := why_not_a_scan(image.header))}
-    others = [image for image in images if image not in strays]
-    placed = [image for image in others if image.frames[0].placed]
-    if not placed:
-        return strays
-    # Of any even sample, most are slices.
-    sample = sorted(placed, key=lambda image: image.path)[:: len(placed) // 16 + 1]
-    usual = max(sample, key=lambda image: (_likeness(image, sample), *_rank(image)))
-    strays |= {image: CAPTURE for image in others if _is_capture(image, usual)}
-    across = [
-        image
-        for image in placed
-        if image not in strays and not image.frames[0].faces(usual.frames[0])
-    ]
-    count = sum(len(image.frames) for image in {one.uid: one for one in across}.values())
-    slices = sum(len(image.frames) for image in others if image not in (*strays, *across))
-    if count <= _MOST_LOCALISERS and slices > 2 * count:
-        strays |= dict.fromkeys(across, LOCALISER)
-    return strays
-
-
-def _likeness(image: Instance, sample: list[Instance]) -> int:
-    first = image.frames[0]
-    return sum(len(one.frames) for one in sample if not why_not_parallel([first, one.frames[0]]))
-
-
-def _rank(image: Instance) -> tuple[bool, ...]:
-    """The higher, the more like a slice as it was acquired."""
-    return (
-        not is_secondary_capture(image.header),
-        integer(image.header, "SamplesPerPixel") != 3,
-        "SECONDARY" not in texts(image.header, "ImageType"),
-    )
-
-
-def _is_capture(image: Instance, usual: Instance) -> bool:
-    other_class, coloured, secondary = np.less(_rank(image), _rank(usual))
-    first = image.frames[0]
-    resized = first.size != usual.frames[0].size
-    if not first.placed:
-        return bool(other_class or coloured or secondary or resized)
-    return bool(other_class or coloured or (secondary and resized))
 
 
 def _lone_picture(series: SortedSeries, images: list[Instance], by_arrival: bool) -> list[Frame]:
@@ -276,16 +206,20 @@ def _check_one_stack(frames: list[Frame], evidence: Completeness) -> None:
         )
 
 
-def _check_replaces_all(frames: list[Frame], earlier: list[list[Instance]]) -> None:
-    """A resend with fewer slices is whole only if they are thicker, and reach as far."""
-    length = np.ptp(heights_of(frames))
-    gap = length / max(len(frames) - 1, 1)
-    for version in earlier:
-        before = [frame for image in version for frame in image.frames]
-        if len(frames) < len(before) and length + 0.9 * gap < np.ptp(heights_of(before)):
-            raise _NotWholeError(
-                "incomplete",
-                f"the corrected series is incomplete: it has {len(frames)} slices to replace "
-                f"{len(before)}. Send all of it again or, if it is meant to be shorter, send it "
-                "as a new series.",
-            )
+def _check_replaces(latest: list[Instance], earlier: list[Instance], counted: bool) -> None:
+    """A resend shows the same part of the body. With fewer slices, it must still reach as far."""
+    new, old = ([frame for one in own for frame in one.frames] for own in (latest, earlier))
+    now, before = np.split(heights_of(new + old), [len(new)])
+    gap = np.ptp(now) / max(len(now) - 1, 1)
+    if not counted and len(now) < len(before) and np.ptp(now) + 0.9 * gap < np.ptp(before):
+        raise _NotWholeError(
+            "incomplete",
+            f"the corrected series is incomplete: it has {len(now)} slices to replace "
+            f"{len(before)}. Send all of it again or, if it is meant to be shorter, send it "
+            "as a new series.",
+        )
+    elsewhere = max(now.min(), before.min()) > min(now.max(), before.max()) + SAME_POSITION_MM
+    if elsewhere and {one.uid for one in latest}.isdisjoint(one.uid for one in earlier):
+        raise _NotWholeError(
+            "ambiguous", f"it holds several stacks of slices that are numbered alike. {_ONE_VOLUME}"
+        )
