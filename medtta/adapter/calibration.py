@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,6 +32,8 @@ class Calibration:
 
     weights_hash: str = ""
     tensors: dict[str, dict[str, Tensor]] = field(default_factory=dict)
+    origin: dict[str, str] = field(default_factory=dict)
+    """Records of the preprocessing and network that were measured; none up to 0.2.0."""
 
     @property
     def parts(self) -> frozenset[str]:
@@ -44,7 +46,8 @@ class Calibration:
         return self.tensors[part]
 
     def __or__(self, other: "Calibration") -> "Calibration":
-        return Calibration(self.weights_hash or other.weights_hash, self.tensors | other.tensors)
+        weights, origin = self.weights_hash or other.weights_hash, self.origin or other.origin
+        return Calibration(weights, self.tensors | other.tensors, origin)
 
     def layer(self, name: str) -> LayerStatistics | None:
         rows = self.tensors.get("statistics", {}).get(name)
@@ -55,7 +58,7 @@ class Calibration:
             part: {name: value.to(str(device), copy=True) for name, value in self[part].items()}
             for part in self.parts.intersection(parts)
         }
-        return Calibration(self.weights_hash, kept)
+        return replace(self, tensors=kept)
 
     def digest(self) -> str:
         values = hashlib.sha256()
@@ -66,7 +69,7 @@ class Calibration:
 
     def save(self, path: str | Path) -> None:
         flat = {f"{part}/{name}": t for part in self.tensors for name, t in self[part].items()}
-        _FORMAT.write(path, flat, weights=self.weights_hash)
+        _FORMAT.write(path, flat, weights=self.weights_hash, **self.origin)
 
     @classmethod
     def load(cls, path: str | Path) -> "Calibration":
@@ -75,4 +78,5 @@ class Calibration:
         for key, value in flat.items():
             part, _, name = key.partition("/")
             tensors.setdefault(part, {})[name] = value
-        return cls(metadata.get("weights", ""), tensors)
+        origin = {key: metadata[key] for key in ("preprocessing", "network") if key in metadata}
+        return cls(metadata.get("weights", ""), tensors, origin)

@@ -2,15 +2,14 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from medtta.adapter.calibration import Calibration
 from medtta.config.study import Config
 from medtta.errors import InputError
-from medtta.models.network import weights_hash
 from medtta.runs.failures import memory_explained
 from medtta.runs.plan.fingerprints import Fingerprints, check_unchanged, with_code
+from medtta.runs.plan.origin import checked_calibration, with_origin
 from medtta.runs.plan.resolving import Method
 from medtta.runs.plan.setup import Setup
 from medtta.source.calibration import calibrate
@@ -39,7 +38,7 @@ def calibration_files(
     """The files that together serve these methods, measuring only what is not cached."""
     spec, wanted = setup.spec, _wanted(methods)
     if spec.calibration:
-        return (spec.calibration,) if wanted or _can_rate(spec.calibration, setup) else ()
+        return (spec.calibration,) if _given(spec.calibration, setup, needed=bool(wanted)) else ()
     if not (wanted and spec.source):
         return ()
     cache = caches / with_code(fingerprints.calibration, fingerprints.code_of())
@@ -64,19 +63,21 @@ def calibration_for(
     setup: Setup, methods: Sequence[Method], most_scans: int | None = None
 ) -> Calibration | None:
     """The config's calibration or else, in memory only, what these methods need of its source."""
-    if setup.spec.calibration:
-        return Calibration.load(setup.spec.calibration)
     wanted = _wanted(methods)
+    if setup.spec.calibration:
+        return _given(setup.spec.calibration, setup, needed=bool(wanted))
     return _measure(setup, wanted, most_scans) if wanted and setup.spec.source else None
 
 
-def _can_rate(file: Path, setup: Setup) -> bool:
-    """No method needs this calibration, so one that does not fit stops nothing."""
-    with suppress(InputError):
-        if Calibration.load(file).weights_hash == weights_hash(setup.model.network):
-            return True
-    logger.warning("%s: is not this model's calibration, so Dice is estimated without it.", file)
-    return False
+def _given(file: Path, setup: Setup, *, needed: bool) -> Calibration | None:
+    """Where no method needs it, one that does not fit changes no mask, and so stops nothing."""
+    try:
+        return checked_calibration(file, setup)
+    except InputError as error:
+        if needed:
+            raise
+        logger.warning("%s No method needs it, so Dice is estimated without it.", error)
+        return None
 
 
 def _wanted(methods: Sequence[Method]) -> frozenset[str]:
@@ -88,4 +89,5 @@ def _measure(
 ) -> Calibration:
     hardware = setup.spec.model_dump(include={"device", "precision"})
     model, cases = setup.model, setup.source_cases()[:most_scans]
-    return calibrate(model.network, cases, parts, **hardware, **model.source_options)
+    measured = calibrate(model.network, cases, parts, **hardware, **model.source_options)
+    return with_origin(measured, setup, cases.cases[0])
