@@ -3,17 +3,21 @@
 import ast
 import json
 import logging
+import re
 import sys
 from collections import Counter, OrderedDict, deque
 from dataclasses import is_dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from medtta.adapter.state import State
+from medtta.adapter.privacy import empty_declared, pictures_in
+from medtta.adapter.state import State, capture
 from medtta.adapter.tensor_file import TensorFormat
 from medtta.errors import InputError
 
@@ -23,32 +27,66 @@ _FORMAT = TensorFormat("adapter state", version=2)
 _PLAIN = (list, tuple, set, frozenset, dict, Counter, OrderedDict, deque, np.ndarray, np.generic)
 
 
+class UnsavableError(InputError):
+    """The method keeps something that a file could not give back, or must not hold."""
+
+
 def save(state: State, initial: State, path: str | Path, identity: dict[str, str]) -> None:
-    """Each changed value is stored as its entry, and as where its object comes from."""
-    owner, changed, lost = state.objects[""], dict[str, Any](), list[str]()
+    """What the method lists in `holds_scans` is emptied, so that it carries on as the file will."""
+    owner, method = state.objects[""], identity["method"]
+    if owner.holds_scans:
+        _say_emptied(method, ", ".join(sorted(owner.holds_scans)))
+        empty_declared(owner, initial)
+        state = capture(owner, initial)
+    if place := next(pictures_in(state, initial), None):
+        raise UnsavableError(
+            f"{method} cannot be saved: `self{place}` has the shape of a scan's slices, and a "
+            "saved state must show no patient. List that attribute in the class's `holds_scans`, "
+            "so that saving empties it."
+        )
+    changed = json.dumps(_changes(state, initial, method))
+    tensors = {key: t for key, t in state.tensors.items() if t is not initial.tensors.get(key)}
+    device = owner.network.device.type
+    _FORMAT.write(path, tensors, **identity, changed=changed, lost="[]", device=device)
+
+
+@cache
+def _say_emptied(method: str, names: str) -> None:
+    logger.info(
+        "%s: a saved state shows no patient, so its %s starts empty after each save. Later masks "
+        "can differ a little from those of one unbroken stream.",
+        *(method, names),
+    )
+
+
+def _changes(state: State, initial: State, method: str) -> dict[str, Any]:
+    """Each changed value's entry, and where its object comes from."""
+    changed: dict[str, Any] = {}
     at_start = {id(value): place for place, value in reversed(initial.objects.items())}
     for place, entry in state.entries.items():
         value, same_entry = state.objects[place], entry == initial.entries.get(place)
-        if any(place.startswith(f"{outer}.") for outer in lost):
-            continue
         if entry[0] in ("literal", "alias"):
             changed |= {} if same_entry else {place: (entry, None)}
         elif entry[0] == "opaque" or not (same_entry and initial.objects[place] is value):
-            made = (
-                ["initial", at_start[id(value)]] if id(value) in at_start else _recipe(value, owner)
-            )
-            if made and entry[0] != "opaque":
-                changed[place] = entry, made
-            else:
-                lost.append(place)
-    for place in lost:
-        logger.warning(
-            "%s: `self%s`, a %s, cannot be saved, so a loaded state will lack what it holds. "
-            "Create it in `setup`, keep plain values in it, or list it in the class's `untracked`.",
-            *(identity["method"], place, type(state.objects[place]).__name__),
-        )
-    tensors = {key: t for key, t in state.tensors.items() if t is not initial.tensors.get(key)}
-    _FORMAT.write(path, tensors, **identity, changed=json.dumps(changed), lost=json.dumps(lost))
+            known = id(value) in at_start
+            made = ["initial", at_start[id(value)]] if known else _recipe(value, state.objects[""])
+            if not made or entry[0] == "opaque":
+                raise UnsavableError(
+                    f"{method} cannot be saved: a loaded state would lack what `self{place}`, a "
+                    f"{type(value).__name__}, holds. Create it in `setup`, keep plain values in "
+                    "it, or, if it changes no mask, list it in the class's `untracked`."
+                )
+            changed[place] = entry, made
+    return changed
+
+
+def holds_slices(path: Path) -> bool:
+    """Up to 0.2.0, `note` saved its reservoir of slices."""
+    try:
+        with safe_open(path, "pt") as file:
+            return any(re.search(r"reservoir[./]item", key) for key in file.keys())  # noqa: SIM118
+    except (OSError, SafetensorError):
+        return False
 
 
 def load(path: str | Path, initial: State, identity: dict[str, str], device: torch.device) -> State:
@@ -59,9 +97,12 @@ def load(path: str | Path, initial: State, identity: dict[str, str], device: tor
         if header["version"] == "1":
             tensors, header = _from_version_1(tensors, initial)
         state.tensors |= tensors
-        for place in set(json.loads(header["lost"])) - initial.entries.keys():
+        for place in set(json.loads(header["lost"])) - initial.entries.keys():  # up to 0.2.0
             state.entries[place], state.objects[place] = ["literal"], None
-        for place, (entry, made) in json.loads(header["changed"]).items():
+        changed = json.loads(header["changed"])
+        if header.get("device") != "cuda":
+            _place_tensors(changed, state.tensors, initial)
+        for place, (entry, made) in changed.items():
             state.entries[place] = entry
             if entry[0] == "literal":
                 state.objects[place] = _literal(ast.parse(entry[1], mode="eval").body)
@@ -73,6 +114,19 @@ def load(path: str | Path, initial: State, identity: dict[str, str], device: tor
             "saved it."
         ) from error
     return state
+
+
+def _place_tensors(changed: dict[str, Any], tensors: dict[str, Tensor], initial: State) -> None:
+    """Say which belong on the network's device, where the file cannot be trusted to.
+
+    On a CPU all lie there together, and on `cuda`, 0.2.0 found that none did.
+    """
+    recipes = {place: made for place, (_, made) in changed.items() if made and made[0] == "tensor"}
+    if len({made[1] for made in recipes.values()}) > 1:
+        return
+    for place, made in recipes.items():
+        first = initial.tensors.get(place)
+        made[1] = first is None or first.shape != tensors[place].shape or not first.is_cpu
 
 
 def _recipe(value: Any, owner: Any) -> list[Any] | None:
@@ -152,5 +206,7 @@ def _from_version_1(stored: dict[str, Tensor], initial: State) -> tuple[Any, dic
             changed[place] = ["tensor", False, False], ["tensor", False, False]
         elif initial.entries[holder][0] != "alias" and place not in initial.entries:
             raise LookupError(key)
+        elif place in initial.tensors and initial.tensors[place].shape != tensor.shape:
+            changed[place] = initial.entries[place], ["tensor", True, False]
         tensors[place] = tensor
     return tensors, {"changed": json.dumps(changed), "lost": "[]"}

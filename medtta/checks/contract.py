@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from medtta.adapter import Adapter
 from medtta.adapter.calibration import Calibration
 from medtta.adapter.registry import adapt, method_class
+from medtta.adapter.state_file import UnsavableError
 from medtta.errors import InputError
 from medtta.models.network import weights_hash
 from medtta.source.calibration import calibrate
@@ -75,12 +76,8 @@ def _broken_promises(
     if not (repeats and torch.equal(random_state, torch.get_rng_state())):
         yield "the seed alone must decide: draw from `self.generator`, and keep state on `self`"
         return
-    with TemporaryDirectory() as folder:
-        adapter.save(Path(folder, "state"))
-        (resumed := make()).load(Path(folder, "state"))
     undo, second = adapter.bookmark(), adapter.predict_volume(two)
-    if not torch.equal(resumed.predict_volume(two), second):
-        yield "a loaded state must carry on exactly"
+    yield from _broken_in_saving(make, one, two)
     if not (adapter.learns or torch.equal(make().predict_volume(two), second)):
         yield "it remembers earlier cases, so it must set `learns = True`"
     undo()
@@ -97,6 +94,20 @@ def _broken_promises(
     # These raise unless the logits stay finite.
     adapter.predict_volume(torch.zeros_like(one))
     adapter.predict_volume(one[:3, :, 1:, 2:])
+
+
+def _broken_in_saving(make: Callable[[], Adapter[Any]], one: Tensor, two: Tensor) -> Iterator[str]:
+    adapter, resumed = make(), make()
+    adapter.predict_volume(one)
+    with TemporaryDirectory() as folder:
+        try:
+            adapter.save(Path(folder, "state"))
+        except UnsavableError as refusal:
+            yield str(refusal).rstrip(".")
+            return
+        resumed.load(Path(folder, "state"))
+    if not torch.equal(resumed.predict_volume(two), adapter.predict_volume(two)):
+        yield "a loaded state must carry on exactly"
 
 
 def _scan(seed: int, shifted: bool = False) -> Tensor:

@@ -39,7 +39,7 @@ def voxels_at_once(device: torch.device, outputs: int) -> int:
     return torch.cuda.get_device_properties(device).total_memory // 2 // _BYTES_PER_VOXEL
 
 
-def uses_bfloat16(precision: str, device: torch.device | None = None) -> bool:
+def uses_bfloat16(precision: str) -> bool:
     """Only on request: its rounding has moved a single scan by 9 Dice points."""
     if precision not in ("auto", "fp32", "bf16"):
         raise InputError(f"precision is {precision!r}; expected auto, fp32 or bf16.")

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import medtta
 from medtta.adapter.calibration import Calibration
+from medtta.adapter.state_file import holds_slices
 from medtta.report.page import write_report
 
 RELEASES = sorted(Path(__file__).parent.glob("*.zip"))
@@ -88,7 +89,12 @@ def test_each_methods_state_opens_whole_and_carries_on(stored, expected_in):
         adapter.load(file := stored / "states" / name)
         adapter.save(stored / "again")
         kept = [tensor.tolist() for tensor in load_file(stored / "again").values()]
-        assert all(tensor.tolist() in kept for tensor in load_file(file).values()), name
+        # note's slices are loaded, as its logits show, but never saved again.
+        learnt = [tensor for key, tensor in load_file(file).items() if "reservoir" not in key]
+        assert all(tensor.tolist() in kept for tensor in learnt), name
+        assert not holds_slices(stored / "again")
+        assert holds_slices(file) == (name == "note")
+        adapter.load(file)
         logits = adapter.predict_volume(scan)[:, 1]
         expected = load_file(expected_in(name) / "carried_on_logits.safetensors")[name]
         # Other instruction sets move logits by about 1e-5, and a lost state by 2e-4 or more.

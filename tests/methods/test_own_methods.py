@@ -110,24 +110,23 @@ def test_a_rollback_by_the_guard_takes_back_lists_and_counters():
     assert (adapter.count, adapter.seen, adapter.last) == (0, [], None)
 
 
-def test_what_cannot_be_saved_is_named_and_the_rest_still_loads(tmp_path, caplog):
+@pytest.mark.parametrize("name", ["ticks", "teacher"])
+def test_a_state_that_would_load_incomplete_is_not_saved(name, tmp_path):
     class Awkward(Adapter):
-        untracked = {"log"}
+        untracked = {"ticks", "teacher"} - {name}
 
         def setup(self):
-            self.ticks, self.log, self.teacher, self.count = itertools.count(), iter([]), None, 0
+            self.ticks, self.teacher = itertools.count(), None
 
         def step(self, batch):
-            self.teacher, self.count = deepcopy(self.network), self.count + 1
+            self.teacher = deepcopy(self.network)
             return self.teacher(batch)
 
-    adapter, resumed = adapt(tiny(), Awkward), adapt(tiny(), Awkward)
+    adapter = adapt(tiny(), Awkward)
     adapter(X)
-    adapter.save(tmp_path / "state")
-    assert [message.split("`")[1] for message in caplog.messages] == ["self.ticks", "self.teacher"]
-    resumed.load(tmp_path / "state")
-    adapter.reset()
-    assert (resumed.count, resumed.teacher, adapter.teacher) == (1, None, None)
+    with pytest.raises(InputError, match=f"would lack what `self.{name}`.*untracked"):
+        adapter.save(tmp_path / "state")
+    assert not list(tmp_path.iterdir())
 
 
 def remembers(self, batch):
