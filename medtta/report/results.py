@@ -26,6 +26,15 @@ _SCORE_TYPES = _KEY_TYPES | {"class": str, "dice": float, "detection": str}
 _CASE_TYPES = _KEY_TYPES | {"status": str, "quality": float}
 
 
+class Digests(BaseModel):
+    """Of what decided a run's scores, by content. The keys of the last two are `site/case`."""
+
+    methods: dict[str, dict[str, str]] = {}
+    """For each method, all but the seed and the scans, each under its name in a message."""
+    scans: dict[str, str] = {}
+    labels: dict[str, str] = {}
+
+
 class Provenance(BaseModel):
     """What run.json holds."""
 
@@ -42,6 +51,8 @@ class Provenance(BaseModel):
     order: dict[int, list[tuple[str, int]]] = {}
     """For each seed, every (site, round) in turn."""
     cases: Mapping[str, Sequence[Case]]
+    digests: Digests | None = None
+    """None up to 0.2.0."""
 
     def save(self, folder: Path) -> None:
         write_text(folder / "run.json", json.dumps(self.model_dump(mode="json"), indent=1))

@@ -5,6 +5,7 @@ import platform
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ from medtta.runs.plan.resolving import Plan, resolve_plan
 from medtta.runs.plan.schedule import Slot, Visit, lanes, site_order, visits_of
 from medtta.runs.plan.setup import Setup
 from medtta.runs.store.changes import Changes
-from medtta.runs.store.folder import RunFolder
+from medtta.runs.store.folder import ASIDE, RunFolder
 from medtta.runs.store.record import Record, write_tables
 from medtta.version import __version__
 
@@ -127,6 +128,7 @@ def _run(config: Config, plan: Plan, pool: Executor | None, overwrite: bool) -> 
             overlapping=classes.overlapping,
             order={seed: site_order(plan, seed) for seed in plan.seeds},
             cases=cohort,
+            digests=fingerprints.of_study(plan.methods, chain(*cohort.values())),
         )
         # run.json marks a run's folder from the start, but stays true to any tables there.
         if not (folder.root / "cases.csv").exists():
@@ -152,11 +154,14 @@ def _run(config: Config, plan: Plan, pool: Executor | None, overwrite: bool) -> 
         del bench
 
         records = folder.records()
+        folder.tidy(records.values())
         write_tables(folder.root, visits, records, classes.scored)
         provenance.save(folder.root)
         results = load_results(folder.root)
         _write_comparison(results, config.report.pictures)
     _log_surprises(config.save, visits, records)
+    if (aside := folder.root / ASIDE).exists():
+        logger.info("%s: keeps the earlier masks that nothing has replaced.", aside)
     return results
 
 

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from made_up_run import made_up_run
 from scipy.stats import wilcoxon
+from tiny_study import load, save
 
 import medtta
 from medtta import InputError
@@ -122,3 +123,77 @@ def test_rounds_can_be_shown_one_by_one_and_other_labels_are_refused(study, tmp_
     study.add_case("site_a", "case_a", 9, slices=5)
     with pytest.raises(InputError, match="site_a/case_a has one label in"):
         medtta.compare([run, study.run(out=tmp_path / "again")])
+
+
+STEP = """from pathlib import Path
+step = lambda voxels: voxels * 2 + float(Path(__file__).with_name("offset").read_text())
+"""
+SEEDED = {
+    "sites": {"a": "site_a"},
+    "save": [],
+    "preprocess.intensity": {"function": "step.py:step"},
+}
+
+
+def seeds_by_row(*runs, **options):
+    table = medtta.compare(runs, **options)
+    rows = table.numbers.query("site == @ALL")
+    return dict(zip(rows.method, rows.seeds, strict=True)), " ".join(table.remarks)
+
+
+@pytest.fixture
+def first(study):
+    (study.folder / "step.py").write_text(STEP)
+    (study.folder / "offset").write_text("0")
+    return study.run(SEEDED, out=study.folder / "first")
+
+
+def again(study, overrides=None):
+    return study.run(SEEDED | {"seeds": [1]} | (overrides or {}), out=study.folder / "second")
+
+
+def write(name, text):
+    return lambda study: (study.folder / name).write_text(text) and None
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (write("step.py", STEP.replace("* 2", "* 2.0001")), "`preprocess`"),
+        (write("offset", "0.6"), "the unadapted model's scores"),
+        (lambda study: {"precision": "bf16"}, "`precision`"),
+        (lambda study: {"model.patch": [8, 8]}, "the model"),
+    ],
+    ids=["code", "a file that the code reads", "precision", "patch"],
+)
+def test_runs_of_different_pipelines_are_not_seeds(study, first, change, cause):
+    seeds, remarks = seeds_by_row(first, again(study, change(study)))
+    assert list(seeds.values()) == [1] * 4
+    assert f"the run second differs from first in {cause}" in remarks
+
+
+def test_a_learner_that_saw_other_cases_is_another_experiment(study, first):
+    study.add_case("site_a", "case_0", seed=9)
+    study.label("site_a", "case_0").unlink()
+    seeds, remarks = seeds_by_row(first, again(study))
+    assert seeds == {"source": 2, "tent (first)": 1, "tent (second)": 1}
+    assert "the cases that it learnt from" in remarks
+
+
+def test_one_pipeline_is_pooled_wherever_it_lies_while_there_is_a_record_of_it(study, first):
+    shutil.copy(study.folder / "step.py", study.folder / "copy.py")
+    moved = {"preprocess.intensity": {"function": "copy.py:step"}, "precision": "auto"}
+    second = again(study, moved)
+    assert seeds_by_row(first, second) == ({"source": 2, "tent": 2}, "")
+    del first.record["digests"]  # as up to 0.2.0
+    (first.folder / "run.json").write_text(json.dumps(first.record))
+    assert seeds_by_row(first.folder, second) == ({"source": 2, "tent": 2}, "")
+    shutil.rmtree(first.folder / "state")
+    assert len(seeds_by_row(first.folder, second)[0]) == 4
+
+
+def test_a_label_of_the_same_size_in_another_place_is_refused(study, first):
+    label = study.label("site_a", "case_b")
+    save(np.roll(load(label), 2, axis=0), label)
+    with pytest.raises(InputError, match="a/case_b has one label in"):
+        medtta.compare([first, again(study)])

@@ -7,6 +7,7 @@ import torch
 from tiny_study import stamps
 
 from medtta import InputError
+from medtta.runs.store.changes import Changes
 
 
 def test_float32_under_either_name_carries_on_and_bfloat16_does_not(study):
@@ -30,7 +31,9 @@ def test_results_of_the_old_default_carry_on_only_in_the_precision_that_it_chose
     native, then, other, study, monkeypatch
 ):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
-    study.run({"precision": "auto"})
+    with monkeypatch.context() as earlier:
+        earlier.setattr(Changes, "find_in_precision", lambda *_: None)
+        study.run({"precision": "auto"})
     for file in study.out.glob("state/records/*/*/*/*.json"):
         record = json.loads(file.read_text())
         del record["precision"]

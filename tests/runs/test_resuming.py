@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from tiny_study import LEARNER, Threshold, TinyStudy, images, outcome, stamps
 
 from medtta import InputError
@@ -255,3 +256,37 @@ def test_another_tools_files_are_not_overwritten(study):
     with pytest.raises(InputError, match=r"already holds scores\.csv"):
         study.run(overwrite=True)
     assert (study.out / "scores.csv").read_text() == "mine"
+
+
+def test_a_method_that_holds_slices_saves_no_state_and_still_resumes_exactly(study):
+    note = {"methods": [{"name": "note", "every": 4, "batch_size": 2, "lr": 0.05}]}
+    earlier = study.out / "state/adapters/note/all/of_an_earlier_version.safetensors"
+    earlier.parent.mkdir(parents=True)
+    save_file({".reservoir.item0": torch.ones(1, 16, 16)}, earlier)
+    study.run(note)
+    study.add_case("site_a", "case_z", seed=7)
+    study.run(note)
+    assert not list(study.out.rglob("*.safetensors"))
+    assert outcome(study.out) == fresh_outcome(study, note)
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_masks_whose_repeat_fails_are_kept_until_one_succeeds(study, monkeypatch, overwrite):
+    def fail(*_):
+        raise InputError("The GPU ran out of memory.")
+
+    study.run()
+    mask = study.out / "masks/tent/site_a/case_c.nii.gz"
+    good = mask.read_bytes()
+    if overwrite:
+        retrain(study)
+    else:  # which makes the method's later cases due again, if it fails
+        mask.with_name("case_a.nii.gz").unlink()
+    with monkeypatch.context() as patch:
+        patch.setattr(streaming, "segment_scan", fail)
+        study.run(overwrite=overwrite)
+    assert not mask.exists()
+    assert (study.out / "outdated/tent/site_a/case_c/masks/case_c.nii.gz").read_bytes() == good
+    study.run()
+    assert not (study.out / "outdated").exists()
+    assert outcome(study.out) == fresh_outcome(study)

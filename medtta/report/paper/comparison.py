@@ -14,7 +14,14 @@ from medtta.errors import InputError
 from medtta.evaluation.comparison import GAP, figure, heading
 from medtta.evaluation.display import Table, export
 from medtta.evaluation.metrics import FRACTIONS, METRICS
-from medtta.evaluation.statistics import MIN_PATIENTS, holm, paired_test
+from medtta.evaluation.statistics import (
+    MIN_PATIENTS,
+    SIGNIFICANT,
+    PairedTest,
+    direction,
+    holm,
+    paired_test,
+)
 from medtta.evaluation.summary import CASE, MARGIN
 from medtta.names import ALL, BASELINE
 from medtta.report.paper.drawing import plot_methods
@@ -23,7 +30,6 @@ from medtta.report.results import Results, check_choice, load_results
 from medtta.report.sensitivity import sweeps
 
 _TABLES, _FIGURES = (".tex", ".md", ".csv"), (".pdf", ".png", ".svg")
-_SIGNIFICANT = 0.05
 _PATIENT = ["site", "patient"]
 
 Run = str | Path | Results
@@ -94,13 +100,18 @@ class PaperTable:
         )
         change = ours - theirs
         patients = change[metric].groupby(_PATIENT).mean()
+        is_baseline = own["method"].iloc[0] == self.baseline
+        test = PairedTest() if is_baseline else paired_test(patients.to_numpy(), metric)
         return {
             "cases": len(change),
             "patients": len(patients),
             "seeds": len(seeds),
             "mean": seeds.mean(),
             "sd": seeds.std(),
-            "p": paired_test(patients.to_numpy()).p,
+            "difference": test.difference,
+            "ci_low": test.ci_low,
+            "ci_high": test.ci_high,
+            "p": test.p,
             "harmed": int((change["dice"].round(12) < -MARGIN).sum()),
             "seconds": own["seconds"].mean(),
         }
@@ -115,7 +126,8 @@ class PaperTable:
 
     def _text(self, row: pd.Series) -> str:
         spread = "" if pd.isna(row.sd) else f" ± {figure(row.sd, self.metric)}"
-        return figure(row.mean, self.metric) + spread + "†" * bool(row.p_holm < _SIGNIFICANT)
+        clear = direction(row.p_holm, row.ci_low, row.ci_high)
+        return figure(row.mean, self.metric) + spread + "†" * bool(clear)
 
     def _harmed(self, row: pd.Series) -> str:
         return GAP if row.method == self.baseline else str(row.harmed)
@@ -132,14 +144,15 @@ class PaperTable:
         tested = self.numbers.dropna(subset="p")
         # The least p of n patients is 2 / 2ⁿ, which Holm's correction multiplies.
         family = tested.groupby(tested["site"] == ALL)["p"].transform("size")
-        hopeless = (family * 2.0 ** (1 - tested["patients"]) >= _SIGNIFICANT) & ~(
-            tested["p_holm"] < _SIGNIFICANT
+        hopeless = (family * 2.0 ** (1 - tested["patients"]) >= SIGNIFICANT) & ~(
+            tested["p_holm"] < SIGNIFICANT
         )
         few = hopeless.any() or self.numbers["patients"].min() < MIN_PATIENTS
         pooling = ", or over methods for all sites together" * (len(self._shown()) > 1)
         return [
             f"{spread if seeds[-1] > 1 else 'One seed'}; the best is in bold.",
-            f"† Differs from {self.baseline}, for better or worse (p < {_SIGNIFICANT}): Wilcoxon's "
+            f"† Differs clearly from {self.baseline}, for better or worse: the 95% interval of the "
+            f"mean change excludes zero, and p < {SIGNIFICANT} in Wilcoxon's "
             "signed-rank test over patients, with Holm's correction over methods and sites"
             f"{pooling}."
             + " Too few patients for so many tests can hide a difference."
@@ -174,7 +187,9 @@ def compare(
     if not given or by not in ("case", "patient"):
         raise InputError("Give at least one run, and let `by` be case or patient.")
     loaded = [run if isinstance(run, Results) else load_results(run) for run in given]
-    rows, remarks = on_shared_cases(pooled(loaded, structure or ALL, each_round), intersect)
+    rows, apart = pooled(loaded, structure or ALL, each_round)
+    rows, left_out = on_shared_cases(rows, intersect)
+    remarks = apart + left_out
     check_choice("metric", metric, [name for name in METRICS if name in rows])
     if rows[metric].isna().any():
         raise InputError(f"Only some cases have {metric}, as their units differ. Use another.")

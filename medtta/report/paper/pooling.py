@@ -1,9 +1,9 @@
 """The scores of several runs as one table, in which every method has the same cases."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import combinations
 
 import numpy as np
 import pandas as pd
@@ -11,46 +11,61 @@ import pandas as pd
 from medtta.errors import InputError
 from medtta.evaluation.summary import CASE, last_round, with_class_means
 from medtta.names import some_of
+from medtta.report.paper.recipes import Recipe
 from medtta.report.results import Results, check_choice
 
 _VISIT = ["seed", *CASE]
-_SETUP = ("preprocess", "precision", "largest_component", "reset", "rounds", "site_order")
 
 
 @dataclass
 class _Entry:
     """One method's rows, from all the runs that ran it in the same way."""
 
-    label: str
+    name: str
     run: str
-    recipe: object
+    recipes: list[Recipe]
     rows: pd.DataFrame
 
-    def takes(self, other: "_Entry") -> bool:
-        both = self.rows.merge(other.rows, on=_VISIT).dropna(subset=["dice_x", "dice_y"])
-        same = (self.label, self.recipe) == (other.label, other.recipe)
-        return same and np.allclose(both["dice_x"], both["dice_y"])
+    def difference(self, new: "_Entry") -> str:
+        label = new.rows["label"].iloc[0]
+        differences = (recipe.difference(new.recipes[0], label) for recipe in self.recipes)
+        both = self.rows.merge(new.rows, on=_VISIT).dropna(subset=["dice_x", "dice_y"])
+        repeats = np.allclose(both["dice_x"], both["dice_y"])
+        return next(filter(None, differences), "" if repeats else "the scores of the same seed")
+
+    def add(self, new: "_Entry") -> None:
+        both = pd.concat([self.rows, new.rows]).sort_values("dice", key=pd.isna, kind="stable")
+        self.rows = both.drop_duplicates(_VISIT)
+        self.recipes += new.recipes
 
 
-def pooled(runs: Sequence[Results], structure: str, each_round: bool) -> pd.DataFrame:
-    """A row per method, seed and case. `label` is the method's in its own run."""
-    _check_comparable(runs)
+def pooled(
+    runs: Sequence[Results], structure: str, each_round: bool
+) -> tuple[pd.DataFrame, list[str]]:
+    """A row per method, seed and case, and notes on what was kept apart.
+
+    `label` is the method's in its own run.
+    """
+    recipes = [Recipe(run) for run in runs]
+    _check_comparable(recipes, structure)
     names = [run.folder.name for run in runs]
     entries: list[_Entry] = []
-    for run, name in zip(runs, names, strict=True):
-        title = name if names.count(name) == 1 else str(run.folder)
-        for label, rows in _rows(run, structure, each_round).groupby("method", sort=False):
-            new = _Entry(str(label), title, _recipe(run, rows["label"].iloc[0]), rows)
-            if twin := next((entry for entry in entries if entry.takes(new)), None):
-                both = pd.concat([twin.rows, rows]).sort_values("dice", key=pd.isna, kind="stable")
-                twin.rows = both.drop_duplicates(_VISIT)
-            else:
-                entries.append(new)
-    counts = Counter(entry.label for entry in entries)
-    tables = [
-        e.rows.assign(method=e.label + f" ({e.run})" * (counts[e.label] > 1)) for e in entries
-    ]
-    return pd.concat(tables, ignore_index=True)
+    apart = defaultdict(list)
+    for recipe, name in zip(recipes, names, strict=True):
+        title = name if names.count(name) == 1 else str(recipe.run.folder)
+        for method, rows in _rows(recipe.run, structure, each_round).groupby("method", sort=False):
+            new = _Entry(str(method), title, [recipe], rows)
+            rivals = [(entry, entry.difference(new)) for entry in entries if entry.name == method]
+            if twin := next((entry for entry, difference in rivals if not difference), None):
+                twin.add(new)
+                continue
+            entries.append(new)
+            for rival, difference in rivals[:1]:
+                apart[f"{title} differs from {rival.run} in {difference}"].append(new.name)
+    counts = Counter(entry.name for entry in entries)
+    tables = [e.rows.assign(method=e.name + f" ({e.run})" * (counts[e.name] > 1)) for e in entries]
+    notes = [f"For {some_of(methods)}, the run {why}." for why, methods in apart.items()]
+    return pd.concat(tables, ignore_index=True), notes
 
 
 def on_shared_cases(rows: pd.DataFrame, intersect: bool) -> tuple[pd.DataFrame, list[str]]:
@@ -96,32 +111,38 @@ def _rows(run: Results, structure: str, each_round: bool) -> pd.DataFrame:
     return rows.drop_duplicates(["method", *_VISIT])
 
 
-def _recipe(run: Results, label: str) -> list[Any]:
-    made = run.provenance
-    return [made.checkpoint_hash, made.settings.get(label), *map(made.config.get, _SETUP)]
-
-
-def _check_comparable(runs: Sequence[Results]) -> None:
-    first = runs[0]
-    for run in runs:
-        if run.scores.empty:
-            raise InputError(f"{run.folder}: no case has a score. Add labels, and run again.")
-        if list(run.classes.values()) != list(first.classes.values()):
+def _check_comparable(recipes: Sequence[Recipe], structure: str) -> None:
+    for recipe in recipes:
+        if recipe.run.scores.empty:
             raise InputError(
-                f"{run.folder}: scores {', '.join(run.classes.values())}, but {first.folder} "
-                f"scores {', '.join(first.classes.values())}. Give both the same `classes`."
+                f"{recipe.run.folder}: no case has a score. Add labels, and run again."
+            )
+    for first, second in combinations(recipes, 2):
+        run, other = second.run, first.run
+        if list(run.classes.values()) != list(other.classes.values()):
+            raise InputError(
+                f"{run.folder}: scores {', '.join(run.classes.values())}, but {other.folder} "
+                f"scores {', '.join(other.classes.values())}. Give both the same `classes`."
+            )
+        if _region(run, structure) != _region(other, structure):
+            raise InputError(
+                f"{run.folder} and {other.folder} differ in what the region {structure} is made "
+                "of. Give both the same `evaluation.regions`."
             )
         # Hospitals reuse names, but a reference's size is a fair fingerprint.
-        keys = [*CASE, "class"]
-        for other in runs:
-            both = _references(run).merge(_references(other), on=keys)
-            differing = both[~np.isclose(both["size_x"], both["size_y"], equal_nan=True)]
-            if len(differing):
-                raise InputError(
-                    f"{'/'.join(differing[CASE].iloc[0])} has one label in {run.folder} and "
-                    f"another in {other.folder}. Score both runs against the same labels, or "
-                    "give different sites different names."
-                )
+        both = _references(run).merge(_references(other), on=[*CASE, "class"])
+        both = both[both["class"].isin([*run.classes.values(), structure])]
+        resized = both[~np.isclose(both["size_x"], both["size_y"], equal_nan=True)]
+        if cases := [*map("/".join, resized[CASE].to_numpy()), *first.other_labels(second)]:
+            raise InputError(
+                f"{cases[0]} has one label in {run.folder} and another in {other.folder}. Score "
+                "both runs against the same labels, or give different sites different names."
+            )
+
+
+def _region(run: Results, name: str) -> set[str | None]:
+    regions = run.provenance.config.get("evaluation", {}).get("regions", {})
+    return set(map(run.classes.get, regions.get(name, ())))
 
 
 def _references(run: Results) -> pd.DataFrame:

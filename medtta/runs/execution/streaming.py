@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
+from medtta.adapter.state_file import UnsavableError
 from medtta.config.study import Extra
 from medtta.errors import InputError
 from medtta.runs.execution.executors import Task, Tick
@@ -50,6 +51,7 @@ class _StreamRun:
 
     The state is saved from time to time under the digest of that history. Restoring loads the
     latest save and streams the cases since then again, which is exact because adapters are seeded.
+    A state that cannot be saved whole, as when it holds slices, is kept in memory only.
     """
 
     def __init__(self, bench: Workbench, visits: Sequence[Visit]) -> None:
@@ -67,6 +69,7 @@ class _StreamRun:
         self._held: str | None = None
         """The history that the adapter in memory reflects; None if unknown."""
         self._next_save = time.monotonic() + SECONDS_BETWEEN_SAVES
+        self._bookmark: tuple[str, Callable[[], None]] | None = None
 
     def run(self, tick: Tick) -> None:
         with self._files:
@@ -99,7 +102,7 @@ class _StreamRun:
         if self._learns and isinstance(result, str) != bool(previous and previous.error):
             self._forget_after(index)
         if previous and not previous.error:
-            job.folder.forget(previous)
+            job.folder.set_aside(previous)
         if isinstance(result, str):
             self._files.write(
                 partial(job.folder.write, record.model_copy(update={"error": result}))
@@ -145,7 +148,7 @@ class _StreamRun:
             if record and not record.error
         }
         for position, record in later.items():
-            self._job.folder.forget(record)
+            self._job.folder.set_aside(record)
             self._records[position], self._finished[position] = None, False
         if later:
             slot = self._visits[index].slot
@@ -161,12 +164,21 @@ class _StreamRun:
         self._files.finish_writing()
         self._job.folder.check_ownership()
         started, name = time.monotonic(), self._state_name(-1)
-        self._adapter.save(path := self._saves / f"{name}.safetensors")
-        path = path.replace(path.with_stem(f"{name}.{digest_files([path])}"))
+        if self._saved_whole(path := self._saves / f"{name}.safetensors"):
+            path = path.replace(path.with_stem(f"{name}.{digest_files([path])}"))
+        else:
+            self._bookmark = self._histories[-1], self._adapter.bookmark()
         for earlier in set(self._saves.glob("*.safetensors")) - {path}:
             earlier.unlink(missing_ok=True)
         now = time.monotonic()
         self._next_save = now + max(SECONDS_BETWEEN_SAVES, WAIT_PER_SAVE * (now - started))
+
+    def _saved_whole(self, path: Path) -> bool:
+        if not self._adapter.holds_scans:
+            with suppress(UnsavableError):
+                self._adapter.save(path)
+                return True
+        return False
 
     def _restore(self) -> None:
         steps = reversed(range(1, len(self._histories)))
@@ -178,6 +190,9 @@ class _StreamRun:
 
     def _loads(self, step: int) -> bool:
         """A saved state only spares time, so one that is unusable is done without."""
+        if self._bookmark and self._bookmark[0] == self._histories[step]:
+            self._bookmark[1]()
+            return True
         if path := self._saved_at(step):
             checksum = path.stem.partition(".")[2]  # 0.1.0 gave none
             with suppress(InputError):

@@ -18,6 +18,7 @@ from medtta.data.cohorts.case import Case
 from medtta.data.cohorts.sites import find_cases
 from medtta.errors import InputError
 from medtta.models.loading import model_files
+from medtta.report.results import Digests
 from medtta.runs.plan.live_code import digest_live
 from medtta.runs.plan.resolving import Method
 from medtta.user_code import file_of, is_own_module, resolve, sources
@@ -169,6 +170,19 @@ class Fingerprints:
             given = method.given.keys() & {"lr", "steps"} if method.name == "auto" else ()
             code["which settings were given"] = " ".join(sorted(given))
         return code
+
+    def of_study(self, methods: Iterable[Method], cases: Iterable[Case]) -> Digests:
+        """For run.json, from which `compare` tells whether two runs differ only in their seeds."""
+        digests = Digests()
+        for method in methods:
+            digests.methods[method.label] = self.shared | self.of_method(method, 0)
+            digests.methods[method.label] |= self.code_of(method)
+            del digests.methods[method.label]["the seed"]
+        for case in cases:
+            digests.scans[f"{case.site}/{case.name}"] = self.of_case(case)["the scan"]
+            if case.label:
+                digests.labels[f"{case.site}/{case.name}"] = digest_label(case)
+        return digests
 
     @cached_property
     def calibration(self) -> str:

@@ -28,7 +28,7 @@ _USE_SEGMENT = "For scans that come and go, `medtta segment --state DIR` keeps w
 
 
 class Changes:
-    """Finds outdated results and refuses them at once, or with `overwrite` removes them at last."""
+    """Finds outdated results and refuses them at once, or with `overwrite` sets them aside."""
 
     def __init__(self, folder: RunFolder, overwrite: bool) -> None:
         self._folder, self._overwrite = folder, overwrite
@@ -44,6 +44,7 @@ class Changes:
         # Up to 0.2.0, `auto` chose by the hardware, and nothing recorded its choice.
         native = has_native_bfloat16(choose_device(spec.device))
         meant = {"auto": "bf16" if native else "fp32"}
+        fingerprints.spell_precision(spec.number_format)
         for slot, record in self._made.items():
             word = words.get(record.inputs.get("`precision`", ""), spec.precision)
             used = record.precision or meant.get(word, word)
@@ -51,7 +52,6 @@ class Changes:
                 fingerprints.spell_precision(word)
             elif (word, used) == ("auto", "bf16"):
                 self._outdated[slot] = _OLD_DEFAULT
-                fingerprints.spell_precision("fp32")  # or its saved states would be found again
             else:
                 self._outdated[slot] = "`precision`"
 
@@ -96,9 +96,9 @@ class Changes:
 
     def apply(self, visits: Iterable[Visit], classes: Mapping[int, str]) -> None:
         for slot in self._outdated:
-            self._folder.forget(self._made.pop(slot))
+            self._folder.set_aside(self._made.pop(slot))
         if self._outdated:
-            logger.info("Removed %d result(s) that were out of date.", len(self._outdated))
+            logger.info("Set aside %d result(s) that were out of date.", len(self._outdated))
         if self._damaged:
             names = some_of([self._folder.relative(file) for file in self._damaged])
             logger.warning("Damaged or altered, and so made again: %s.", names)

@@ -2,9 +2,10 @@
 
 import json
 import logging
+import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import get_args
@@ -12,6 +13,7 @@ from uuid import uuid4
 
 from filelock import FileLock, Timeout
 
+from medtta.adapter.state_file import holds_slices
 from medtta.atomic import PARTIAL_PREFIX, write_text
 from medtta.config.study import Extra
 from medtta.data.io.sources import files_of
@@ -23,6 +25,7 @@ from medtta.runs.store.record import Record
 logger = logging.getLogger(__name__)
 
 TABLES = ("cases.csv", "scores.csv", "summary.csv", "report.html")
+ASIDE = "outdated"
 IMAGE_FOLDERS = ("masks", *get_args(Extra))
 
 
@@ -96,8 +99,30 @@ class RunFolder:
         sums = {name: digest_files(files_of(file)) for name, file in files.items() if file.exists()}
         return record.model_copy(update={"checksums": sums})
 
-    def forget(self, record: Record) -> None:
+    def set_aside(self, record: Record) -> None:
+        """Make way for a result's replacement, which may yet fail, without losing its files."""
+        self.remove([])
+        for name in () if record.slot.earlier_round else record.files:
+            if (self.root / name).exists():
+                aside = self.aside(record.slot) / Path(name).parts[0] / Path(name).name
+                aside.parent.mkdir(parents=True, exist_ok=True)
+                (self.root / name).replace(aside)
         self.remove([*self.files(record), self._record_path(record.slot)])
+
+    def aside(self, slot: Slot) -> Path:
+        return self.root.joinpath(ASIDE, *slot[:3])
+
+    def tidy(self, records: Iterable[Record]) -> None:
+        """Remove what these results have replaced, and any saved state that shows a patient."""
+        self.check_ownership()
+        for record in records:
+            whole = not (record.error or record.extras_error or record.slot.earlier_round)
+            if whole and (aside := self.aside(record.slot)).exists():
+                shutil.rmtree(aside)
+                with suppress(OSError):  # up to the first folder that holds something else
+                    os.removedirs(aside.parent)
+        for file in filter(holds_slices, self.state.glob("adapters/**/*.safetensors")):
+            file.unlink()
 
     def remove(self, files: Iterable[Path]) -> None:
         """Remove parts of results, and the tables that count them."""
@@ -134,7 +159,7 @@ class RunFolder:
         return None
 
     def _refuse_foreign_files(self) -> None:
-        ours = ("run.json", *TABLES, *IMAGE_FOLDERS)
+        ours = ("run.json", ASIDE, *TABLES, *IMAGE_FOLDERS)
         taken = [name for name in ours if (self.root / name).exists()]
         if taken and not self.state.is_dir():
             raise InputError(
