@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from pretend_cuda import pretend_cuda
 from tiny_study import TinyStudy
 
 from medtta.cli.main import main
@@ -41,6 +42,15 @@ def study(tmp_path, request, monkeypatch):
     if "with_report" not in request.fixturenames:
         monkeypatch.setattr("medtta.runs.study._write_comparison", lambda *_: None)
     return TinyStudy(tmp_path / "study").create()
+
+
+@pytest.fixture
+def gpu():
+    """Pretends that CUDA is present. The test must use it, and never with TF32 on."""
+    with pretend_cuda() as gpus:
+        yield gpus
+    assert gpus.calls
+    assert not gpus.rounded
 
 
 @pytest.fixture
