@@ -210,7 +210,9 @@ class Fingerprints:
     @cached_property
     def _model(self) -> str:
         spec = self._spec.model
-        settings = spec.model_dump(exclude={"path", "class_name", "trust"}, exclude_defaults=True)
+        settings = spec.model_dump(
+            exclude={"path", "class_name", "trust", "original"}, exclude_defaults=True
+        )
         files = digest([self.model_files[file] for file in self._named_files])
         return digest(files, (spec.class_name or "").rpartition(":")[2], settings)
 
