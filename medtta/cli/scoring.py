@@ -56,6 +56,12 @@ def evaluate(
     prediction_map: Annotated[
         list[str] | None, typer.Option(metavar="OLD=NEW,...", help="The same for the predictions.")
     ] = None,
+    scans: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FOLDER", help="The DICOM series of SEG and RTSTRUCT files, if not beside them."
+        ),
+    ] = None,
 ) -> None:
     """Score any tool's masks against labels. Needs no model."""
     from medtta.config.evaluation import Evaluation
@@ -78,6 +84,7 @@ def evaluate(
         ignore_labels=[key.strip() for keys in ignore_label or [] for key in keys.split(",")],
         label_map=_parse_map(label_map or [], "--label-map"),
         prediction_map=_parse_map(prediction_map or [], "--prediction-map"),
+        scans=scans,
     )
     table = scored.table()
     typer.echo(table)

@@ -1,17 +1,26 @@
-"""Signs that labels and predictions do not mean the same by their values."""
+"""Refusing labels and predictions that do not mean the same by their values.
+
+One poor prediction looks much like a misnumbered label. So the predictions count as evidence only
+over a whole cohort, which is then refused whole: no failure ever drops out of a mean.
+"""
 
 import logging
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import pandas as pd
 
+from medtta.data.io.markers import marker_among
 from medtta.data.io.mask import Mask
 from medtta.data.io.numbering import IGNORE_LABELS, LABEL_MAP
+from medtta.data.io.spelling import telling_words
 from medtta.errors import InputError
-from medtta.names import BASELINE, class_name, folded, some_of
+from medtta.evaluation.metrics import FOUND_DICE
+from medtta.names import BASELINE, class_name, some_of
 
 log = logging.getLogger(__name__)
+
+_NO_ACCIDENT = 3  # cases
 
 
 def check_labelled(label: Mask, source: object) -> None:
@@ -33,77 +42,94 @@ def check_reference(label: Mask, source: object, drawn: Collection[int]) -> None
         )
 
 
-def log_unmatched_values(predicted: set[int], true: set[int], named: Collection[int]) -> None:
-    """Point out the values that only predictions hold, and those that only labels hold.
-
-    A named class that one side lacks is simply missed, unless the other side has one too.
-    """
-    if (predicted | true) <= set(named) and not (predicted and true):
-        return
-    findings = [
-        f"only the {side} hold {some_of([str(value) for value in sorted(values)])}"
-        for side, values in (("labels", true), ("predictions", predicted))
-        if values
-    ]
-    log.warning(
-        "Of the masks' values, %s. %s If the two sides are numbered differently, give "
-        "--label-map or --prediction-map.%s",
-        " and ".join(findings),
-        "Those that --class does not name count as background."
-        if named
-        else "Each is scored as a class.",
-        " If a value marks unlabelled voxels, give --ignore-label." if true else "",
-    )
+def check_markers(true: set[int], named: Collection[int]) -> None:
+    """Refuse labels that hold a value such as 255, unless it is among the `named` classes."""
+    if (marker := marker_among(true)) is not None and marker not in named:
+        raise InputError(
+            f"The labels hold {marker} beside {_listed(true - {marker})}. If it marks unlabelled "
+            f"voxels, give --ignore-label {marker}. If it is a structure, name it with --class, "
+            "or give it a number, or 0, with --label-map."
+        )
 
 
-def log_mixed_names(cases: Iterable[Mapping[int, str]]) -> None:
+def check_values(predicted: set[int], true: set[int], named: Collection[int]) -> None:
+    """Refuse a cohort in which each side has a value of its own, which may be one class."""
+    ours, theirs = predicted - true, true - predicted
+    if named:
+        ours, theirs = ours & set(named), theirs - set(named)
+    if ours and theirs:
+        raise InputError(
+            f"Only the labels hold {_listed(theirs)}, and only the predictions hold "
+            f"{_listed(ours)}. If the two sides are numbered differently, give --label-map or "
+            "--prediction-map. If not, name each of these values with --class."
+        )
+
+
+def check_names(cases: Iterable[Mapping[int, str]]) -> None:
     """Segments are numbered in the order in which they were drawn, which differs between cases."""
-    meanings = defaultdict(set)
+    meanings: dict[int, dict[tuple[str, ...], str]] = defaultdict(dict)
     for names in cases:
         for value, name in names.items():
-            meanings[value].add(folded(name))
+            if words := telling_words(name):
+                meanings[value][words] = name
     mixed = [
-        f"{class_name(value)} is {some_of(sorted(names), 4)}"
+        f"{class_name(value)} is {some_of(sorted(names.values()), 4)}"
         for value, names in sorted(meanings.items())
         if len(names) > 1
     ]
     if mixed:
-        log.warning(
-            "Depending on the case, %s. To keep them apart, name them with --class.",
-            "; ".join(mixed[:4]),
+        raise InputError(
+            f"Depending on the case, {'; '.join(mixed[:4])}. Name the classes with --class, or "
+            "number the structures with --label-map or --prediction-map."
         )
 
 
+def check_numbering(scores: pd.DataFrame, classes: Mapping[int, str]) -> None:
+    """Refuse a cohort in most of which a class lies under one other number."""
+    if confusions := list(_confusions(scores[~scores["region"]], classes)):
+        same = ", ".join(f"{value}: {value}" for value in list(classes)[:3])
+        raise InputError(
+            f"In most cases, {some_of(confusions)}. If the two are numbered differently, say how "
+            f"with {LABEL_MAP}. If the predictions are just wrong, confirm the labels with a map "
+            f"that keeps each value, such as {{{same}}}."
+        )
+
+
+def _confusions(scores: pd.DataFrame, classes: Mapping[int, str]) -> Iterator[str]:
+    drawn = scores[scores["detection"].isin(["present", "missed"])]
+    predicted = scores[scores["detection"].isin(["present", "spurious"])]
+    # A network that calls two structures by one's number still finds that one.
+    typical = drawn.groupby("class")["dice"].median()
+    found = {value for value, name in classes.items() if typical.get(name, 0) >= FOUND_DICE}
+    enough = min(_NO_ACCIDENT, scores["case"].nunique() // 2 + 1)
+    for column, rows, ours, theirs in (
+        ("confused_with", drawn, "labels", "predictions"),
+        ("lies_on", predicted, "predictions", "labels"),
+    ):
+        for name, others in rows.groupby("class", sort=False)[column] if column in rows else ():
+            for other, count in others.value_counts().items():
+                if 2 * count > len(others) and count >= enough and other not in found:
+                    yield f"the {ours}' {name} lies where the {theirs} have {other:g}"
+
+
 def log_run_doubts(scores: pd.DataFrame) -> None:
-    """Judged by the unadapted model, since a method that collapses says nothing of the labels."""
     if not scores.empty:
         for site, rows in scores[scores["method"] == BASELINE].groupby("site", sort=False):
-            log_doubts(rows, f"Site {site}: ")
+            log_undrawn(rows, f"Site {site}: ")
 
 
-def log_doubts(scores: pd.DataFrame, prefix: str = "") -> None:
-    """Point out classes that no label holds, and those that mostly lie under another number."""
+def log_undrawn(scores: pd.DataFrame, prefix: str = "") -> None:
+    """Point out classes that no label holds. That is as it should be in a healthy cohort."""
     classes = scores[~scores["region"]]
     drawn = classes[classes["detection"].isin(["present", "missed"])]
     if undrawn := classes.loc[~classes["class"].isin(drawn["class"]), "class"].unique().tolist():
         log.warning(
             "%s%s, so a prediction scores 1 where it is empty and 0 elsewhere. "
-            "Check that these are the right labels, and how they are numbered.",
+            "Check that these are the right labels.",
             prefix,
             f"No label holds {some_of(undrawn)}" if len(drawn) else "Nothing is drawn in any label",
         )
-    if "confused_with" not in drawn:
-        return
-    confusions = [
-        f"the labels' {name} lies where the predictions have {others.mode()[0]:g}"
-        for name, others in drawn.groupby("class", sort=False)["confused_with"]
-        if others.notna().mean() >= 0.5
-    ]
-    if confusions:
-        log.warning(
-            "%sIn half of the cases or more, %s. If the two are numbered differently, say so "
-            "with %s.",
-            prefix,
-            some_of(confusions),
-            LABEL_MAP,
-        )
+
+
+def _listed(values: Collection[int]) -> str:
+    return some_of([str(value) for value in sorted(values)])

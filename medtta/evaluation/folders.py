@@ -1,8 +1,8 @@
 """Scoring a folder of any tool's masks against a folder of labels."""
 
 import logging
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,34 +12,28 @@ from tqdm import tqdm
 from medtta.config.evaluation import Evaluation
 from medtta.config.sites import Renumbering
 from medtta.config.validation import validated
-from medtta.data.cohorts.pairing import Pairing, pair_masks
+from medtta.data.cohorts.pairing import pair_masks
 from medtta.data.cohorts.structures import evident_structures
-from medtta.data.io.alignment import extended, rearranged
-from medtta.data.io.dicom.index import label_modality
-from medtta.data.io.formats.checks import check_size
-from medtta.data.io.labels import extent, ignored_by_dataset, may_be_cropped, read_mask
+from medtta.data.io.markers import WHITES
 from medtta.data.io.mask import Mask
 from medtta.data.io.numbering import Ignored, LabelMap, Numbering
-from medtta.data.io.sources import ImageSource, Structures, files_of
+from medtta.data.io.sources import ImageSource
 from medtta.data.io.volume import Grid
 from medtta.errors import InputError
+from medtta.evaluation import doubts
 from medtta.evaluation.comparison import metrics_table, tolerance_note
 from medtta.evaluation.display import Table
-from medtta.evaluation.doubts import (
-    check_labelled,
-    log_doubts,
-    log_mixed_names,
-    log_unmatched_values,
-)
+from medtta.evaluation.learnt import LearntLabels
 from medtta.evaluation.metrics import Measures, measure, score_masks
+from medtta.evaluation.names import Matched, Names
+from medtta.evaluation.pairs import PairReader, Pairs
+from medtta.evaluation.series import SeriesFinder
 from medtta.evaluation.summary import summarise
 from medtta.names import class_name, some_of
 
 log = logging.getLogger(__name__)
 
 MOST_UNNAMED_CLASSES = 200
-
-Pairs = Mapping[str, tuple[ImageSource, ImageSource]]
 
 
 @dataclass(frozen=True, repr=False)
@@ -49,11 +43,13 @@ class Scored:
     scores: pd.DataFrame
     """A row per case and class."""
     failed: list[str]
+    remarks: list[str] = field(default_factory=list)
+    """What the means leave out."""
 
     def table(self) -> Table:
         study = {"method": "", "site": "", "patient": self.scores["case"], "seed": 0, "round": 1}
         table = metrics_table(summarise(self.scores.assign(**study)))
-        return replace(table, notes=[tolerance_note(self.scores), *table.notes])
+        return replace(table, notes=[*self.remarks, tolerance_note(self.scores), *table.notes])
 
     def __repr__(self) -> str:
         return str(self.table())
@@ -70,22 +66,74 @@ def evaluate(
     ignore_labels: Ignored = (),
     label_map: LabelMap | None = None,
     prediction_map: LabelMap | None = None,
+    scans: str | Path | None = None,
 ) -> Scored:
     """Score every pair of masks. One that cannot be read is logged, and fails alone.
 
     `classes` defaults to every value in any mask; `voxels` says that the spacing is not real.
     `ignore_labels` and `label_map` are as for a site; `prediction_map` renumbers the predictions.
+    `scans` holds the DICOM series of SEG and RTSTRUCT files, if those do not lie beside them.
     """
     of_predictions = validated(Renumbering, {"label_map": prediction_map or {}}, "--prediction-map")
     given = {"label_map": label_map or {}, "ignore_labels": list(ignore_labels)}
     of_labels = validated(Renumbering, given, "--label-map")
-    if not (classes or label_map or prediction_map):
+    unguided = not (classes or label_map or prediction_map)
+    if unguided:
         evident = evident_structures(Path(predictions), Path(labels), of_labels.ignore_labels)
         classes = dict(enumerate(evident, 1))
-    scorer = _Scorer(
-        classes or {}, settings or Evaluation(), voxels, resample, of_predictions, of_labels
-    )
-    return scorer.score(predictions, labels)
+    classes, settings = classes or {}, settings or Evaluation()
+    if classes:
+        settings.check(classes)
+    mentioned = [*classes.values(), *of_labels.ignore_labels]
+    mentioned += [*of_predictions.label_map, *of_labels.label_map]
+    pairs, remarks = _paired(predictions, labels, mentioned)
+
+    ours = Numbering(classes, of_predictions.label_map, predicted=True)
+    theirs = Numbering(classes, of_labels.label_map, of_labels.ignore_labels)
+    predicted = Names.of((pair[0] for pair in pairs.values()), ours)
+    true = Names.of((pair[1] for pair in pairs.values()), theirs)
+    predicted.check_cover(ours, others=true.all)
+    true.check_cover(theirs, others=predicted.all)
+    lacking = predicted.lacking(ours) | true.lacking(theirs)
+    by_name = unguided and not classes and predicted.telling and true.telling
+    if by_name:
+        matched = Matched.of(predicted, true)
+        classes, update = matched.classes, {"label_map": matched.numbers}
+        of_predictions, of_labels = (
+            s.model_copy(update=update) for s in (of_predictions, of_labels)
+        )
+        if matched.unscored:
+            names = some_of(matched.unscored)
+            remarks.append(f"Not scored, as only one side has them: {names}. --class adds one.")
+
+    series = SeriesFinder(Path(scans) if scans else None)
+    reader = PairReader(classes, of_predictions, of_labels, series, resample, lacking)
+    scores = _Scorer(reader, settings, voxels).score(pairs, predictions)
+    if by_name:  # templates list structures that nobody draws
+        undrawn = (scores["detection"] == "absent").groupby(scores["class"]).transform("all")
+        scores = scores if undrawn.all() else scores[~undrawn].reset_index(drop=True)
+    doubts.log_undrawn(scores)
+    scored = set(scores["case"])
+    return Scored(scores, [case for case in pairs if case not in scored], remarks)
+
+
+def _paired(
+    predictions: str | Path, labels: str | Path, mentioned: list[int | str]
+) -> tuple[Pairs, list[str]]:
+    """The pairs, and a remark on each side's other masks."""
+    structures = [key for key in mentioned if isinstance(key, str) and not key.isdecimal()]
+    pairing = pair_masks(predictions, labels, structures)
+    remarks = []
+    for names, partner in ((pairing.unpaired, "label"), (pairing.spare, "prediction")):
+        if names:
+            log.warning("Not scored, as no %s pairs with them: %s", partner, ", ".join(names))
+            remarks.append(f"Not scored, as no {partner} pairs with them: {some_of(names)}.")
+    if not pairing.pairs:
+        raise InputError(
+            f"{predictions}: no mask here pairs with one in {labels}. "
+            "Check both paths, and give each prediction its label's name."
+        )
+    return pairing.pairs, remarks
 
 
 @dataclass(frozen=True)
@@ -94,34 +142,26 @@ class _Measured:
     grid: Grid
     predicted: set[int]
     true: set[int]
-    names: Mapping[int, str]
+    names: tuple[Mapping[int, str], Mapping[int, str]]
 
 
 @dataclass(frozen=True)
 class _Scorer:
-    classes: Mapping[int, str]
+    reader: PairReader
     settings: Evaluation
     voxels: bool
-    resample: bool
-    of_predictions: Renumbering
-    of_labels: Renumbering
-    lacking: frozenset[Structures] = frozenset()
-    """Cases that have files for other structures only."""
-    white_is_a_class: bool = False
-    """Whether a mask that holds only 255 keeps that value."""
 
-    def score(self, predictions: str | Path, labels: str | Path) -> Scored:
-        if self.classes:
-            self.settings.check(self.classes)
-        pairs = _reported(pair_masks(predictions, labels, self._names), predictions, labels).pairs
-        scorer = replace(self, lacking=frozenset(self._lacking_every_class(pairs)))
-        cases = scorer._measure(pairs)
+    @property
+    def classes(self) -> Mapping[int, str]:
+        return self.reader.classes
+
+    def score(self, pairs: Pairs, predictions: str | Path) -> pd.DataFrame:
+        cases = self._measure(pairs, self.reader)
         if not cases:
             raise InputError(f"{predictions}: no case could be scored. Mend the problems above.")
         if not self.classes:
-            doubted = {case: pairs[case] for case in _white_taken_for_one(cases)}
-            cases |= replace(scorer, white_is_a_class=True)._measure(doubted)
-            log_mixed_names(case.names for case in cases.values())
+            whites = replace(self.reader, classes={value: class_name(value) for value in WHITES})
+            cases |= self._measure({case: pairs[case] for case in _white_as_one(cases)}, whites)
         predicted = set().union(*(case.predicted for case in cases.values()))
         true = set().union(*(case.true for case in cases.values()))
         found = {value: class_name(value) for value in predicted | true}
@@ -133,93 +173,35 @@ class _Scorer:
             for row in self._with_absent_classes(case.rows, case.grid, classes)
         )
         # Whoever gave a map has said what that side's values mean.
-        mapped = bool(self.of_labels.label_map)
-        only_predicted = set() if mapped or self.of_predictions.label_map else predicted - true
-        log_unmatched_values(only_predicted, set() if mapped else true - predicted, self.classes)
-        log_doubts(scores)
-        return Scored(scores, [case for case in pairs if case not in cases])
+        mapped = self.reader.of_predictions.label_map, self.reader.of_labels.label_map
+        if not mapped[1]:
+            doubts.check_markers(true, self.classes or predicted)
+        for side in (0, 1):
+            if not (self.classes or mapped[side]):
+                doubts.check_names(case.names[side] for case in cases.values())
+        if not any(mapped):
+            doubts.check_values(predicted, true, self.classes)
+            doubts.check_numbering(scores, classes)
+        return scores
 
-    @property
-    def _names(self) -> list[str]:
-        """Of every structure that the user has mentioned."""
-        keys = [*self.classes.values(), *self.of_labels.ignore_labels]
-        keys += [*self.of_predictions.label_map, *self.of_labels.label_map]
-        return [key for key in keys if isinstance(key, str) and not key.isdecimal()]
-
-    def _lacking_every_class(self, pairs: Pairs) -> Iterator[Structures]:
-        """Tools write no file for what they do not find. If no case has one, names are wrong."""
-        for index, side in enumerate((self.of_predictions, self.of_labels)):
-            knows = Numbering(self.classes, side.label_map).knows
-            cases = [one for pair in pairs.values() if isinstance(one := pair[index], Structures)]
-            lacking = [one for one in cases if not any(knows(name) for name, _ in one.parts)]
-            yield from lacking if len(lacking) < len(cases) else []
-
-    def _measure(self, pairs: Pairs) -> dict[str, _Measured]:
-        measured = {}
+    def _measure(self, pairs: Pairs, reader: PairReader) -> dict[str, _Measured]:
+        measured, learnt = {}, LearntLabels()
         for case, sources in tqdm(pairs.items(), unit="case", leave=False, disable=None):
             try:
-                prediction, reference = self._read(*sources)
-                check_labelled(reference, sources[1])
+                learnt.check(sources[0])
+                prediction, reference = reader.read(*sources)
+                doubts.check_labelled(reference, sources[1])
                 predicted, true = map(self._values, (prediction, reference), sources)
             except InputError as error:
                 log.error("Not scored: %s", error)
                 continue
+            if self.voxels:
+                reference = replace(reference, grid=replace(reference.grid, measured=False))
             present = self.classes or {v: class_name(v) for v in sorted(predicted | true)}
             rows = score_masks(prediction, reference, present, self.settings)
-            measured[case] = _Measured(rows, reference.grid, predicted, true, reference.names)
+            names = prediction.names, reference.names
+            measured[case] = _Measured(rows, reference.grid, predicted, true, names)
         return measured
-
-    def _read(self, predicted: ImageSource, label: ImageSource) -> tuple[Mask, Mask]:
-        declared = ignored_by_dataset(label, self.of_labels.label_map)
-        ignored = (*self.of_labels.ignore_labels, *declared)
-        of_label = self.of_labels.model_copy(update={"ignore_labels": ignored})
-        if may_be_cropped(label):
-            grid = _grid_for_both(predicted, label) if may_be_cropped(predicted) else None
-            prediction = self._mask(predicted, self.of_predictions, grid)
-            reference = self._mask(label, of_label, prediction.grid, prediction.names)
-            if prediction.names and not (self.classes or of_label.label_map):
-                _log_unscored_segments(label, reference, ignored)
-        else:
-            reference = self._mask(label, of_label)
-            prediction = self._prediction_on(reference, predicted, label)
-        if reference.unlabelled is not None:
-            prediction = prediction.unlabelled_at(reference.unlabelled)
-        if self.voxels:
-            reference = replace(reference, grid=replace(reference.grid, measured=False))
-        return prediction, reference
-
-    def _mask(
-        self,
-        source: ImageSource,
-        side: Renumbering,
-        grid: Grid | None = None,
-        partner: Mapping[int, str] | None = None,
-    ) -> Mask:
-        """Without classes, named structures take the numbers that they have in their partner."""
-        white = {255: class_name(255)} if self.white_is_a_class else {}
-        label_map = side.label_map
-        if isinstance(source, Structures) and source in self.lacking:
-            label_map = {source.parts[0][0]: 0}
-        return read_mask(
-            source,
-            grid,
-            classes=self.classes or partner or white,
-            label_map=label_map,
-            ignored=side.ignore_labels,
-            resample=self.resample,
-        )
-
-    def _prediction_on(self, reference: Mask, source: ImageSource, label: ImageSource) -> Mask:
-        if self.resample or may_be_cropped(source):
-            return self._mask(source, self.of_predictions, reference.grid, reference.names)
-        mask = self._mask(source, self.of_predictions, None, reference.names)
-        stored = rearranged(mask.stored, mask.grid, reference.grid)
-        if stored is None:
-            raise InputError(
-                f"{source} ({mask.grid}) is on another grid than {label} ({reference.grid}). "
-                "Check that they belong together; if so, add --resample."
-            )
-        return replace(mask, stored=stored, grid=reference.grid)
 
     def _values(self, mask: Mask, source: ImageSource) -> set[int]:
         held = mask.values()
@@ -240,48 +222,9 @@ class _Scorer:
         return list((complete | {str(row["class"]): row for row in rows}).values())
 
 
-def _reported(pairing: Pairing, predictions: str | Path, labels: str | Path) -> Pairing:
-    if pairing.unpaired:
-        log.warning("Not scored, as no label pairs with them: %s", ", ".join(pairing.unpaired))
-    if pairing.spare:
-        log.warning("Not scored, as no prediction pairs with them: %s", ", ".join(pairing.spare))
-    if not pairing.pairs:
-        raise InputError(
-            f"{predictions}: no mask here pairs with one in {labels}. "
-            "Check both paths, and give each prediction its label's name."
-        )
-    return pairing
-
-
-def _log_unscored_segments(label: ImageSource, reference: Mask, ignored: Ignored) -> None:
-    """Without classes, only the segments that the prediction has too are scored."""
-    if isinstance(label, Structures) or label_modality(files_of(label)[0]) == "RTSTRUCT":
-        return
-    whole = read_mask(label, ignored=ignored)
-    drawn = [whole.names[value] for value in whole.values() if value in whole.names]
-    if dropped := [name for name in drawn if name not in reference.names.values()]:
-        log.warning(
-            "%s: %s went unscored, since the prediction has no such segment. "
-            "Name every class with --class.",
-            label,
-            some_of(dropped),
-        )
-
-
-def _grid_for_both(predicted: ImageSource, label: ImageSource) -> Grid | None:
-    """The prediction's grid, grown so that no part of the label is cut off."""
-    (own, marked), (other, labelled) = extent(predicted), extent(label)
-    grid = own if own and len(marked) else other or own
-    if grid is None or not grid.oriented:
-        return grid
-    grid = extended(grid, np.concatenate([marked, labelled]))
-    check_size(files_of(label)[0], grid.shape)
-    return grid
-
-
-def _white_taken_for_one(cases: Mapping[str, _Measured]) -> list[str]:
+def _white_as_one(cases: Mapping[str, _Measured]) -> list[str]:
     """Among masks of grey levels such as 128 and 255, one that holds only 255 is not binary."""
     held = [values for case in cases.values() for values in (case.predicted, case.true)]
-    if not any(255 in values for values in held) or any(values > {1} for values in held):
+    if all(values.isdisjoint(WHITES) for values in held) or any(values > {1} for values in held):
         return []
     return [name for name, case in cases.items() if {1} in (case.predicted, case.true)]

@@ -8,6 +8,7 @@ import numpy as np
 
 from medtta.config.evaluation import Evaluation
 from medtta.data.io.mask import Mask
+from medtta.data.io.volume import Grid
 from medtta.evaluation.surfaces import SurfaceDistances, surroundings
 
 # Column names and headings. Units are in the names, so that no mean mixes them.
@@ -37,7 +38,8 @@ EMPTY_RULE = (
 )
 
 # A class below the first Dice may have another number in the prediction, if one reaches the second.
-_LOST_DICE, _FOUND_DICE = 0.2, 0.5
+_LOST_DICE, FOUND_DICE = 0.2, 0.5
+_ROUNDED_COSINE = 0.01
 
 Measures = dict[str, float | str]
 
@@ -45,26 +47,29 @@ Measures = dict[str, float | str]
 def measure(
     prediction: np.ndarray,
     reference: np.ndarray,
-    spacing: Sequence[float] | None,
+    spacing: Sequence[float] | np.ndarray | None,
     tolerance: float,
     unlabelled: np.ndarray | None = None,
 ) -> Measures:
     """Compare two boolean arrays of one shape: in mm, or in voxels where `spacing` is None.
 
+    On a sheared grid, `spacing` has a row for the step along each axis.
     What either holds in the `unlabelled` voxels makes no difference.
     """
     length, volume = ("voxels", "voxels") if spacing is None else ("mm", "ml")
     steps = np.ones(reference.ndim) if spacing is None else np.array(spacing, dtype=float)
-    voxel_volume = 1.0 if spacing is None else float(steps.prod()) / 1000
+    cubic = steps.prod() if steps.ndim == 1 else abs(np.linalg.det(steps))
+    steps = np.diag(steps) if steps.ndim == 1 else steps
+    voxel_volume = 1.0 if spacing is None else float(cubic) / 1000
 
     # A single slice is a picture: it has an outline, but no top or bottom surface.
     flat = tuple(np.flatnonzero(np.array(reference.shape) == 1)[: reference.ndim - 1])
-    steps = np.delete(steps, list(flat))
+    steps = np.delete(steps, list(flat), axis=0)
     prediction, reference = prediction.squeeze(flat), reference.squeeze(flat)
     if unlabelled is not None:
         unlabelled = unlabelled.squeeze(flat)
         prediction, reference = prediction & ~unlabelled, reference & ~unlabelled
-    diagonal = math.hypot(*(steps * reference.shape))
+    diagonal = math.hypot(*(np.linalg.norm(steps, axis=1) * reference.shape))
     box = surroundings(prediction, reference)
     prediction, reference = prediction[box], reference[box]
     unlabelled = None if unlabelled is None else unlabelled[box]
@@ -108,29 +113,41 @@ def score_masks(
 ) -> list[Measures]:
     """A row per class, then per region. Both masks must be on the reference's grid."""
     structures = {name: (value,) for value, name in classes.items() if value} | settings.regions
-    spacing, unlabelled = reference.grid.spacing, reference.unlabelled
+    spacing, unlabelled = _steps(reference.grid), reference.unlabelled
     if unlabelled is not None:
         prediction = prediction.unlabelled_at(unlabelled)
     rows: list[Measures] = []
     for name, values in structures.items():
         true, region = reference.select(values), name in settings.regions
-        row = measure(prediction.select(values), true, spacing, settings.tolerance, unlabelled)
-        lost = not region and float(row["dice"]) < _LOST_DICE
-        if lost and (other := _confused_with(true, prediction, reference)):
-            row["confused_with"] = other
+        predicted = prediction.select(values)
+        row = measure(predicted, true, spacing, settings.tolerance, unlabelled)
+        if not region and float(row["dice"]) < _LOST_DICE:
+            if other := _confused_with(true, prediction, reference):
+                row["confused_with"] = other
+            # A class that is scored has a row of its own to say so.
+            if (other := _confused_with(predicted, reference, prediction)) and other not in classes:
+                row["lies_on"] = other
         rows.append({"class": name, **row, "region": region})
     return rows
 
 
-def _confused_with(true: np.ndarray, prediction: Mask, reference: Mask) -> int | None:
-    """The predicted label that matches this structure, and does not match its own."""
-    there = replace(prediction, stored=prediction.stored[..., true])
+def _steps(grid: Grid) -> Sequence[float] | np.ndarray | None:
+    """The spacing or, where a tilted gantry has sheared the grid, its axes."""
+    axes = grid.affine[:3, :3].T
+    cosines = axes @ axes.T / np.outer(grid.steps, grid.steps)
+    sheared = np.abs(cosines - np.eye(3)).max() > _ROUNDED_COSINE
+    return axes if sheared and grid.measured else grid.spacing
+
+
+def _confused_with(inside: np.ndarray, other: Mask, own: Mask) -> int | None:
+    """The other mask's label that matches this structure of our own, and not its namesake."""
+    there = replace(other, stored=other.stored[..., inside])
     for value in there.values():
         covered = np.count_nonzero(there.select(value))
-        if 4 * covered < np.count_nonzero(true):  # too few to reach that Dice
+        if 4 * covered < np.count_nonzero(inside):  # too few to reach that Dice
             continue
-        predicted = prediction.select(value)
-        if _dice(predicted, true) >= _FOUND_DICE > _dice(predicted, reference.select(value)):
+        theirs = other.select(value)
+        if _dice(theirs, inside) >= FOUND_DICE > _dice(theirs, own.select(value)):
             return value
     return None
 

@@ -24,18 +24,21 @@ class SurfaceDistances:
         cls,
         prediction: np.ndarray,
         reference: np.ndarray,
-        spacing: np.ndarray,
+        steps: np.ndarray,
         unlabelled: np.ndarray | None = None,
     ) -> "SurfaceDistances":
-        """Measure between voxel centres. Neither mask may be empty, or hold unlabelled voxels."""
+        """Measure between voxel centres. Neither mask may be empty, or hold unlabelled voxels.
+
+        `steps` has a row for each axis: the vector from a voxel to the next.
+        """
         if abs(prediction.strides[0]) < abs(prediction.strides[-1]):
-            prediction, reference, spacing = prediction.T, reference.T, spacing[::-1]
+            prediction, reference, steps = prediction.T, reference.T, steps[::-1]
             unlabelled = None if unlabelled is None else unlabelled.T  # as they lie in memory
         predicted, true = (_surface(mask, unlabelled) for mask in (prediction, reference))
         if not (len(predicted) and len(true)):
             # Unlabelled voxels enclose a mask, so its edge against them is all there is to measure.
-            return cls.between(prediction, reference, spacing)
-        return cls(_nearest(predicted, true, spacing), _nearest(true, predicted, spacing))
+            return cls.between(prediction, reference, steps)
+        return cls(_nearest(predicted, true, steps), _nearest(true, predicted, steps))
 
     def hd95(self) -> float:
         """The larger of the two directed 95th percentiles."""
@@ -96,7 +99,7 @@ def _surface(mask: np.ndarray, unlabelled: np.ndarray | None) -> np.ndarray:
     return np.column_stack(indices) + np.array([side.start for side in box])
 
 
-def _nearest(points: np.ndarray, targets: np.ndarray, spacing: np.ndarray) -> np.ndarray:
+def _nearest(points: np.ndarray, targets: np.ndarray, steps: np.ndarray) -> np.ndarray:
     """Much of a good mask's surface lies on the other's, and needs no search."""
     corner = np.minimum(points.min(0), targets.min(0))
     points, targets = points - corner, targets - corner
@@ -104,13 +107,15 @@ def _nearest(points: np.ndarray, targets: np.ndarray, spacing: np.ndarray) -> np
     ours, theirs = (np.ravel_multi_index(tuple(voxels.T), shape) for voxels in (points, targets))
     apart, distances = np.isin(ours, theirs, assume_unique=True, invert=True), np.zeros(len(points))
     points = points[apart]
-    if shape.prod() < min(_VOXELS_PER_SEARCH * len(points), _MOST_MAPPED):
+    spacing = np.linalg.norm(steps, axis=1)
+    upright = np.count_nonzero(steps) == len(steps)
+    if upright and shape.prod() < min(_VOXELS_PER_SEARCH * len(points), _MOST_MAPPED):
         # A speckled mask has millions of surface voxels, for which one map beats a search each.
         empty = np.ones(shape, bool)
         empty[*targets.T] = False
         found = distance_transform_edt(empty, spacing, return_distances=False, return_indices=True)
         distances[apart] = np.linalg.norm((found[:, *points.T].T - points) * spacing, axis=1)
     elif len(points):
-        tree = KDTree(targets * spacing, leafsize=64, balanced_tree=False)
-        distances[apart] = tree.query(points * spacing)[0]
+        tree = KDTree(targets @ steps, leafsize=64, balanced_tree=False)
+        distances[apart] = tree.query(points @ steps)[0]
     return distances

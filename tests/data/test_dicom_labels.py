@@ -11,6 +11,7 @@ from medtta.data.io.dicom.seg_writing import write_seg
 from medtta.data.io.labels import read_mask
 from medtta.data.io.mask import Mask
 from medtta.data.io.reading import dicom_series, read_scan
+from medtta.errors import InputError
 from medtta.evaluation.folders import evaluate
 
 hd = pytest.importorskip("highdicom")
@@ -147,16 +148,31 @@ def test_a_structure_without_contours_is_empty(tmp_path, caplog, structures):
     assert not caplog.text
 
 
-def test_contours_that_cannot_fill_a_structure_are_pointed_out(tmp_path, caplog):
-    write_series(tmp_path / "scan", range(0, 16, 2))
+def test_open_lines_are_refused_only_in_a_structure_that_is_used(tmp_path):
+    write_series(tmp_path / "scan")
     grid = read_scan(tmp_path / "scan").grid
     line = square(1, 3, 2)
     line.ContourGeometricType = "OPEN_PLANAR"
-    read_mask(write_rtstruct(tmp_path / "a.dcm", {"GTV": [line]}), grid)
-    assert "GTV are points or open lines" in caplog.text
+    structures = {"GTV": [square(1, 3, 0)], "wire": [line], "couch": [square(1, 3, 1)]}
+    path = write_rtstruct(tmp_path / "a.dcm", structures)
+    assert read_mask(path, grid, classes={1: "gtv"}).array.sum() == 9
+    with pytest.raises(InputError, match="wire is drawn with points or open lines"):
+        read_mask(path, grid, classes={1: "wire"})
+
+
+def test_slices_between_sparse_contours_are_unlabelled(tmp_path):
+    write_series(tmp_path / "scan", range(0, 16, 2))
+    grid = read_scan(tmp_path / "scan").grid
     sparse = [square(1, 3, height) for height in range(0, 16, 4)]
-    read_mask(write_rtstruct(tmp_path / "b.dcm", {"GTV": sparse}), grid)
-    assert "GTV is not drawn on any two neighbouring slices" in caplog.text
+    lesions = [square(n, n, 4 * n) for n in range(4)]
+    structures = {"GTV": sparse, "lesions": lesions, "cord": [square(0, 1, 2), square(0, 1, 4)]}
+    path = write_rtstruct(tmp_path / "a.dcm", structures)
+    unlabelled = read_mask(path, grid, classes={1: "gtv"}).unlabelled
+    assert_array_equal(unlabelled, np.broadcast_to([False, True] * 4, grid.shape))
+    assert read_mask(path, grid, classes={1: "lesions"}).unlabelled is None
+    assert read_mask(path, grid, classes={1: "gtv"}, predicted=True).unlabelled is None
+    with pytest.raises(InputError, match="GTV is drawn only on every few slices"):
+        read_mask(path, grid, classes={1: "gtv", 2: "cord"})
 
 
 @pytest.mark.parametrize(("predicted", "dice"), [([2, 3], 4 / 7), ([], 0)])

@@ -243,6 +243,11 @@ def test_an_sform_that_disagrees_with_pixdim(tmp_path, caplog, sform, pixdim, sp
     assert_array_equal(read_mask(sform_only, scan.grid).array, scan.array[0])
 
 
+def test_two_transforms_that_differ_in_size_and_direction_are_refused(tmp_path):
+    with pytest.raises(InputError, match=r"sform and qform.*RPS and LPS"):
+        read_scan(two_sizes(tmp_path / "scan.nii", (-1.5, 1.5, 5), (1.5, 1.5, 10), 1))
+
+
 def test_rounding_and_a_tilted_gantry_are_no_disagreement(tmp_path, caplog):
     read_scan(two_sizes(tmp_path / "rounded.nii", (0.78125, 1, 2), (0.7812, 1, 2), 1))
     image = nib.Nifti1Image(noise(6, 5, 4), None)
@@ -335,6 +340,17 @@ def test_a_picture_gives_the_same_input_in_any_depth(tmp_path, shape, intensity)
     for deep in (pixels * np.uint16(257), pixels * np.uint16(256), pixels * np.uint16(257) + 60):
         (tmp_path / "deep.png").write_bytes(imagecodecs.png_encode(deep))
         assert_allclose(prepared(tmp_path / "deep.png", intensity=intensity), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("widening", [1, 256, 257])
+def test_a_16_bit_palette_shows_the_colours_of_an_rgb_export(tmp_path, widening):
+    colours = noise(3, 48)
+    tables = {}
+    for hue, entries in zip(("Red", "Green", "Blue"), colours, strict=True):
+        tables[f"{hue}PaletteColorLookupTableDescriptor"] = [48, 0, 16]
+        tables[f"{hue}PaletteColorLookupTableData"] = (entries.astype("<u2") * widening).tobytes()
+    (indices,) = write_series(tmp_path, [0], PhotometricInterpretation="PALETTE COLOR", **tables)
+    assert_array_equal(pages_of(tmp_path), colours.T[indices])
 
 
 @pytest.mark.parametrize(

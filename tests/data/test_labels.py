@@ -70,6 +70,7 @@ def test_float_labels_are_rounded_and_soft_ones_refused(tmp_path):
     ("name", "pixels"),
     [
         ("white.png", BOX * 255),
+        ("deep.png", BOX * np.uint16(65535)),
         ("bits.png", BOX > 0),
         ("lossy.jpg", BOX * 255),
         ("grey.png", np.dstack([BOX * 255] * 3)),
@@ -118,16 +119,38 @@ def test_a_folder_of_structures_goes_by_name(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "classes", "warned"),
-    [("bladder", "prostate", True), ("prostate_mask", "prostate", False), ("x", "class1", False)],
+    ("name", "value"),
+    [
+        ("prostate_mask", 2),
+        ("Prostate-2_auto", 2),
+        ("rater1", 1),
+        ("bladder", 0),
+        ("prostate_tumour", 0),
+    ],
 )
-def test_a_lone_structure_of_another_name_is_pointed_out(tmp_path, caplog, name, classes, warned):
+def test_a_lone_structure_goes_by_its_name_if_that_says_anything(tmp_path, name, value):
     label = Structures(((name, nifti(tmp_path / "a.nii", np.uint8(LABELS > 0))),))
-    assert_array_equal(read_mask(label, GRID, classes={1: classes}).array, LABELS > 0)
-    assert (f"no class is called {name}" in caplog.text) == warned
+    classes = {1: "rectum", 2: "prostate"}
+    assert read_mask(label, GRID, classes={1: "class1"}).values() == [1]
+    if value:
+        assert_array_equal(
+            read_mask(label, classes=classes).flattened().array, value * (LABELS > 0)
+        )
+    else:
+        with pytest.raises(InputError, match=f"is called {name}"):
+            read_mask(label, GRID, classes=classes)
 
 
-def test_segments_of_other_names_are_never_silently_taken_by_number(tmp_path, caplog):
+def test_a_second_version_of_a_structure_is_not_added_to_it(tmp_path):
+    nifti(tmp_path / "liver_pred.nii", np.uint8(LABELS == 2))
+    exact = nifti(tmp_path / "liver.nii", np.uint8(LABELS == 1))
+    assert_array_equal(read_mask(tmp_path, classes={1: "liver"}).array, LABELS == 1)
+    exact.rename(tmp_path / "liver_manual.nii")
+    with pytest.raises(InputError, match="could each be class 1"):
+        read_mask(tmp_path, classes={1: "liver"})
+
+
+def test_segments_of_other_names_are_never_silently_taken_by_number(tmp_path):
     def read(names, classes):
         image = oblique_itk(LABELS)
         for index, name in enumerate(names):
@@ -139,9 +162,8 @@ def test_segments_of_other_names_are_never_silently_taken_by_number(tmp_path, ca
     with pytest.raises(InputError, match=r"grey, white.*\(wm, gm\)"):
         read(["grey", "white"], ["wm", "gm"])
     assert_array_equal(read(["Segment_1", "Segment_2"], ["wm", "gm"]), LABELS)
-    assert not caplog.text
-    assert_array_equal(read(["grey", "white"], ["class1", "class2"]), LABELS)
-    assert "no class is called grey or white" in caplog.text
+    with pytest.raises(InputError, match="Give the classes these names"):
+        read(["grey", "white"], ["class1", "class2"])
 
 
 def test_a_cropped_slicer_segmentation_fills_its_scans_grid(tmp_path):

@@ -287,7 +287,7 @@ def test_dicom_palettes(tmp_path, bits, colour_bits):
         header[f"{hue}PaletteColorLookupTableData"] = table.tobytes()
     affine = random_affine(rng, mirrored=False)
     write_dicom(tmp_path / "scan", indices, affine, bits, **header)
-    colours = palette[np.maximum(indices[..., 0], first) - first]
+    colours = palette[np.maximum(indices[..., 0], first) - first] >> (colour_bits - 8)
     assert_read_back(tmp_path / "scan", colours, tmp_path / "scan", indices, affine)
 
 

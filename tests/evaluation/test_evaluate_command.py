@@ -132,6 +132,19 @@ def test_real_segmentations_match_their_conversions(shared_data, folder, predict
     assert set(scores["detection"]) == {"present"} and set(scores["dice"]) == {1}
 
 
+@pytest.mark.parametrize("folder", ["", "masks/auto/north/"])
+def test_a_mask_is_not_scored_against_a_label_that_its_model_learnt(tmp_path, folder, caplog):
+    learnt = {"a": "yes", "a_2": "", "b": "unknown"}
+    for case in learnt:
+        save(tmp_path / f"out/{folder}{case}.nii", labels())
+        save(tmp_path / f"gt/{case}.nii", labels())
+    rows = [f"{folder}{case}.nii,{answer}" for case, answer in learnt.items()]
+    for header, failed in (("mask,label_learnt", ["a"]), ("file,remark", [])):
+        (tmp_path / "out/cases.csv").write_text("\n".join([header, *rows]))
+        assert folders.evaluate(tmp_path / "out" / folder, tmp_path / "gt").failed == failed
+    assert "fine-tuned on this scan's label" in caplog.text
+
+
 def test_a_bad_file_fails_alone(evaluate, one_pair, tmp_path, caplog):
     save(tmp_path / "pred/scan.nii", np.arange(480, dtype=np.int16).reshape(12, 10, 4))
     save(tmp_path / "pred/cut.nii", labels())

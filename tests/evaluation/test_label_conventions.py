@@ -82,8 +82,9 @@ def test_structure_files_may_mark_unlabelled_voxels_by_value_or_by_name(caplog):
         ("a", "liver"): 1
     }
     assert not caplog.text
-    command("--class", "1=liver")
-    assert "[1, 255], which all count as liver" in caplog.text
+    with pytest.raises(InputError):
+        command("--class", "1=liver")
+    assert "one structure, but holds the values [1, 255]" in caplog.text
 
 
 def test_nnunets_dataset_names_its_own_ignore_label(caplog):
@@ -104,10 +105,32 @@ def test_a_wholly_unlabelled_case_is_not_scored(caplog):
     assert "every voxel is unlabelled" in caplog.text
 
 
-def test_whole_slices_of_255_are_not_silently_a_structure(caplog):
-    save("gt/a", np.zeros_like(organs()) + 255 * (np.arange(7) % 2)), save("pred/a", organs(1, 0))
-    command()
-    assert "255 fills whole slices" in caplog.text
+@pytest.mark.parametrize("axis", range(3))
+@pytest.mark.parametrize("value", [255, 65535, 999, -1, -100])
+def test_slices_of_a_marker_are_unlabelled_without_a_setting(value, axis):
+    truth = organs().astype(np.int32)
+    np.moveaxis(truth, axis, 0)[::2] = value
+    save("pred/a", organs()), nifti(Path("gt/a.nii"), truth, np.eye(4))
+    for classes in (None, ORGANS):
+        assert evaluate("pred", "gt", classes=classes).scores["dice"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("named", [[], ["--class", "1=liver"]])
+def test_a_void_border_stops_every_case_until_it_is_named(named):
+    save("gt/a", organs(second=255)), save("pred/a", organs(second=1))
+    save("gt/healthy", organs(0, 255)), save("pred/healthy", organs(0, 0))
+    with pytest.raises(InputError, match="hold 255 beside 1"):
+        command(*named)
+    assert command(*named, "--ignore-label", "255")["dice"].tolist() == [1, 1]
+
+
+def test_whole_slices_of_255_alone_are_doubted_in_a_label_and_scored_in_a_prediction(caplog):
+    slices = np.zeros_like(organs()) + 255 * (np.arange(7) % 2)
+    save("gt/a", slices), save("pred/a", organs(1, 0))
+    save("gt/b", organs(255, 0)), save("pred/b", slices * 0 + 255)
+    scored = evaluate("pred", "gt")
+    assert scored.failed == ["a"] and "255 fills whole slices" in caplog.text
+    assert dice(scored.scores) == {("b", "class1"): pytest.approx(2 * 16 / (16 + 144))}
 
 
 LAYOUTS = [
@@ -199,42 +222,94 @@ def test_a_cases_only_structure_keeps_its_class():
     assert case.read_label(case.read_scan().grid, ORGANS).values() == [2]
 
 
-def test_without_classes_segments_that_go_unscored_or_share_a_number_are_named(caplog):
-    segments = {
-        "pred/a": ["liver"],
-        "gt/a": ["liver", "lesion"],
-        "pred/b": ["lesion"],
-        "gt/b": ["lesion"],
+def save_segments(path, **boxes):
+    """As 3D Slicer does, in the order given. Each name has the box of `organs` with its number."""
+    image = sitk.GetImageFromArray(
+        sum(n * (organs() == box) for n, box in enumerate(boxes.values(), 1)).astype(np.uint8).T
+    )
+    image.SetDirection(np.diag([-1.0, -1, 1]).ravel())
+    for index, name in enumerate(boxes):
+        for key, value in {"Name": name, "Layer": 0, "LabelValue": index + 1}.items():
+            image.SetMetaData(f"Segment{index}_{key}", str(value))
+    Path(path).parent.mkdir(exist_ok=True)
+    sitk.WriteImage(image, f"{path}.seg.nrrd")
+
+
+def test_without_classes_segments_go_by_name_and_a_missed_one_counts():
+    save_segments("pred/a", liver=1), save_segments("gt/a", lesion=2, liver=1)
+    save_segments("pred/b", Lesion=2), save_segments("gt/b", lesion=2)
+    assert dice(command()) == {
+        ("a", "liver"): 1,
+        ("a", "lesion"): 0,
+        ("b", "liver"): 1,
+        ("b", "lesion"): 1,
     }
-    for path, names in segments.items():
-        image = sitk.GetImageFromArray(organs(second=2 * (len(names) > 1)))
-        for index, name in enumerate(names):
-            for key, value in {"Name": name, "Layer": 0, "LabelValue": index + 1}.items():
-                image.SetMetaData(f"Segment{index}_{key}", str(value))
-        Path(path).parent.mkdir(exist_ok=True)
-        sitk.WriteImage(image, f"{path}.seg.nrrd")
-    command()
-    assert "lesion went unscored" in caplog.text and "class1 is lesion, liver" in caplog.text
+    save("numbered/a", organs()), save("numbered/b", organs())
+    save_segments("gt/b", liver=1)
+    with pytest.raises(InputError, match="class1 is lesion, liver"):
+        evaluate("numbered", "gt")
+
+
+def test_a_class_by_another_name_is_not_scored_as_absent(caplog):
+    for case in "abc":
+        save(f"pred/{case}", organs())
+    save_segments("gt/a", Kidney_L=2, LIVER=1), save_segments("gt/b", liver=1, Niere=2)
+    save_segments("gt/c", liver=1, Body=2)
+    scored = evaluate("pred", "gt", classes=ORGANS)
+    assert scored.scores["dice"].tolist() == [1, 1, 1, 0] and scored.failed == ["b"]
+    assert "no structure called left kidney, but has Niere" in caplog.text
+    names = {"liver": 1, "kidney_l": 2, "Niere": 2}
+    assert not evaluate("pred", "gt", classes=ORGANS, label_map=names).failed
+    save_segments("gt/c", liver=1, Nieren=2)
+    assert evaluate("pred", "gt", classes=ORGANS, label_map=names).failed == ["c"]
+
+
+def test_a_file_that_no_case_has_may_be_there_by_another_name():
+    save("pred/a", organs()), save("gt/a/liver", organs() == 1), save("gt/a/Niere", organs() == 2)
+    with pytest.raises(InputError, match="No label has a structure called left kidney, but Niere"):
+        evaluate("pred", "gt", classes=ORGANS)
 
 
 @pytest.mark.parametrize("named", [[], ["--class", "1=liver", "--class", "2=kidney"]])
 @pytest.mark.parametrize(
     ("guess", "truth", "remedy", "words"),
     [
-        ((1, 2), (1, 4), "--label-map 1=1,4=2", "only the labels hold 4 and only the pred"),
+        ((1, 2), (1, 4), "--label-map 1=1,4=2", "Only the labels hold 4, and only the pred"),
         ((1, 2), (2, 1), "--label-map 1=2,2=1", "lies where the predictions have 2"),
-        ((5, 2), (1, 2), "--prediction-map 5=1 --prediction-map 2=2", "predictions hold 5"),
+        ((1, 2), (2, 3), "--label-map 2=1,3=2", "Only the labels hold 3"),
+        ((5, 2), (1, 2), "--prediction-map 5=1 --prediction-map 2=2", "predictions (hold|have) 5"),
     ],
 )
-def test_other_numbers_are_pointed_out_and_can_be_mapped(
+def test_other_numbers_are_refused_until_they_are_mapped(
     guess, truth, remedy, words, named, caplog
 ):
     save("pred/a", organs(*guess)), save("gt/a", organs(*truth))
-    command(*named)
-    assert words in caplog.text and remedy.split()[0] in caplog.text
-    caplog.clear()
+    with pytest.raises(InputError, match=f"{words}.*{remedy.split()[0]}"):
+        command(*named)
     assert command(*named, *remedy.split())["dice"].tolist() == [1, 1]
     assert not caplog.text
+
+
+def test_a_lone_class_that_lies_on_an_unscored_label_is_refused():
+    save("pred/a", organs(1, 0)), save("gt/a", organs(2, 1))
+    with pytest.raises(InputError, match="the predictions' liver lies where the labels have 2"):
+        command("--class", "1=liver")
+    assert command("--class", "1=liver", "--label-map", "1=1,2=2")["dice"].tolist() == [0]
+
+
+@pytest.mark.parametrize(
+    ("guesses", "truths", "mean"),
+    [
+        ([(1, 2), (2, 1)], [(1, 2)] * 2, 0.5),
+        ([(0, 0)] * 3, [(1, 2)] * 3, 0),
+        ([(1, 0)] * 7, [(1, 0)] * 4 + [(2, 0)] * 3, 4 / 7),
+    ],
+    ids=["swapped once", "empty", "one kind called the other"],
+)
+def test_poor_predictions_stay_in_the_mean(guesses, truths, mean):
+    for case, (guess, truth) in enumerate(zip(guesses, truths, strict=True)):
+        save(f"pred/{case}", organs(*guess)), save(f"gt/{case}", organs(*truth))
+    assert command()["dice"].mean() == pytest.approx(mean)
 
 
 def test_a_missed_class_and_an_unscored_one_are_no_reason_for_doubt(caplog):

@@ -6,8 +6,11 @@ import torch
 from monai import metrics as monai_metrics
 from scipy import ndimage
 
+from medtta.config.evaluation import Evaluation
 from medtta.data.io.labels import read_mask
-from medtta.evaluation.metrics import FRACTIONS, measure
+from medtta.data.io.mask import Mask
+from medtta.data.io.volume import Grid
+from medtta.evaluation.metrics import FRACTIONS, measure, score_masks
 
 MM = (1.0, 1.0, 1.0)
 
@@ -129,3 +132,11 @@ def test_an_image_of_one_voxel_is_scored():
     voxel = np.ones((1, 1, 1), bool)
     scores = measure(voxel, voxel, (1, 1, 1), 1)
     assert (scores["dice"], scores["hd95_mm"]) == (1, 0)
+
+
+def test_a_sheared_grid_is_measured_in_true_millimetres():
+    grid = Grid((3, 3, 2), np.array([[1, 0, 0, 0], [0, 1, 3, 0], [0, 0, 4, 0], [0, 0, 0, 1.0]]))
+    one, other = np.zeros((2, *grid.shape), np.uint8)
+    one[1, 2, 0] = other[1, 0, 1] = 1
+    (row,) = score_masks(Mask(one, grid), Mask(other, grid), {1: "dot"}, Evaluation())
+    assert (row["hd95_mm"], row["reference_volume_ml"]) == pytest.approx((17**0.5, 0.004))

@@ -10,7 +10,7 @@ def test_an_ignore_value_counts_nowhere_if_it_is_named_and_is_refused_if_not(stu
     study.run(ONE_SITE)
     (mask,) = study.out.glob("masks/source/site_b/case_a*")
     label = load(mask)
-    label[..., ::2] = 255
+    label[:6, :6] = 255
     save(label, study.label("site_b", "case_a"))
     ignoring = {"sites": {"site_b": {"path": "site_b", "ignore_labels": 255}}}
     scores = study.run(ONE_SITE | ignoring).scores

@@ -31,7 +31,7 @@ def pair_masks(
     Where the files are named after `structures`, those of one case are one mask.
     """
     locations = Path(predictions), Path(labels)
-    left, right = map(list_images, locations)
+    left, right = (_without_series(list_images(location)) for location in locations)
     check_distinct((entry.name, entry.source) for entry in left)
     single = [location.is_file() for location in locations]
     sides = StructureFiles(locations[0], left), StructureFiles(locations[1], right)
@@ -83,6 +83,13 @@ def gather_structures(
         whole: (Structures(tuple((name, e.source) for name, e in named)), [e for _, e in named])
         for whole, named in found.items()
     }
+
+
+def _without_series(entries: list[Entry]) -> list[Entry]:
+    """Beside SEG or RTSTRUCT files, DICOM images are the scans on which those were drawn."""
+    if not any(entry.dicom and entry.dicom.is_label for entry in entries):
+        return entries
+    return [e for e in entries if not e.dicom or e.dicom.is_label or not e.dicom.modality]
 
 
 def _without_scans(entries: list[Entry]) -> list[Entry]:

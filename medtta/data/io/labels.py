@@ -1,7 +1,6 @@
 """Reading a label or a prediction of any format."""
 
 import json
-import logging
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -9,17 +8,17 @@ from pathlib import Path
 import numpy as np
 
 from medtta.data.io.alignment import corners, embedded, rearranged, resampled
+from medtta.data.io.dicom.files import discreetly, read_dataset
 from medtta.data.io.dicom.index import label_modality
 from medtta.data.io.formats.suffixes import ITK, JPEG, stem_of, suffix_of
 from medtta.data.io.listing import list_images
+from medtta.data.io.markers import only_whole_slices
 from medtta.data.io.mask import Mask
 from medtta.data.io.numbering import IGNORE_LABELS, Ignored, LabelMap, Numbering
 from medtta.data.io.reading import located, read_image
 from medtta.data.io.sources import ImageSource, Series, Structures, files_of
 from medtta.data.io.volume import Grid, Volume
 from medtta.errors import InputError
-
-log = logging.getLogger(__name__)
 
 _ROUNDING_ERROR = 0.02
 _HIGHEST_LABEL = 2**32 - 1
@@ -33,27 +32,56 @@ def read_mask(
     label_map: LabelMap | None = None,
     ignored: Ignored = (),
     resample: bool = False,
+    predicted: bool = False,
 ) -> Mask:
     """Read a mask and, given a grid, bring it onto that grid or refuse.
 
     Named structures take the numbers that `label_map`, or else `classes`, gives their names.
     The voxels of an `ignored` value or structure become the mask's `unlabelled`.
+    A `predicted` mask is not refused for what would be implausible in a label.
     """
-    numbering = Numbering(classes or {}, label_map or {}, ignored)
+    numbering = Numbering(classes or {}, label_map or {}, ignored, predicted)
     source = _resolved(source)
     if isinstance(source, Structures):
         (name, only), *others = source.parts
         if others or numbering.knows(name) or numbering.ignores(name):
             return numbering.by_name(_read_structures(source, grid, numbering, resample), source)
-        numbering.warn_if_taken_on_trust([name], source)
-        source = _resolved(only)
+        mask = _read_numbered(_resolved(only), grid, numbering, resample)
+        return mask if mask.names else numbering.lone(mask, name, source)
+    return _read_numbered(source, grid, numbering, resample)
+
+
+def structure_names(source: ImageSource) -> list[str] | None:
+    """The names that a mask lists, from its header alone. A plain label map has None."""
+    source = _resolved(source)
+    if isinstance(source, Structures):
+        return [name for name, _ in source.parts]
+    path = files_of(source)[0]
+    if label_modality(path):
+        with discreetly(path):
+            dataset = read_dataset(path, pixels=False)
+            names = [str(roi.ROIName) for roi in dataset.get("StructureSetROISequence") or []]
+            background = int(dataset.get("PixelPaddingValue") or 0)
+            segments = dataset.get("SegmentSequence") or []
+            return names + [str(s.SegmentLabel) for s in segments if s.SegmentNumber != background]
+    if suffix_of(path) in ITK:
+        from medtta.data.io.formats.itk import read_segments
+
+        if (found := read_segments(path)) or suffix_of(path) == ".seg.nrrd":
+            return [segment.name for segment in found]
+    return None
+
+
+def _read_numbered(
+    source: ImageSource, grid: Grid | None, numbering: Numbering, resample: bool
+) -> Mask:
     mask, kind = _placed(source, grid, numbering, resample)
     if kind == "RTSTRUCT":
         # Contours have no values, and planning templates list many that nobody draws.
         names = {
             v: name for v, name in mask.names.items() if v in mask.bits or numbering.knows(name)
         }
-        named = [key for key in ignored if isinstance(key, str)]
+        named = [key for key in numbering.ignored if isinstance(key, str)]
         mask, numbering = replace(mask, names=names), replace(numbering, ignored=named)
         if len(names) > 1:
             return numbering.by_name(mask, source)
@@ -88,7 +116,7 @@ def extent(source: ImageSource) -> tuple[Grid | None, np.ndarray]:
         from medtta.data.io.dicom.rtstruct import contour_points
 
         return None, contour_points(path)
-    mask, _ = _read(source, None, ())
+    mask, _ = _read(source, None, Numbering({}, {}))
     return mask.grid, corners(mask.grid) if mask.stored.any() else np.zeros((0, 3))
 
 
@@ -111,23 +139,24 @@ def _resolved(source: str | ImageSource) -> ImageSource:
 def _placed(
     source: ImageSource, grid: Grid | None, numbering: Numbering, resample: bool
 ) -> tuple[Mask, str]:
-    mask, kind = _read(source, grid, numbering.ignored_values)
+    mask, kind = _read(source, grid, numbering)
     if grid is not None:
         mask = _moved(mask, grid, source, cropped=kind != "image", resample=resample)
     return mask, kind
 
 
-def _read(source: ImageSource, grid: Grid | None, ignored: Collection[int]) -> tuple[Mask, str]:
+def _read(source: ImageSource, grid: Grid | None, numbering: Numbering) -> tuple[Mask, str]:
     """The mask as stored, and its kind. All but a plain `image` may be cropped."""
     path = files_of(source)[0]
     if modality := label_modality(path):
         from medtta.data.io.dicom.rtstruct import read_rtstruct
         from medtta.data.io.dicom.seg import read_seg
 
-        return (read_seg if modality == "SEG" else read_rtstruct)(path, grid), modality
+        mask = read_seg(path, grid) if modality == "SEG" else read_rtstruct(path, grid, numbering)
+        return mask, modality
     volume = read_image(source, indices=True)
-    if suffix_of(path) in ITK and (mask := _slicer_mask(volume)):
-        return mask, "Slicer"
+    if suffix_of(path) in ITK and (segments := _slicer_mask(volume)):
+        return segments, "Slicer"
     channels = volume.array
     if suffix_of(path) in JPEG:
         return Mask(_without_artefacts(channels.max(axis=0), path), volume.grid), "image"
@@ -136,7 +165,7 @@ def _read(source: ImageSource, grid: Grid | None, ignored: Collection[int]) -> t
     if len(channels) > 1:
         return _one_hot_mask(volume), "image"
     kind = "Slicer" if suffix_of(path) == ".seg.nrrd" else "image"
-    return Mask(_whole_numbers(channels[0], path, ignored), volume.grid), kind
+    return Mask(_whole_numbers(channels[0], path, numbering.ignored_values), volume.grid), kind
 
 
 def _read_structures(
@@ -155,28 +184,15 @@ def _read_structures(
             name, file = parts[value]
             part, kind = _placed(_resolved(file), grid, numbering, resample)
             if kind != "RTSTRUCT":
-                part = part.ignoring(numbering.ignored_values)
+                part = numbering.without_markers(part)
             if part.unlabelled is not None:
                 unlabelled[part.unlabelled] = True
-            inside = part.flattened().stored
-            if numbering.knows(name):
-                _warn_unless_binary(inside, name, file)
-            yield value, inside != 0
+            if numbering.class_of(name):
+                numbering.check_binary(part.flattened(), file)
+            yield value, part.flattened().stored != 0
 
     mask = Mask.of_structures(structures(), grid, names)
     return mask.unlabelled_at(unlabelled) if unlabelled.any() else mask
-
-
-def _warn_unless_binary(labels: np.ndarray, name: str, source: ImageSource) -> None:
-    if len(values := np.unique(labels[labels != 0])) > 1:
-        log.warning(
-            "%s: holds the values %s, which all count as %s. List one that marks unlabelled "
-            "voxels under %s. If this is a label map, take the structure out of its name.",
-            source,
-            values[:20].tolist(),
-            name,
-            IGNORE_LABELS,
-        )
 
 
 def _moved(mask: Mask, grid: Grid, source: ImageSource, *, cropped: bool, resample: bool) -> Mask:
@@ -243,7 +259,7 @@ def _whole_numbers(array: np.ndarray, path: Path, ignored: Collection[int] = ())
     rounded = np.rint(array) if array.dtype.kind == "f" else array
     whole = rounded is array or np.abs(array - rounded).max() <= _ROUNDING_ERROR
     low, high = rounded.min(), rounded.max()
-    explained = low >= 0 or np.isin(rounded[rounded < 0], list(ignored)).all()
+    explained = low >= 0 or _marks_unlabelled(rounded, ignored)
     if not (whole and explained and high <= _HIGHEST_LABEL):
         remedy = "Threshold a soft mask, and resample labels by nearest neighbour."
         if whole and not explained:
@@ -254,6 +270,12 @@ def _whole_numbers(array: np.ndarray, path: Path, ignored: Collection[int] = ())
         )
     smallest = np.result_type(*(np.min_scalar_type(int(end)) for end in (low, high)))
     return rounded.astype(smallest, copy=False)
+
+
+def _marks_unlabelled(labels: np.ndarray, ignored: Collection[int]) -> bool:
+    """Whether the negative values are ignored, but for one that fills whole slices."""
+    others = set(np.unique(labels[labels < 0]).tolist()) - set(ignored)
+    return not others or (len(others) == 1 and only_whole_slices(labels == others.pop()))
 
 
 def _without_artefacts(grey: np.ndarray, path: Path) -> np.ndarray:

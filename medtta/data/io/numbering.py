@@ -2,20 +2,26 @@
 
 import logging
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
+from medtta.data.io.markers import (
+    LOWEST_MARKER,
+    WHITES,
+    marker_among,
+    only_whole_slices,
+    whole_slices,
+)
 from medtta.data.io.mask import Mask
-from medtta.data.io.sources import ImageSource
+from medtta.data.io.sources import ImageSource, Structures
+from medtta.data.io.spelling import is_outline, is_version_of, resembles, spelling, telling_words
 from medtta.errors import InputError
-from medtta.names import class_name, folded, without_role
+from medtta.names import class_name, folded, some_of, without_role
 
 log = logging.getLogger(__name__)
-
-_UNNAMED_SEGMENT = re.compile(r"(segment|label)?_?\d*")
-_PLANES = ((0, 1), (0, 2), (1, 2))
 
 LabelMap = Mapping[str, int] | Mapping[int, int]
 """From a label's value, or a structure's name, to a class; 0 discards it."""
@@ -32,97 +38,145 @@ class Numbering:
     classes: Mapping[int, str]
     label_map: LabelMap
     ignored: Ignored = ()
+    predicted: bool = False
+    """Whether the masks are predictions, which may well lack a class or fill a slice."""
 
     @property
     def ignored_values(self) -> list[int]:
         return [key for key in self.ignored if isinstance(key, int)]
 
     def knows(self, name: str) -> bool:
-        return self._class_of(name) is not None
+        return self.class_of(name) is not None
 
     def ignores(self, name: str) -> bool:
         ignored = {folded(key) for key in self.ignored if isinstance(key, str)}
         return not ignored.isdisjoint((folded(name), without_role(name)))
 
+    def class_of(self, name: str) -> int | None:
+        """The class of the structure with this name; 0 if it is to be discarded."""
+        for same in (folded, spelling):
+            for known, value in self._numbers.items():
+                if same(known) == same(name):
+                    return value
+        numbered = re.fullmatch(r"(?:class_?)?(\d+)", folded(name))
+        return int(numbered[1]) if numbered and not self.label_map else None
+
     def apply(self, mask: Mask, source: ImageSource) -> Mask:
         """Renumber a mask whose own numbers may already be the right ones."""
-        mask = self._without_ignored_names(mask.ignoring(self.ignored_values))
+        mask = self._without_ignored_names(self.without_markers(mask))
         if self.label_map:
             by_value = all(str(key).isdecimal() for key in self.label_map)
             return self._by_value(mask, source) if by_value else self.by_name(mask, source)
         names = list(mask.names.values())
-        telling = [name for name in names if not _UNNAMED_SEGMENT.fullmatch(folded(name))]
-        if any(map(self.knows, names)) or (len(telling) > 1 and self._named_classes()):
+        telling = [name for name in names if telling_words(name)]
+        if any(map(self.knows, names)) or (self.classes and len(telling) > 1):
             return self.by_name(mask, source)
-        self.warn_if_taken_on_trust(telling, source)
-        if not mask.bits and mask.stored.max() == 255 and 255 not in self.classes:
-            return self._white_as_one(mask, source) if mask.values() == [255] else mask
+        if telling and len(names) == 1:
+            return self.lone(mask, telling[0], source)
+        white = 0 if mask.bits else int(mask.stored.max())
+        if white in WHITES and white not in self.classes and mask.values() == [white]:
+            self.check_binary(mask, source)
+            return self._renumbered(mask, {white: 1})
         return mask
 
-    def warn_if_taken_on_trust(self, names: Sequence[str], source: ImageSource) -> None:
-        """Point out structures that are about to count by their number, whatever their names."""
-        classes = self._named_classes()
-        if len(names) == 1:
-            doubtful = bool(classes) and not any(folded(c) in folded(names[0]) for c in classes)
-        else:
-            doubtful = bool(names and self.classes)
-        if doubtful and not self.label_map:
-            log.warning(
-                "%s: no class is called %s, so the label's own numbers are used. "
-                "Confirm or correct that with %s.",
-                source,
-                " or ".join(names),
-                LABEL_MAP,
+    def without_markers(self, mask: Mask) -> Mask:
+        """Leave unlabelled the ignored values, and slices that hold only a value such as 255."""
+        mask = mask.ignoring(self.ignored_values)
+        if mask.bits or mask.names or 0 <= mask.stored.min() <= mask.stored.max() < LOWEST_MARKER:
+            return mask
+        marker = marker_among(mask.values())
+        if marker is None or marker in self.classes or str(marker) in self._numbers:
+            return mask
+        return mask.ignoring([marker]) if only_whole_slices(mask.select(marker)) else mask
+
+    def check_binary(self, mask: Mask, source: ImageSource) -> None:
+        """Refuse a file for one structure, unless it is plain which voxels are in it."""
+        values = [] if mask.bits else mask.values()
+        if len(values) > 1:
+            raise InputError(
+                f"{source}: stands for one structure, but holds the values {values[:20]}. List "
+                f"one that marks unlabelled voxels under {IGNORE_LABELS}. Otherwise make the "
+                "file binary or, if it is a label map, take the structure out of its name."
             )
+        white = [value for value in values if value in WHITES and not self.predicted]
+        if white and whole_slices(mask.select(white)).any():
+            raise InputError(
+                f"{source}: the value {white[0]} fills whole slices, as hardly any structure does. "
+                f"If it marks unlabelled voxels, list it under {IGNORE_LABELS}. If it is a "
+                f"structure, save it as 1, or map it to its class with {LABEL_MAP}."
+            )
+
+    def lone(self, mask: Mask, name: str, source: ImageSource) -> Mask:
+        """Number a label's only structure, whose name is not quite that of any class."""
+        named = {v: known for v, known in self.classes.items() if known != class_name(v)}
+        values = mask.values()
+        if self.label_map or not (named and telling_words(name) and len(values) == 1):
+            return mask
+        meant = [value for value, known in named.items() if is_version_of(name, known)]
+        if len(meant) != 1:
+            raise InputError(
+                f"{source}: its structure is called {name}, but the classes are "
+                f"{some_of(list(named.values()))}. Say which it is with {LABEL_MAP}, as in "
+                f"{{{name}: {min(named)}}}, or give a class that name."
+            )
+        return self._renumbered(mask, {values[0]: meant[0]})
 
     def by_name(self, mask: Mask, source: ImageSource) -> Mask:
         """Keep the structures whose names are known, under their class numbers."""
         mask = self._without_ignored_names(mask)
-        targets = {value: self._class_of(name) for value, name in mask.names.items()}
+        targets = {value: self.class_of(name) for value, name in mask.names.items()}
         known = {value: target for value, target in targets.items() if target is not None}
-        wanted = [str(key) for key in self.label_map] or list(self.classes.values())
         if not known and mask.stored.any():
             raise InputError(
                 f"{source}: its structures ({', '.join(mask.names.values()) or 'unnamed'}) include "
-                f"none of the expected names ({', '.join(wanted) or 'none given'}). Give the "
-                f"classes these names, or number them with {LABEL_MAP}."
+                f"none of the expected names ({', '.join(self._numbers) or 'none given'}). Give "
+                f"the classes these names, or number them with {LABEL_MAP}."
             )
-        absent = (set(self.label_map.values()) or set(self.classes)) - {0, *known.values()}
+        absent = [name for name, v in self._numbers.items() if v and v not in known.values()]
         if absent and len(known) < len(targets):
-            log.warning(
-                "%s: no structure is named for class %s, and %s went unused.",
-                source,
-                ", ".join(map(str, sorted(absent))),
-                ", ".join(name for value, name in mask.names.items() if value not in known),
+            drawn = mask.names if isinstance(source, Structures) else mask.values()
+            unused = [mask.names[v] for v in drawn if v in mask.names and v not in known]
+            self._check_absent(absent, [name for name in unused if not is_outline(name)], source)
+        return self._renumbered(mask, self._best_named(known, mask.names, source))
+
+    @cached_property
+    def _numbers(self) -> dict[str, int]:
+        mapped = {str(key): value for key, value in self.label_map.items()}
+        return mapped or {name: value for value, name in self.classes.items()}
+
+    def _check_absent(self, absent: list[str], unused: list[str], source: ImageSource) -> None:
+        """A class that seems to be absent may be one of the other structures, by another name."""
+        # A map says what to drop, and tools write no structure where they find none.
+        explained = self.label_map or self.predicted or isinstance(source, Structures)
+        alike = [name for name in unused if any(resembles(name, other) for other in absent)]
+        if suspects := alike if explained else alike or unused:
+            raise InputError(
+                f"{source}: has no structure called {some_of(absent)}, but has "
+                f"{some_of(suspects)}, which may be the same by another name. Give each class's "
+                f"names in {LABEL_MAP}, with 0 for a similar one that is something else."
             )
-        return self._renumbered(mask, known)
+        if unused and not self.predicted:
+            message = "%s: has no %s, which counts as empty. Its %s went unused."
+            log.warning(message, source, some_of(absent), some_of(unused))
+
+    def _best_named(
+        self, known: Mapping[int, int], names: Mapping[int, str], source: ImageSource
+    ) -> dict[int, int]:
+        """Beside `liver`, `liver_pred` is another's version of it, and not a part of it."""
+        listed = {folded(name) for name in self._numbers}
+        best = {value: target for value, target in known.items() if folded(names[value]) in listed}
+        for target in set(known.values()) - {0, *best.values()}:
+            loose = [value for value in known if known[value] == target]
+            if len({folded(names[value]) for value in loose}) > 1:
+                raise InputError(
+                    f"{source}: {some_of([names[value] for value in loose])} could each be class "
+                    f"{target}. Name the ones that are meant in {LABEL_MAP}."
+                )
+            best |= dict.fromkeys(loose, target)
+        return best
 
     def _without_ignored_names(self, mask: Mask) -> Mask:
         return mask.ignoring(value for value, name in mask.names.items() if self.ignores(name))
-
-    def _white_as_one(self, mask: Mask, source: ImageSource) -> Mask:
-        white = mask.stored == 255
-        if min(white.shape) > 1 and any(white.all(axis=axes).any() for axes in _PLANES):
-            log.warning(
-                "%s: the value 255 fills whole slices, and counts as class 1. If it marks "
-                "unlabelled voxels, list it under %s; if not, map it to 1 with %s.",
-                source,
-                IGNORE_LABELS,
-                LABEL_MAP,
-            )
-        return self._renumbered(mask, {255: 1})
-
-    def _named_classes(self) -> list[str]:
-        return [name for value, name in self.classes.items() if name != class_name(value)]
-
-    def _class_of(self, name: str) -> int | None:
-        numbers = self.label_map or {known: value for value, known in self.classes.items()}
-        table = {folded(str(key)): value for key, value in numbers.items()}
-        for spelling in (folded(name), without_role(name)):
-            if spelling in table:
-                return table[spelling]
-        numbered = re.fullmatch(r"(?:class_?)?(\d+)", folded(name))
-        return int(numbered[1]) if numbered and not self.label_map else None
 
     def _by_value(self, mask: Mask, source: ImageSource) -> Mask:
         table = {int(key): value for key, value in self.label_map.items()}

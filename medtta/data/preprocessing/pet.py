@@ -1,25 +1,11 @@
 """PET that is not in standardised uptake values (SUV)."""
 
-import logging
 from dataclasses import replace
 
 import numpy as np
 
 from medtta.data.io.volume import Volume
 from medtta.errors import InputError
-
-log = logging.getLogger(__name__)
-
-
-def warn_unless_suv(volume: Volume, remedy: str) -> None:
-    for activity in volume.activities:
-        log.warning(
-            "%s: this PET is in %s, not in the standardised uptake values (SUV) on which most "
-            "networks are trained. %s",
-            volume.path,
-            activity.units,
-            remedy,
-        )
 
 
 def in_units(

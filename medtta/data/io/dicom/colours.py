@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from medtta.data.io.formats.pixels import rgb_from_ycbcr
+from medtta.data.io.formats.pixels import eight_bit_palette, rgb_from_ycbcr
 from medtta.errors import InputError
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def as_rgb(pixels: np.ndarray, stored_as: str, bits: int, path: Path) -> np.ndar
 
 
 def from_palette(indices: np.ndarray, dataset: "Dataset") -> np.ndarray:
-    """(..., 1) indices as (..., 3) colours, in the palette's own 8 or 16 bits."""
+    """(..., 1) indices as (..., 3) colours of 8 bits, as an export to RGB has them."""
     from pydicom.pixels import apply_color_lut
 
     count, first, _ = dataset.RedPaletteColorLookupTableDescriptor
@@ -40,4 +40,5 @@ def from_palette(indices: np.ndarray, dataset: "Dataset") -> np.ndarray:
         palette = np.stack([np.frombuffer(table, entry, count) for table in tables], axis=1)
     else:
         palette = apply_color_lut(np.arange(first, first + count), dataset)[:, :3]
-    return palette.take(indices[..., 0].astype(np.int32) - first, axis=0, mode="clip")
+    places = indices[..., 0].astype(np.int32) - first
+    return eight_bit_palette(palette).take(places, axis=0, mode="clip")

@@ -1,33 +1,43 @@
 """Reading radiotherapy contours, placed by geometry since re-exported slices lose their UIDs."""
 
-import logging
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from medtta.data.io.dicom.files import discreetly, read_dataset
 from medtta.data.io.dicom.index import frame_of_reference
+from medtta.data.io.dicom.sparse import DrawnSlices, skipped_slices
 from medtta.data.io.mask import Mask
+from medtta.data.io.numbering import Numbering
 from medtta.data.io.volume import LPS_TO_RAS, Grid
 from medtta.errors import InputError
 
 if TYPE_CHECKING:
     from pydicom import Dataset
 
-log = logging.getLogger(__name__)
-
 _OFF_SLICE_VOXELS = 0.25
 # Some tools round their coordinates to a tenth of a millimetre.
 _OFF_CENTRE_VOXELS = 0.15
+_EVERY_STRUCTURE = Numbering({}, {})
 
 
-def read_rtstruct(path: Path, scan: Grid | None) -> Mask:
+class _Structure(NamedTuple):
+    name: str
+    contours: list[np.ndarray]
+    """The closed ones."""
+    unfillable: bool
+    """Whether it has open lines, or nothing but points."""
+
+
+def read_rtstruct(path: Path, scan: Grid | None, numbering: Numbering = _EVERY_STRUCTURE) -> Mask:
     """The voxels whose centres lie inside each structure. A contour within another is a hole.
 
-    A structure that is listed but not drawn has a name, and no bit.
+    A structure that is listed but not drawn has a name, and no bit. Only those that `numbering`
+    has a use for need be sound.
     """
     if scan is None or not scan.oriented:
         raise InputError(
@@ -37,55 +47,69 @@ def read_rtstruct(path: Path, scan: Grid | None) -> Mask:
     with discreetly(path):
         dataset = read_dataset(path)
         grid = replace(scan, frame_of_reference=frame_of_reference(dataset))
-        drawn, blank, unfillable = _structures(dataset)
-    if unfillable and not drawn:
-        log.warning(
-            "%s: counts as empty, since %s are points or open lines. Close the contours.",
-            path,
-            ", ".join(unfillable),
+        listed = _structures(dataset)
+    drawn = [one for one in listed if one.contours]
+    used = {one.name for one in drawn or listed}
+    if any(numbering.knows(one.name) for one in listed):
+        used = {one.name for one in listed if numbering.class_of(one.name)}
+    if unfillable := [one.name for one in listed if one.unfillable and one.name in used]:
+        raise InputError(
+            f"{path}: {', '.join(unfillable)} is drawn with points or open lines, which enclose "
+            "nothing. Close its contours, or delete them."
         )
-    structures = ((value, _filled(*one, grid, path)) for value, one in enumerate(drawn, 1))
-    names = dict(enumerate([*(name for name, _ in drawn), *blank], 1))
-    mask = Mask.of_structures(structures, grid, names)
+    slices: list[DrawnSlices] = []
+
+    def structures() -> Iterator[tuple[int, np.ndarray]]:
+        for value, (name, contours, _) in enumerate(drawn, 1):
+            inside, axis, off = _filled(contours, grid)
+            if name in used and not off <= _OFF_SLICE_VOXELS:
+                raise InputError(
+                    f"{path}: its contours do not lie on the slices of the scan ({grid}). "
+                    "Pair it with the series on which it was drawn or, in `evaluate`, name that "
+                    "series with --scans."
+                )
+            if name in used and not (numbering.predicted or numbering.ignores(name)):
+                slices.append(DrawnSlices.of(name, inside, axis))
+            yield value, inside
+
+    names = [one.name for one in sorted(listed, key=lambda one: not one.contours)]
+    mask = Mask.of_structures(structures(), grid, dict(enumerate(names, 1)))
     if drawn and not mask.stored.any():
         raise InputError(
             f"{path}: every contour lies outside the scan ({scan}). "
             "Check that they belong together."
         )
-    return mask
+    skipped = skipped_slices(slices, grid.shape, path)
+    return mask if skipped is None else mask.unlabelled_at(skipped)
 
 
 def contour_points(path: Path) -> np.ndarray:
     """Every point of every closed contour, in RAS millimetres."""
     with discreetly(path):
-        drawn, _, _ = _structures(read_dataset(path))
-    points = [contour for _, contours in drawn for contour in contours]
+        points = [contour for one in _structures(read_dataset(path)) for contour in one.contours]
     return np.concatenate([np.zeros((0, 3)), *points]) @ LPS_TO_RAS[:3, :3]
 
 
-def _structures(
-    dataset: "Dataset",
-) -> tuple[list[tuple[str, list[np.ndarray]]], list[str], list[str]]:
-    """Names with their closed contours; names without any contour; names with only other kinds."""
+def _structures(dataset: "Dataset") -> list[_Structure]:
     contours = {
         roi.ReferencedROINumber: roi.get("ContourSequence") or []
         for roi in dataset.get("ROIContourSequence") or []
     }
-    drawn = []
-    blank: list[str] = []
-    unfillable: list[str] = []
+    structures = []
     for roi in dataset.get("StructureSetROISequence") or []:
-        own = [one for one in contours.get(roi.ROINumber, []) if one.get("ContourData")]
-        closed = [
-            np.array(one.ContourData, float).reshape(-1, 3)
-            for one in own
-            if one.ContourGeometricType in ("CLOSED_PLANAR", "CLOSEDPLANAR_XOR")
-        ]
-        if closed:
-            drawn.append((str(roi.ROIName), closed))
-        else:
-            (unfillable if own else blank).append(str(roi.ROIName))
-    return drawn, blank, unfillable
+        closed, lines, points = [], False, False
+        for contour in (one for one in contours.get(roi.ROINumber, []) if one.get("ContourData")):
+            corners = np.array(contour.ContourData, float).reshape(-1, 3)
+            kind = contour.ContourGeometricType
+            comes_back = kind == "OPEN_PLANAR" and np.array_equal(corners[0], corners[-1])
+            if kind in ("CLOSED_PLANAR", "CLOSEDPLANAR_XOR") or comes_back:
+                closed.append(corners)
+            elif kind == "POINT":
+                points = True
+            else:
+                lines = True
+        structures.append(_Structure(str(roi.ROIName), closed, lines or (points and not closed)))
+    return structures
 
 
 def _inside_polygon(points: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -125,30 +149,25 @@ def _centres_along(corners: np.ndarray) -> np.ndarray:
     return corners[0] + np.repeat(edges // counts[:, None], counts, axis=0).cumsum(axis=0)
 
 
-def _filled(name: str, contours: list[np.ndarray], grid: Grid, path: Path) -> np.ndarray:
+def _filled(contours: list[np.ndarray], grid: Grid) -> tuple[np.ndarray, int, float]:
+    """The voxels, the axis across the contours, and how many slices those lie off the scan's."""
     to_voxels = np.linalg.inv(grid.affine) @ LPS_TO_RAS
     polygons = [contour @ to_voxels[:3, :3].T + to_voxels[:3, 3] for contour in contours]
     axis = int(np.max([np.ptp(polygon, axis=0) for polygon in polygons], axis=0).argmin())
-    by_slice = defaultdict(list)
-    for polygon in polygons:
-        place = np.rint(polygon[:, axis].mean())
-        if not np.abs(polygon[:, axis] - place).max() <= _OFF_SLICE_VOXELS:
-            raise InputError(
-                f"{path}: its contours do not lie on the slices of the scan ({grid}). "
-                "Pair it with the series on which it was drawn."
-            )
-        by_slice[int(place)].append(np.delete(polygon, axis, 1))
-    gaps = np.diff(sorted(by_slice))
-    if len(gaps) > 2 and gaps.min() > 1:
-        log.warning(
-            "%s: %s is not drawn on any two neighbouring slices, and counts as absent between "
-            "them. Interpolate its contours, or pair it with the series on which it was drawn.",
-            path,
-            name,
-        )
     inside = np.zeros(grid.shape, bool, order="F")
     slices = np.moveaxis(inside, axis, 0)
+    originals = grid.originals if axis == 2 else ()
+    by_slice, offsets = defaultdict(list), []
+    for polygon in polygons:
+        place = int(np.floor(polygon[:, axis].mean() + 0.501))
+        if place in originals:  # real slices lie up to half a step off the even grid
+            offsets.append(np.ptp(polygon[:, axis]))
+        elif 0 <= place < len(originals):
+            offsets.append(1)
+        else:
+            offsets.append(np.abs(polygon[:, axis] - place).max())
+        by_slice[place].append(np.delete(polygon, axis, 1))
     for index, outlines in by_slice.items():
         if 0 <= index < len(slices):
             slices[index] = _inside_polygons(outlines, slices.shape[1:])
-    return inside
+    return inside[..., originals] if originals else inside, axis, float(np.max(offsets))

@@ -25,7 +25,6 @@ _GEOMETRY_FIELDS = (
 )
 _MILLIMETRES_PER_UNIT = {1: 1000.0, 3: 0.001}
 _BEST_GZIP_RATIO = 1032
-_NOTABLE_SHEAR_DEGREES = 0.5
 _SAME_SIZE = 1e-3
 
 
@@ -103,6 +102,13 @@ def _reconciled(
         affine, used = sform, "the sform"
     elif header["qform_code"]:
         affine, used = header.get_qform(), "pixdim and the qform"
+        directions = ["".join(nib.aff2axcodes(one)) for one in (sform, affine)]
+        if directions[0] != directions[1] and not np.array_equal(np.abs(sform[:3]), np.eye(3, 4)):
+            raise InputError(
+                f"{path}: the header's sform and qform differ in their voxel size, and in their "
+                f"orientation ({' and '.join(directions)}), so tools disagree on how the scan "
+                "lies. Repair the one that is wrong, or convert the scan again."
+            )
     else:
         affine, used = sform * [*np.where(differs, stated / steps, 1), 1], "pixdim"
     log.warning(
@@ -122,10 +128,6 @@ def _check_axes(affine: np.ndarray, path: Path) -> None:
             f"{path}: the header's voxel-to-world matrix does not span three dimensions. "
             "Convert the scan again, or repair its sform and qform."
         )
-    directions = affine[:3, :3] / np.linalg.norm(affine[:3, :3], axis=0)
-    shear = np.degrees(np.arcsin(np.abs(np.triu(directions.T @ directions, 1)).max()))
-    if shear > _NOTABLE_SHEAR_DEGREES:
-        log.warning("%s: the grid is sheared by %.1f°; its voxels are used as stored.", path, shear)
 
 
 def _geometry_for(grid: Grid) -> nib.Nifti1Header:
