@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from medtta.adapter.base import Adapter
@@ -14,9 +15,10 @@ from medtta.config.validation import validated
 from medtta.data.io.mask import Mask
 from medtta.data.io.reading import ScanFiles, read_scan
 from medtta.data.preprocessing.legend import Legend
+from medtta.data.preprocessing.phantom import check_calibrated
 from medtta.data.preprocessing.prepared import Prepared
 from medtta.data.preprocessing.preprocess import Preprocess, Preprocessor
-from medtta.data.preprocessing.resizing import Batch
+from medtta.data.preprocessing.resizing import Batch, joined
 from medtta.errors import InputError
 from medtta.models.finishing import drawing_of
 from medtta.models.loaded import WithLegend
@@ -57,6 +59,7 @@ def segment(
         preprocess = Preprocess.parse(preprocess)
     elif not isinstance(preprocess, Preprocessor):
         preprocess = Preprocess.parse({"monai": preprocess})
+    check_calibrated(adapter.calibration.origin, preprocess, adapter.network.spatial_dims)
     if isinstance(preprocess, Preprocess):
         preprocess = preprocess.for_network(adapter.network.spatial_dims)
     keys = {"output_labels": output_labels, "thresholds": thresholds}
@@ -100,7 +103,7 @@ def _drawing(prepared: Prepared, adapter: Adapter) -> Iterator[Prepared]:
     """Tell the adapter how the mask is made. Gives the scan, with its thresholds as logits."""
     adapter.inspect(prepared.slices)
     output = adapter.output
-    prepared = replace(prepared, legend=prepared.legend.for_output(adapter.network.ending.form))
+    prepared = prepared.for_output(adapter.network.ending.form, output.kind)
 
     def mask_of(scan: Prepared, logits: Iterable[Batch]) -> Mask:
         return _from_logits(scan, logits, output, {}).mask
@@ -119,8 +122,15 @@ def _from_logits(
 ) -> Prediction:
     labels, probability_map, entropy_map = (_Canvas(prepared) for _ in range(3))
     legend = prepared.legend.fitted(output.kind, output.channels)
-    for indices, logits in prepared.restore(batches, legend.background):
-        labels.put(indices, legend.decide(logits, output.kind))
+    if prepared.decider:
+        whole = joined(batches, len(prepared.slices))
+        decided = prepared.decider(prepared, whole)
+        labels.put(torch.arange(decided.shape[1]), decided.swapaxes(0, 1))
+        batches = [(torch.arange(whole.shape[1]), whole.transpose(0, 1))]
+    wanted = probabilities or entropy or not prepared.decider
+    for indices, logits in prepared.restore(batches, legend.background) if wanted else ():
+        if not prepared.decider:
+            labels.put(indices, legend.decide(logits, output.kind))
         if probabilities:
             probability_map.put(indices, output.probabilities(logits).numpy())
         if entropy:
@@ -144,7 +154,9 @@ def _decides_alone(prepared: Prepared, adapter: Adapter) -> bool:
     """Whether the adapter's decisions are the mask, with no resizing or thresholds in between."""
     own_stream = getattr(adapter.stream, "__func__", None) is not Adapter.stream
     # A subclass's stream may change the logits.
-    return not own_stream and prepared.is_only_turned and adapter.output.kind == "softmax"
+    if own_stream or prepared.decider:
+        return False
+    return prepared.is_only_turned and adapter.output.kind == "softmax"
 
 
 def _as_decided(prepared: Prepared, adapter: Adapter, names: Mapping[int, str]) -> Mask:

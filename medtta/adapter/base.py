@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from inspect import getmembers
 from pathlib import Path
@@ -330,7 +330,9 @@ class Adapter(MethodInterface[S]):
         if not volume.mean().isfinite():
             raise InputError("The input holds NaN or infinite values. Replace them first.")
         given = self.conditions
-        windows = windows_for(volume.shape, dims, given.patch, given.context, given.sliding)
+        activated = self.network.ending.form == "probabilities"
+        sliding = replace(given.sliding, activation=self.network.output.kind if activated else None)
+        windows = windows_for(volume.shape, dims, given.patch, given.context, sliding)
         size = batch_size if batch_size and given.patch is None else None
         size = size or self.settings.batch_size
         if self.keeps_network() and not mixes_windows(self.network.module):

@@ -57,7 +57,9 @@ class ModelSpec(Section):
     mirror: bool = False
     """nnU-Net: average over the flips that the checkpoint allows."""
     postprocessing: bool = True
-    """nnU-Net: apply the folder's postprocessing.pkl, if it has one."""
+    """Apply an nnU-Net's postprocessing.pkl, or all of a MONAI bundle's `postprocessing`."""
+    pet: Literal["suv", "stored"] | None = None
+    """As `preprocess.pet`, for a model that brings its own preprocessing."""
     trainer: str | None = None
     """nnU-Net: an installed trainer, such as `nnUNetTrainer`, that builds the same network as the
     checkpoint's own."""

@@ -30,6 +30,8 @@ class Sliding:
     sigma_scale: float | Sequence[float] = 0.125
     padding_mode: str = "constant"
     cval: float = 0.0
+    activation: str | None = None
+    """The network's own, if it ends in one: MONAI joins whatever the network returns."""
 
     def check(self, spatial_dims: int) -> None:
         overlaps, sigmas = (np.ravel(one) for one in (self.overlap or 0, self.sigma_scale))
@@ -147,8 +149,11 @@ class Patches(Slices):
         if self._sliding.blend == "gaussian":
             weight = _gaussian(self.size, self._sliding)
         sums: dict[int, Tensor] = {}  # per slice: weighted logits, then the weights as a channel
+        activation = None if self._sliding.overlap is None else self._sliding.activation
         for indices, logits in predictions:
             weight = weight.to(logits.device)
+            if activation:
+                logits = logits.softmax(1) if activation == "softmax" else logits.sigmoid()
             for index, patch in zip(indices.tolist(), logits, strict=True):
                 (depths, rows, columns), inside = self._placement(index)
                 weighted = torch.cat([patch.reshape(-1, *self.size) * weight, weight[None]])
@@ -159,7 +164,10 @@ class Patches(Slices):
                     awaited[depth] -= 1
                     if not awaited[depth]:
                         total = sums.pop(depth)
-                        yield torch.tensor([depth]), (total[:-1] / total[-1])[None]
+                        yield (
+                            torch.tensor([depth]),
+                            _as_logits(total[:-1] / total[-1], activation)[None],
+                        )
 
     def _padded(self, patch: Tensor, margins: list[int]) -> Tensor:
         """Masks are padded with background, whatever the image's margins hold."""
@@ -220,6 +228,12 @@ def _starts(extent: int, size: int, overlap: float | None) -> list[int]:
         return [*range(0, extent - size, max(int(size * (1 - overlap)), 1)), extent - size]
     gaps = math.ceil((extent - size) / max(size / 2, 1))
     return [round((extent - size) / gaps * step) for step in range(gaps + 1)]
+
+
+def _as_logits(values: Tensor, activation: str | None) -> Tensor:
+    if activation is None:
+        return values
+    return values.clamp_min(1e-30).log() if activation == "softmax" else values.logit(1e-7)
 
 
 def _for_each_side(values: float | Sequence[float]) -> list[float]:

@@ -12,17 +12,16 @@ from medtta.errors import InputError
 from medtta.models import hugging_face
 from medtta.models.building import build_network
 from medtta.models.bundles.bundle import METADATA, Bundle
-from medtta.models.bundles.meaning import Meaning
 from medtta.models.checkpoints import SUFFIXES, Checkpoint, read_checkpoint, refuse_exports
 from medtta.models.loaded import LoadedModel, read_description
 from medtta.models.nnunet.folder import ResultsFolder, results_folder
-from medtta.models.probe import spatial_dims
 from medtta.models.weights import load_weights
 from medtta.norms.convert import with_iabn
 from medtta.user_code import importing_beside
 
 SMP_CONFIG = "config.json"
-_NNUNET_KEYS = {"folds", "orientation", "mirror", "postprocessing", "trainer"}
+_NNUNET_KEYS = {"folds", "orientation", "mirror", "postprocessing", "trainer", "pet"}
+_BUNDLE_KEYS = {"postprocessing", "pet"}
 
 
 def load_model(spec: ModelSpec, *, own_preprocess: bool = False) -> LoadedModel:
@@ -31,17 +30,21 @@ def load_model(spec: ModelSpec, *, own_preprocess: bool = False) -> LoadedModel:
     `own_preprocess` asks for the preprocessing that a bundle or a Hugging Face folder describes.
     """
     files = model_files(spec)
+    is_bundle = (spec.path / METADATA).is_file()
+    foreign = _NNUNET_KEYS - (_BUNDLE_KEYS if is_bundle else set())
     if folder := results_folder(spec):
         loaded = _load_nnunet(folder, spec)
-    elif given := spec.model_dump(include=_NNUNET_KEYS, exclude_defaults=True):
+    elif given := spec.model_dump(include=foreign, exclude_defaults=True):
         keys = " and ".join(f"`{key}`" for key in given)
         hint = " Its orientation belongs under `preprocess`." if "orientation" in given else ""
         raise InputError(
             f"{spec.path}: is not an nnU-Net, so {keys} under `model` would do nothing. "
             f"Remove {'them' if len(given) > 1 else 'it'}.{hint}"
         )
-    elif (spec.path / METADATA).is_file():
-        loaded = _load_bundle(Bundle(spec), own_preprocess)
+    elif is_bundle:
+        from medtta.models.bundles.loading import load_bundle
+
+        loaded = load_bundle(Bundle(spec), own_preprocess)
     elif hugging_face.is_folder(spec):
         loaded = hugging_face.load(spec, own_preprocess)
     else:
@@ -130,21 +133,6 @@ def _pickled_network(checkpoint: Checkpoint) -> nn.Module:
             "`args` under `model`, such as `class: monai.networks.nets.UNet`."
         )
     return network.module if isinstance(network, nn.DataParallel) else network
-
-
-def _load_bundle(bundle: Bundle, own_preprocess: bool) -> LoadedModel:
-    spec, network, meaning = bundle.spec, bundle.network(), Meaning(bundle)
-    load_weights(network, read_checkpoint(bundle.weights, trust=spec.trust), spec.weights_key)
-    legend, classes = meaning.labels()
-    options = {"patch": bundle.patch(), "output": "sigmoid" if meaning.sigmoid else None}
-    stated = {key: value for key, value in options.items() if value}
-    pipeline = None
-    if own_preprocess and bundle.transforms("preprocessing"):
-        from medtta.models.bundles.inference import pipeline_of, window_of
-
-        pipeline = pipeline_of(bundle, meaning, spatial_dims(network))
-        stated |= window_of(bundle)
-    return LoadedModel(network, bundle.files, stated, pipeline, classes, legend)
 
 
 def _load_nnunet(folder: ResultsFolder, spec: ModelSpec) -> LoadedModel:

@@ -38,9 +38,8 @@ def write_bundle(bundle: Bundle, network: nn.Module, folder: Path) -> None:
 def _needed(bundle: Bundle) -> dict[str, Any]:
     """The sections that medtta reads, and whatever they refer to."""
     written = read_description(bundle.config_file) if bundle.config_file else {}
-    found = {key: bundle.written(key) for key in ("preprocessing", "postprocessing")}
-    config = {key: written.get(key, found.get(key)) for key in _READ}
-    config = {key: value for key, value in config.items() if value is not None}
+    found = {key: bundle.written(key) for key in _READ}
+    config = {key: value for key, value in found.items() if value is not None}
     keys = list(config)
     for key in keys:  # which grows meanwhile
         for name in _REFERENCE.findall(repr(config[key])):

@@ -24,14 +24,11 @@ takes the voxel that is truly nearest."""
 class Decider(Protocol):
     """A model's own way from logits to a mask, where it does more than `Legend.decide`."""
 
-    def __call__(
-        self, prepared: "Prepared", logits: Tensor, kind: str, activation: str | None
-    ) -> np.ndarray:
-        """What `Legend.decide` gives, as (1 or bytes, ...) of `prepared.shape`.
+    def for_output(self, form: str) -> Self:
+        """As `Prepared.for_output`."""
 
-        `logits` are (channels, slices, rows, columns); `activation` is the one that the network
-        ends in, if any.
-        """
+    def __call__(self, prepared: "Prepared", logits: Tensor) -> np.ndarray:
+        """From (channels, slices, rows, columns), `Legend.decide`'s bytes on `prepared.shape`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,11 +48,17 @@ class Prepared:
     postprocessing: tuple[Callable[[Mask], Mask], ...] = ()
     """What the model's own tool does to a finished mask on the scan's grid, in turn."""
     decider: Decider | None = None
+    """What decides the mask in the place of `legend`, which still says what its labels are."""
 
     @property
     def is_postprocessed(self) -> bool:
         """Whether the mask may differ from what `legend` decides from the network's logits."""
         return bool(self.postprocessing or self.decider)
+
+    def for_output(self, form: str, kind: Literal["softmax", "sigmoid"]) -> Self:
+        """For a network that returns logits, probabilities or log-probabilities."""
+        decider = self.decider and self.decider.for_output(form)
+        return replace(self, legend=self.legend.for_output(form), decider=decider)
 
     def without_postprocessing(self) -> Self:
         return replace(self, postprocessing=(), decider=None)
@@ -79,6 +82,13 @@ class Prepared:
         """Whether the network's voxels are the scan's own, so that `restore` changes nothing."""
         size = (len(self.slices), *self.slices.shape[2:])
         return size == self.shape == self.cropped_shape and not any(self.margins)
+
+    @property
+    def kept(self) -> Tensor:
+        """The voxels that were not cropped away, as `shape`."""
+        inside = torch.zeros(self.shape, dtype=torch.bool)
+        inside[self.box or ...] = True
+        return inside
 
     def restore(self, batches: Iterable[Batch], outside: Tensor = ZERO) -> Iterator[Batch]:
         """Undo padding, resizing and cropping, holding only a few slices at a time.

@@ -1,13 +1,12 @@
-"""A bundle's files, its network, its window and its transforms."""
+"""A bundle's files, its network, and the sections of its config."""
 
-import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any
 
 from torch import nn
 
@@ -15,14 +14,17 @@ from medtta.config.model import ModelSpec
 from medtta.errors import InputError
 from medtta.models.building import build_network
 from medtta.models.bundles.values import NeedsCode, linked, plain
+from medtta.models.bundles.weights import Weights, named_weights
 from medtta.models.loaded import read_description
 from medtta.user_code import importing_beside
 
-log = logging.getLogger(__name__)
-
 METADATA = Path("configs", "metadata.json")
 LIBRARIES = ("monai.networks.", "segmentation_models_pytorch.")
-_TAKERS = ("evaluator", "dataset")
+EXPRESSION = "_expression_"
+"""The one argument of a step that is an expression."""
+_ASKED = "asked_for"
+# The same network, only put on a device.
+_PLACED = re.compile(r"\$?@(\w+)(\.(to|cuda|cpu|eval)\((?:[^()]|\([^()]*\))*\))*")
 
 Transform = tuple[str, dict[str, Any]]
 
@@ -38,22 +40,17 @@ class Bundle:
     @property
     def files(self) -> tuple[Path, ...]:
         code = sorted(self.spec.path.glob("scripts/**/*.py")) if self.spec.trust else []
-        named = [self.spec.path / METADATA, self.weights, self.config_file, self.spec.class_file]
+        named = [
+            self.spec.path / METADATA,
+            self.weights.file,
+            self.config_file,
+            self.spec.class_file,
+        ]
         return (*filter(None, named), *code)
 
     @cached_property
-    def weights(self) -> Path:
-        """The file in models/ that the config loads. wholeBody has one for each resolution."""
-        usual = self.spec.path / "models" / "model.pt"
-        for name, arguments in self._steps(self.config.get("handlers")):
-            if name == "CheckpointLoader" and str(arguments.get("load_path"))[0] not in "$%@":
-                named = usual.parent / Path(str(arguments.get("load_path"))).name
-                if named.is_file():
-                    return named
-                if usual.is_file():
-                    log.warning("%s: is missing, so model.pt is loaded in its place.", named)
-        exports = [file for file in map(usual.with_suffix, (".ts", ".onnx")) if file.is_file()]
-        return exports[0] if exports and not usual.is_file() else usual
+    def weights(self) -> Weights:
+        return named_weights(self.spec.path, self.config, self.value)
 
     def described(self, side: str) -> dict[str, Any]:
         """What the metadata says of the image among `inputs`, or the mask among `outputs`."""
@@ -66,14 +63,17 @@ class Bundle:
         """The untrained network. medtta's `args` override the bundle's; a `class` replaces both."""
         if self.spec.class_name:
             return build_network(self.spec)
-        key = next((key for key in ("network_def", "network") if key in self.config), None)
-        if key is None:
+        self._check_evaluator()
+        key, definition = "network", self.written("network") or self.config.get("network_def")
+        for _ in self.config:  # no more often than that, as references may loop
+            if isinstance(definition, str) and (placed := _PLACED.fullmatch(definition)):
+                key, definition = placed[1], self.config.get(placed[1])
+        if definition is None:
             raise InputError(
                 f"{self.spec.path}: has no configs/inference.json or .yaml with a `network_def`. "
                 "Give the network's `class` and `args` under `model`."
             )
         alternative = "give the network's `class` and `args`"
-        definition = linked(self.config[key], self.config)
         if not isinstance(definition, dict):
             if self.spec.args:
                 raise InputError(
@@ -86,45 +86,42 @@ class Bundle:
         if not name.startswith(LIBRARIES):
             return self.evaluated(key, definition | self.spec.args, alternative)
         arguments = {
-            argument: self._value(f"{key}::{argument}", written, alternative)
+            argument: self.value(f"{key}::{argument}", written, alternative)
             for argument, written in definition.items()
             if not argument.startswith("_") and argument not in self.spec.args
         }
         changes = {"class_name": name, "args": arguments | self.spec.args}
         return build_network(self.spec.model_copy(update=changes))
 
-    def patch(self) -> tuple[int, ...] | None:
-        """The sliding window: medtta's, else the inferer's, else, without one, the metadata's."""
-        if self.spec.patch:
-            return self.spec.patch
-        inferer = linked(self.config.get("inferer"), self.config)
-        if inferer is None and (image := self.described("inputs")).get("is_patch_data") is True:
-            size = image.get("spatial_shape")
-            return tuple(size) if _is_window(size) else None
-        if not (isinstance(inferer, dict) and "roi_size" in inferer):
-            return None
-        alternative = "give the window size as `patch`"
-        size = self._value("inferer::roi_size", inferer["roi_size"], alternative)
-        if not _is_window(size):
+    def _check_evaluator(self) -> None:
+        evaluator = self._section("evaluator")
+        kind = str(evaluator.get("_target_", "SupervisedEvaluator"))
+        odd = [key for key in ("prepare_batch", "iteration_update") if evaluator.get(key)]
+        if odd or not re.fullmatch(r"(monai\.[\w.]+\.)?SupervisedEvaluator", kind):
             raise InputError(
-                f"{self.config_file}: `roi_size` is {size}, which does not give every side of "
-                "the window. Set `patch` under `model`."
+                f"{self.config_file}: medtta cannot repeat what its {' and '.join(odd) or kind} "
+                "does. If that only applies one network to the image, give the network's `class` "
+                "and `args` under `model`."
             )
-        return tuple(size)
-
-    def inferer(self) -> dict[str, Any]:
-        """Its `_target_` and arguments; empty if the bundle has none."""
-        return next((own for _, own in self._steps(self.config.get("inferer"))), {})
 
     def transforms(self, key: str) -> list[Transform]:
         """Each transform's plain name and arguments. Those that need code stay as written."""
         return list(self._steps(self.written(key)))
 
     def written(self, key: str) -> Any:
-        """Some bundles define their transforms only where they hand them on."""
-        evaluator, dataset = (linked(self.config.get(k), self.config) for k in _TAKERS)
-        taker, name = (dataset, "transform") if key == "preprocessing" else (evaluator, key)
-        return self.config.get(key, taker.get(name) if isinstance(taker, dict) else None)
+        """The section that the evaluator is handed, or else the one of that name."""
+        loader = self._section("val_data_loader", self._section("evaluator"))
+        dataset = self._section("dataset", loader) or self._section("dataset")
+        handed = (
+            dataset.get("transform")
+            if key == "preprocessing"
+            else self._section("evaluator").get(key)
+        )
+        return linked(self.config.get(key) if handed is None else handed, self.config)
+
+    def _section(self, key: str, within: dict[str, Any] | None = None) -> dict[str, Any]:
+        found = linked((self.config if within is None else within).get(key), self.config)
+        return found if isinstance(found, dict) else {}
 
     def _steps(self, chain: Any) -> Iterator[Transform]:
         chain = linked(chain, self.config)
@@ -141,9 +138,10 @@ class Bundle:
             if str(arguments.get("_disabled_")).lower() != "true":
                 yield re.sub(r".*\.|(d|D|Dict)$", "", str(chain.get("_target_"))), arguments
         elif chain is not None:
-            yield "an expression", {}
+            yield "an expression", {EXPRESSION: chain}
 
-    def _value(self, key: str, written: Any, alternative: str) -> Any:
+    def value(self, key: str, written: Any, alternative: str) -> Any:
+        """`alternative` says what else the user may do, if this needs `trust`."""
         with suppress(NeedsCode):
             value = plain(written, self.config, self.config_file)
             if "_target_" not in str(value):
@@ -161,8 +159,8 @@ class Bundle:
         try:
             with importing_beside(self.spec.path / "scripts"):
                 parser = ConfigParser(deepcopy(self.config))
-                parser[key] = written
-                return parser.get_parsed_content(key)
+                parser[_ASKED] = written  # not under `key`, to which it may refer
+                return parser.get_parsed_content(_ASKED)
         except Exception as error:
             raise InputError(
                 f"{self.config_file}: MONAI cannot evaluate `{key}` ({error.__cause__ or error}). "
@@ -175,8 +173,3 @@ def _is_compose(chain: dict[str, Any]) -> bool:
         re.fullmatch(r"(monai\.[\w.]+\.)?Compose", str(chain.get("_target_", "Compose")))
         is not None
     )
-
-
-def _is_window(size: Any) -> TypeGuard[Sequence[int]]:
-    is_list = isinstance(size, list | tuple) and len(size) in (2, 3)
-    return is_list and all(isinstance(side, int) and side > 0 for side in size)

@@ -2,6 +2,7 @@
 
 import ast
 import operator
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -12,12 +13,16 @@ from medtta.errors import InputError
 MOST_VALUES = 10_000
 
 _REFERENCE = re.compile(r"@\w+(?:(?:::|#)\w+)*")
+_ENCODED = re.compile(r"_at_([0-9a-f]+)")
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
     ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv,
+    ast.BitAnd: operator.and_,
+    ast.BitOr: operator.or_,
+    ast.Invert: operator.invert,
     ast.USub: operator.neg,
     ast.Not: operator.not_,
     ast.Eq: operator.eq,
@@ -33,6 +38,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "tuple": list,
     "int": int,
     "float": float,
+    "str": str,
+    "os.path.join": os.path.join,
 }
 
 
@@ -43,7 +50,7 @@ class NeedsCode(Exception):
 def plain(value: Any, config: dict[str, Any], file: Path | None) -> Any:
     """The value with its `@` references followed, and its `$` arithmetic and choices made."""
     try:
-        return _Reader(config).value(value)
+        return Reader(config).value(value)
     except (OverflowError, RecursionError):
         raise InputError(
             f"{file}: its references loop, or expand to over {MOST_VALUES:,} values. "
@@ -53,7 +60,7 @@ def plain(value: Any, config: dict[str, Any], file: Path | None) -> Any:
         raise NeedsCode from None  # Relative references, too, are left to MONAI's parser.
 
 
-class _Reader:
+class Reader:
     def __init__(self, config: dict[str, Any]) -> None:
         self._config = config
         self._left = MOST_VALUES
@@ -70,38 +77,59 @@ class _Reader:
             case str() if written.startswith("@"):
                 return self.value(referenced(written, self._config))
             case str() if written.startswith("$"):
-                source = _REFERENCE.sub(lambda found: f"_at({found[0]!r})", written[1:].strip())
-                return self._result(ast.parse(source, mode="eval").body)
+                return self.result(parsed(written))
         return written
 
-    def _result(self, node: ast.expr) -> Any:
+    def result(self, node: ast.expr) -> Any:
         match node:
             case ast.Constant(value):
-                return value
+                return _decoded(value) if isinstance(value, str) else value
             case ast.List(items) | ast.Tuple(items):
-                return [self._result(item) for item in items]
+                return [self.result(item) for item in items]
             case ast.IfExp(test, body, otherwise):
-                return self._result(body if self._result(test) else otherwise)
+                return self.result(body if self.result(test) else otherwise)
             case ast.Subscript(whole, index):
-                return self._result(whole)[self._result(index)]
+                return self.result(whole)[self.result(index)]
             case ast.UnaryOp(sign, operand):
-                return _OPERATORS[type(sign)](self._result(operand))
+                return _OPERATORS[type(sign)](self.result(operand))
             case ast.BinOp(left, sign, right) | ast.Compare(left, [sign], [right]):
-                first, second = self._result(left), self._result(right)
+                first, second = self.result(left), self.result(right)
                 for repeated, times in ((first, second), (second, first)):
                     if isinstance(sign, ast.Mult) and isinstance(repeated, list | str | bytes):
                         self._spend(len(repeated) * abs(times))
                 return _OPERATORS[type(sign)](first, second)
-            case ast.Call(ast.Name("_at"), [ast.Constant(reference)]):
-                return self.value(reference)
-            case ast.Call(ast.Name(name), [argument], []):
-                return _FUNCTIONS[name](self._result(argument))
+            case ast.Name(name) if _ENCODED.fullmatch(name):
+                return self.value(_decoded(name))
+            case ast.Call(function, arguments, []) if ast.unparse(function) in _FUNCTIONS:
+                return _FUNCTIONS[ast.unparse(function)](*map(self.result, arguments))
+            case ast.Slice(start, stop, step):
+                return slice(*(end and self.result(end) for end in (start, stop, step)))
+            case ast.JoinedStr(parts):
+                return "".join(str(self.result(part)) for part in parts)
+            case ast.FormattedValue(part, -1, None):
+                return self.result(part)
+            case ast.Attribute(owner, name) if ast.unparse(owner).endswith("CommonKeys"):
+                return name.lower()
         raise NeedsCode
 
     def _spend(self, values: int) -> None:
         self._left -= values
         if self._left < 0:
             raise OverflowError
+
+
+def parsed(expression: str) -> ast.expr:
+    """A `$` expression, with each reference spelt as a name, which an f-string can hold too."""
+    source = _REFERENCE.sub(lambda found: f"_at_{found[0].encode().hex()}", expression[1:].strip())
+    return ast.parse(source, mode="eval").body
+
+
+def unparsed(node: ast.expr) -> str:
+    return "$" + _decoded(ast.unparse(node))
+
+
+def _decoded(source: str) -> str:
+    return _ENCODED.sub(lambda found: bytes.fromhex(found[1]).decode(), source)
 
 
 def referenced(reference: str, config: dict[str, Any]) -> Any:
@@ -114,7 +142,8 @@ def referenced(reference: str, config: dict[str, Any]) -> Any:
 
 def linked(value: Any, config: dict[str, Any]) -> Any:
     """Follows `@a` and `$@a + @b` only, so that a list's other expressions can stay unread."""
-    names = [part.strip() for part in str(value).removeprefix("$").split("+")]
+    bare = re.sub(r"^\$(?:monai\.transforms\.)?Compose\((.*)\)$", r"\1", str(value))
+    names = [part.strip() for part in bare.removeprefix("$").split("+")]
     if not (isinstance(value, str) and all(map(_REFERENCE.fullmatch, names))):
         return value
     try:

@@ -5,9 +5,9 @@ voxel of the scan lies in the network's input, at one cost for any number of cla
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from tempfile import TemporaryFile
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -91,13 +91,19 @@ class PipedScan(Prepared):
 
     @property
     def kept(self) -> Tensor:
-        """The voxels that were not cropped away, as `shape`."""
         coverage = self.way.coverage.permute(self.axes.order)
         return coverage >= 0.5 if self.takes_nearest else coverage > 0
 
     @property
     def takes_nearest(self) -> bool:
         return self.interpolated in ("nearest", "nothing")
+
+    def for_output(self, form: str, kind: Literal["softmax", "sigmoid"]) -> Self:
+        """MONAI interpolates whatever the network returns."""
+        own = form == "probabilities" and self.interpolated == "logits"
+        return replace(
+            super().for_output(form, kind), interpolated=kind if own else self.interpolated
+        )
 
     def restore(self, batches: Iterable[Batch], outside: Tensor = ZERO) -> Iterator[Batch]:
         whole, activation = joined(batches, len(self.slices)), self.interpolated
