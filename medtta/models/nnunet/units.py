@@ -20,7 +20,7 @@ def in_training_units(volume: Volume, schemes: list[str], statistics: dict[str, 
         mean = statistics.get(str(activity.channel), {}).get("mean", 0)
         if 0 < mean < _HIGHEST_MEAN_SUV:
             to_convert.append(activity)
-        elif mean < _LOWEST_MEAN_BQ or activity.units not in ("BQML", "Bq/ml"):
+        elif mean < _LOWEST_MEAN_BQ or activity.units != "Bq/ml":
             raise InputError(
                 f"{volume.path}: this PET is in {activity.units}, and the nnU-Net's plans do not "
                 "show that its training scans were, or that they were in standardised uptake "
