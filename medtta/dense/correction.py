@@ -21,6 +21,12 @@ _SHADING_CELLS = 32
 _SHADING_BLUR = 2.0  # in cells
 
 
+def masks_among(channels: Tensor) -> Tensor:
+    """Which of (C, N) channels are masks that go with a scan, as a cascade's previous stage is."""
+    binary = ((channels == 0) | (channels == 1)).all(1)
+    return binary & ~binary.all()
+
+
 class Correction:
     """For each channel, with u its height above black in standard deviations:
 
@@ -28,7 +34,7 @@ class Correction:
 
     `field` is bicubic between 5×5 knots, and `shading` is the scan's own blurred log brightness.
     All slices share both. y then takes the scan's mean and deviation back, with a gain and offset.
-    A flat channel stays as it is, and so do zeros that preprocessing put above black.
+    A flat channel or a mask stays as it is, and so do zeros that preprocessing put above black.
     """
 
     def __init__(self, case: TensorCase) -> None:
@@ -38,7 +44,8 @@ class Correction:
         values = self._lattice.movedim(1, -1).flatten(0, -2)
         zeros = (values == 0).float().mean(0) > _LEAST_MASKED
         masked = zeros & (values.quantile(_BLACK_QUANTILE, 0) < 0)
-        self._fixed = _Fixed(masked, flat=values.amin(0) == values.amax(0))
+        flat = values.amin(0) == values.amax(0)
+        self._fixed = _Fixed(masked, flat | masks_among(values.T))
         inside = ~self._fixed(values)
         self._weights = inside / inside.sum(0).clamp_min(1)
         self._black = values.where(inside, torch.nan).nanquantile(_BLACK_QUANTILE, 0).nan_to_num()

@@ -7,6 +7,7 @@ from torch import Tensor
 from medtta.adapter.base import FrozenAdapter
 from medtta.adapter.normalisation import GET_CALIBRATION
 from medtta.adapter.settings import Settings
+from medtta.dense.correction import masks_among
 from medtta.dense.tensor_case import TensorCase
 from medtta.errors import InputError
 
@@ -28,8 +29,10 @@ class Histogram(FrozenAdapter[Settings]):
     def look(self, case: TensorCase) -> TensorCase:
         source = self.calibration["intensity"]["quantiles"].cpu()
         own = intensity_quantiles(case, source.shape[1])
-        matched = torch.empty_like(case.volume)
+        matched, masks = case.volume.clone(), masks_among(case.voxel_sample())
         for channel, (ours, theirs) in enumerate(zip(own, source, strict=True)):
+            if masks[channel]:
+                continue
             # A value that fills several quantiles, as a flat background does, takes their mean.
             knots, tie = np.unique(ours.numpy(), return_inverse=True)
             values = np.bincount(tie, theirs.numpy()) / np.bincount(tie)

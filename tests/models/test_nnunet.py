@@ -25,11 +25,15 @@ from nnunet_masks import (
 )
 from nnunetv2.postprocessing.remove_connected_components import apply_postprocessing
 
+import medtta
+from medtta.adapter.calibration import Calibration
 from medtta.config.model import ModelSpec
 from medtta.data.io.mask import Mask
 from medtta.data.io.reading import read_scan
+from medtta.dense.correction import Correction
 from medtta.errors import InputError
 from medtta.models.loading import load_model, model_files
+from medtta.models.network import weights_hash
 
 CUBIC_BACK = {"resampling_fn_probabilities_kwargs": {"is_seg": False, "order": 3}}
 TORCH_BACK = {
@@ -83,6 +87,21 @@ def test_a_cascade_takes_the_mask_of_its_previous_stage(tmp_path, scan, plans, m
     write_postprocessing(low, 1, 2)  # which nnU-Net does not apply between stages
     theirs = their_mask(scan, full, mirror=mirror, earlier=their_file(scan, low, mirror))
     assert_agree(our_mask(scan, path=full, mirror=mirror), theirs)
+
+
+def test_correcting_intensities_leaves_a_previous_stages_mask_alone():
+    image = torch.rand(4, 1, 16, 16, generator=torch.Generator().manual_seed(0))
+    slices = torch.cat([image, image > 0.8], 1)
+    source = {"intensity": {"quantiles": torch.tensor([[0.0, 1, 4], [0, 1, 1]])}}
+    network = torch.nn.Conv2d(2, 2, 1)
+    adapter = medtta.adapt(
+        network, "histogram", calibration=Calibration(weights_hash(network), source)
+    )
+    case = adapter.as_case(slices)
+    correction = Correction(case)
+    for corrected in (adapter.look(case), correction.applied(correction.identity() + 0.3)):
+        assert not torch.equal(corrected.image()[:, 0], slices[:, 0])
+        assert torch.equal(corrected.image()[:, 1], slices[:, 1])
 
 
 def test_a_cascade_depends_on_the_right_previous_stage(tmp_path):
