@@ -140,6 +140,17 @@ def test_pictures_keep_their_alpha_and_are_not_turned_by_their_tag(tmp_path):
         assert np.corrcoef(back[inside], volume.array[inside])[0, 1] > 0.999
 
 
+def test_a_picture_needs_a_pixel_size_if_the_training_scans_had_one(tmp_path):
+    folder, picture = write_results(tmp_path / "model"), Image.fromarray(voxels()[..., 4])
+    usual = {"original_median_spacing_after_transp": [999, 0.5, 0.5]}
+    edit_json(folder / "plans.json", lambda plans: plans.update(usual))
+    picture.save(scan := tmp_path / "scan.tif", dpi=(30, 40))
+    assert_same_input(planned(folder), scan)
+    picture.convert("L").save(scan := tmp_path / "scan.png")
+    with pytest.raises(InputError, match="has no pixel size"):
+        our_mask(scan, path=folder)
+
+
 def test_a_tiff_stack_takes_its_spacing_from_the_file_beside_it(tmp_path):
     folder = write_results(tmp_path / "model", (2, 1.3, 1.3), reader="Tiff3DIO")
     tifffile.imwrite(scan := tmp_path / "cell_0000.tif", voxels().T)

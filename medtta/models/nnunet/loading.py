@@ -4,6 +4,7 @@ import copy
 import inspect
 import logging
 import pydoc
+from contextlib import suppress
 from typing import Any
 
 from nnunetv2.utilities.find_objects import recursive_find_trainer_class_by_name
@@ -40,20 +41,20 @@ def load_nnunet(folder: ResultsFolder, spec: ModelSpec) -> LoadedModel:
 
 def trainer_of(checkpoint: Checkpoint, spec: ModelSpec) -> Any:
     """The trainer's class, or None where the network is built from the plans alone."""
-    name = spec.trainer or training_of(checkpoint.path, checkpoint.content)[0]
-    if name == STOCK_TRAINER:
-        return None
-    try:
-        trainer = recursive_find_trainer_class_by_name(name)
-    except RuntimeError as error:
-        raise InputError(
-            f"{checkpoint.path}: its trainer, {name}, is not installed, and a trainer can change "
-            "the network in ways that the weights do not show. Set the environment variable "
-            "nnUNet_extTrainer to the trainer's folder or, if it leaves the network as planned, "
-            f"set `trainer: {STOCK_TRAINER}` under `model`."
-        ) from error
-    builder = next(kind for kind in trainer.__mro__ if "build_network_architecture" in vars(kind))
-    return None if builder.__name__ == STOCK_TRAINER else trainer
+    own, _ = training_of(checkpoint.path, checkpoint.content)
+    for name in filter(None, [own, spec.trainer]):
+        if name == STOCK_TRAINER:
+            return None
+        with suppress(RuntimeError):
+            trainer = recursive_find_trainer_class_by_name(name)
+            builder = next(k for k in trainer.__mro__ if "build_network_architecture" in vars(k))
+            return None if builder.__name__ == STOCK_TRAINER else trainer
+    raise InputError(
+        f"{checkpoint.path}: its trainer, {spec.trainer or own}, is not installed, and a trainer "
+        "can change the network in ways that the weights do not show. Set the environment "
+        "variable nnUNet_extTrainer to the trainer's folder or, if it leaves the network as "
+        f"planned, set `trainer: {STOCK_TRAINER}` under `model`."
+    )
 
 
 def _stage(folder: ResultsFolder, spec: ModelSpec) -> tuple[nn.Module, PlannedPreprocess]:

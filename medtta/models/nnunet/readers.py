@@ -33,6 +33,7 @@ _READERS = (
     *("SimpleITKIO", "SimpleITKIOWithReorient", "NibabelIO", "NibabelIOWithReorient"),
     *(_PICTURES, _STACKS),
 )
+_PICTURE_FORMATS = (".png", ".bmp", *TIFF)  # Those that nnU-Net reads.
 _FLAT = 999.0  # How many pixels thick nnU-Net takes a 2D image to be.
 _MILLIMETRES = {1: 1000, 3: 0.001}  # in NIfTI's metre and micrometre
 # medtta turns a picture as its orientation tag says, and nnU-Net does not. These turn it back.
@@ -70,8 +71,10 @@ class Reader:
         """`channels` and `planned`, a spacing, are what the network takes."""
         voxels = None
         if volume.pictures:
-            turn, steps = _UNTURNED.get(_orientation_tag(volume.path), AS_STORED), volume.grid.steps
-            voxels = _pixels(volume.path, self._name) if len(volume.array) <= channels else None
+            turn = _UNTURNED.get(_orientation_tag(volume.path), AS_STORED)
+            steps = self._steps_of_pictures(volume, turn)
+            one_file = len(volume.array) == 1 or volume.colour
+            voxels = _pixels(volume.path, self._name) if one_file else None
         elif self._name.startswith("Nibabel"):
             turn, steps = self._by_nibabel(volume, planned)
         else:
@@ -81,6 +84,20 @@ class Reader:
         if voxels is None or voxels.shape != (channels, *ours.shape[1:]):
             voxels = ours
         return ReadScan(voxels, axes, self._spacing(volume, steps[list(axes.order)]))
+
+    def _steps_of_pictures(self, volume: Volume, turn: Axes) -> np.ndarray:
+        steps = volume.grid.steps
+        if volume.grid.measured or self._name in (_PICTURES, _STACKS):
+            return steps
+        if self._name.startswith("SimpleITK") and suffix_of(volume.path) in _PICTURE_FORMATS:
+            with suppress(RuntimeError):
+                steps[list(turn.order)] = (*itk_header(volume.path).GetSpacing(), 1)[:3]
+        if (steps == 1).all() and set((self._usual_spacing or [1])[-2:]) != {1}:
+            raise InputError(
+                f"{volume.path}: has no pixel size, by which this nnU-Net resamples its scans. "
+                "Give the scan in a format that has one, such as NIfTI."
+            )
+        return steps
 
     def _by_nibabel(self, volume: Volume, planned: list[float]) -> tuple[Axes, np.ndarray]:
         """nibabel takes the spacing from pixdim, whatever the sform and the units say."""
@@ -158,7 +175,8 @@ def _itk_geometry(grid: Grid) -> tuple[np.ndarray, tuple[float, ...]]:
 
 
 def _orientation_tag(path: Path) -> int:
-    # A folder of numbered pictures has none, and neither has DICOM.
+    if suffix_of(path) not in _PICTURE_FORMATS:
+        return 1
     with suppress(OSError, ValueError):
         if suffix_of(path) in TIFF:
             with tifffile.TiffFile(path) as file:
@@ -173,6 +191,6 @@ def _pixels(path: Path, reader: str) -> np.ndarray | None:
     with suppress(OSError, ValueError, AssertionError):
         if reader == _STACKS and suffix_of(path) in TIFF:
             return tifffile.imread(path)[None]
-        if reader == _PICTURES and suffix_of(path) in (".png", ".bmp", *TIFF):
+        if reader == _PICTURES and suffix_of(path) in _PICTURE_FORMATS:
             return NaturalImage2DIO().read_images([str(path)])[0]
     return None
