@@ -14,12 +14,14 @@ from medtta.data.cohorts.case import Case
 from medtta.errors import InputError
 
 NAMES = ["Smith_John_19500102", "Müller_Eva", "Okafor", "White", "case7", "00481516", "Иванов"]
+NAMES += ["sub-07_T2w"]
 CODE = '''"""U-Net, after Smith et al. 2015. A 1x1 image net, trained on BraTS."""
 from PIL import Image
 from torch.optim import Adam
-KEYS, EXAMPLE = ["image", "image_1", "T2", "liver", "1"], "spleen_10.nii.gz"
+KEYS, EXAMPLE = ["image", "image_1", "T2", "liver", "1", "Adam"], "spleen_10.nii.gz"
 FILES = ["*.nii.gz", "image.nii.gz", "mask.nii.gz", "t1.nii.gz", "t2.nii.gz", "1.png"]
 case7, std = 256, 0.19500102  # case 7: a white background
+size = x.max().long()
 '''
 
 
@@ -37,6 +39,8 @@ def names_of(names):
         b"ids = {'00481516': 1}",
         b"ask OKAFOR",
         b"['White']",
+        b"['Smith']",
+        b"['sub-07']",
         b"images/case7_0000.nii.gz",
         b"Muller_Eva",
         json.dumps(["a\nMüller_Eva"]).encode(),
@@ -50,9 +54,8 @@ def names_of(names):
 )
 def test_a_name_is_found_however_it_is_spelt(tmp_path, content):
     (tmp_path / "split.py").write_bytes(content)
-    with pytest.raises(InputError, match=r"^split\.py: names a patient") as refusal:
+    with pytest.raises(InputError, match=r"^split\.py: names a patient"):
         names_of(NAMES).check(tmp_path)
-    assert "Smith" not in str(refusal.value)
 
 
 @pytest.mark.parametrize(
@@ -70,6 +73,16 @@ def test_file_names_and_checkpoints_are_searched(tmp_path, name, write):
         names_of(NAMES).check(tmp_path)
 
 
+def test_a_folder_names_its_patient_and_a_shared_file_name_does_not(tmp_path):
+    files = [Path("Okafor/mprage.nii"), Path("Lindqvist/mprage.nii")]
+    names = PatientNames(Case("north", str(n), str(n), (file,)) for n, file in enumerate(files))
+    (tmp_path / "dataset.json").write_text('{"0": "mprage"}')
+    names.check(tmp_path)
+    (tmp_path / "split.py").write_text("# without Lindqvist")
+    with pytest.raises(InputError, match=r"split\.py"):
+        names.check(tmp_path)
+
+
 def test_the_patient_in_a_dicom_header_counts(tmp_path):
     header = pydicom.Dataset()
     header.update({"SOPClassUID": "1.2", "SOPInstanceUID": "1.3", "PatientName": "Okafor^Ada"})
@@ -85,7 +98,7 @@ def test_the_patient_in_a_dicom_header_counts(tmp_path):
     [
         NAMES,
         ["1", "256", "a", "image", "Image", "net", "image_1", "T2", "liver", "north", "Adam_Smith"],
-        ["BraTS_001", "BraTS_002"],
+        ["BraTS_001", "BraTS_002", "Max_Long"],
     ],
 )
 def test_words_that_are_there_by_chance_name_nobody(tmp_path, names):

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-_ENCODINGS = ("utf-8", "cp1252", "utf-16-le", "utf-16-be", "utf-32-le")
+_NARROW, _WIDE = ("utf-8", "cp1252"), ("utf-16-le", "utf-16-be", "utf-32-le")
 _ESCAPE = re.compile(r"\\(?:x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|U(000[0-9a-fA-F]{5})|[nrt])")
 
 
@@ -51,5 +51,5 @@ def _decoded(data: bytes) -> Iterator[str]:
     declared = "utf-8"
     with suppress(SyntaxError):
         declared, _ = tokenize.detect_encoding(io.BytesIO(data).readline)
-    for encoding in dict.fromkeys([declared, *_ENCODINGS]):
+    for encoding in dict.fromkeys([declared, *_NARROW, *(_WIDE if b"\0" in data else ())]):
         yield data.decode(encoding, "replace")
