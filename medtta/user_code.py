@@ -145,9 +145,9 @@ def _imports(code: bytes, as_script: bool) -> list[tuple[int, str]]:
     found = []
     with suppress(SyntaxError, ValueError):
         tree = ast.parse(code)
-        for node in tree.body if not as_script else ():
-            if isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'":
-                node.body = []
+        for block in () if as_script else tree.body:
+            if isinstance(block, ast.If) and ast.unparse(block.test) == "__name__ == '__main__'":
+                block.body = []
         for node in ast.walk(tree):
             if isinstance(node, ast.Import):
                 found += [(0, alias.name) for alias in node.names]

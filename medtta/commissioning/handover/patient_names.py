@@ -10,7 +10,6 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TypeVar
 
-import medtta
 from medtta.commissioning.handover.file_texts import text_of
 from medtta.data.cohorts.case import Case
 from medtta.data.io.dicom.files import discreetly, read_dataset
@@ -133,7 +132,8 @@ def _words(text: str) -> Words:
 @cache
 def _vocabulary() -> frozenset[str]:
     """The trade's ordinary words, for which those in medtta's own code stand."""
-    files = Path(medtta.__file__).parent.rglob("*.py")
+    package = next(folder for folder in Path(__file__).parents if folder.name == "medtta")
+    files = package.rglob("*.py")
     code = " ".join(file.read_text(encoding="utf-8") for file in files)
     return frozenset(re.findall(r"(?<![A-Za-z])[a-z]+", code)) | {"adam", *_PLACEHOLDERS}
 

@@ -140,7 +140,7 @@ def training_of(path: Path, checkpoint: Any) -> tuple[str, str]:
         ) from error
 
 
-def inherited(plans: dict[str, Any], name: str | None) -> dict[str, dict[str, Any]]:
+def inherited(plans: dict[str, Any], name: str) -> dict[str, dict[str, Any]]:
     """A configuration as it is written, then each one that it inherits from."""
     written, lineage = plans.get("configurations", {}), {}
     while name in written and name not in lineage:
