@@ -76,7 +76,7 @@ def why_uncovered(marks: np.ndarray, grid: Grid) -> str:
     """Why a mask's (..., X, Y, Z) marks are guesses, if they lie where a channel has no image."""
     if grid.uncovered is None:
         return ""
-    share = np.count_nonzero(marks[..., grid.uncovered]) / max(np.count_nonzero(marks), 1)
+    share = np.count_nonzero(marks[..., grid.uncovered]) / (np.count_nonzero(marks) or 1)
     if share <= _MOST_UNCOVERED:
         return ""
     return f"{share:.0%} of its mask lies where one of its series has no image"

@@ -86,7 +86,8 @@ def _segmentation(stack: Stack, mask: Mask, description: str) -> "Dataset":
 
 def _planes(mask: Mask) -> tuple[list[tuple[int, int]], bytes]:
     """The segment and slice of each frame that marks something, and the frames' bits."""
-    drawn, packed, spare = [], [], np.zeros(0, bool)
+    drawn: list[tuple[int, int]] = []
+    packed, spare = [], np.zeros(0, bool)
     for number, value in enumerate(mask.names, 1):
         planes = mask.select(value).T
         places = np.flatnonzero(planes.any(axis=(1, 2))).tolist()

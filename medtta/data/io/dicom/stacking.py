@@ -1,6 +1,7 @@
 """The even, upright grid of a series' slices, and the way back from it to those slices."""
 
 from dataclasses import dataclass, replace
+from types import EllipsisType
 from typing import Self
 
 import numpy as np
@@ -67,7 +68,7 @@ class Stack:
             return slices
         whole = np.full((*slices.shape[:-3], *self.grid.shape), outside, slices.dtype, order="F")
         for place, frame in enumerate(self.nearest):
-            whole[(..., *self._window(frame), place)] = slices[..., frame]
+            whole[self._window(frame, place)] = slices[..., frame]
         return whole
 
     def gathered(self, array: np.ndarray) -> np.ndarray:
@@ -75,11 +76,12 @@ class Stack:
         if not self.grid.originals:
             return array
         places = enumerate(self.starts[:, 2])
-        return np.stack([array[(..., *self._window(n), place)] for n, place in places], axis=-1)
+        return np.stack([array[self._window(n, place)] for n, place in places], axis=-1)
 
-    def _window(self, frame: int) -> tuple[slice, ...]:
+    def _window(self, frame: int, place: int) -> tuple[EllipsisType, slice, slice, int]:
         low = self.starts[frame, :2]
-        return tuple(map(slice, low, low + self.frames[0].size))
+        columns, rows = map(slice, low, low + self.frames[0].size)
+        return ..., columns, rows, place
 
     def widths(self) -> np.ndarray:
         """The millimetres for which each frame stands: half the way to each neighbour."""
