@@ -2,14 +2,17 @@
 
 import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
 from dicom_heaps import dataset, enhanced, pydicom, saved, slices_of, voxels
 from numpy.testing import assert_allclose, assert_array_equal
 
+from medtta.data.io.dicom.frames import Frame
 from medtta.data.io.dicom.rtstruct_writing import write_rtstruct
 from medtta.data.io.dicom.seg_writing import write_seg
+from medtta.data.io.dicom.stacking import Stack
 from medtta.data.io.mask import Mask
 from medtta.data.io.reading import dicom_series, read_scan
 
@@ -85,13 +88,24 @@ def test_results_lie_on_the_series_own_slices(tmp_path, kind):
         )
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_any_uneven_slices_come_back_from_their_grid_with_their_widths(seed):
+    gaps = np.random.default_rng(seed).choice([1.25, 2.5, 3, 3.3, 5], 9)
+    heights = np.cumsum([0, 2, 5, *gaps]).round(2)
+    stack = Stack.of([Frame(Path(), file, 0) for file in slices_of(voxels(12), heights)])
+    spread = stack.spread(np.broadcast_to(np.arange(12), (8, 6, 12)))
+    assert_array_equal(stack.gathered(spread)[0, 0], range(12))
+    volumes = [stack.grid.volume_of(spread == frame) for frame in range(12)]
+    assert_allclose(volumes, np.gradient(heights) * 48 / 1000)
+
+
 def test_each_of_uneven_slices_counts_for_its_own_share_of_the_volume(tmp_path):
     array = np.zeros((8, 5, 7), np.int16)
-    array[[1, 2, 6], 1:3, 2:7] = 500
+    array[[1, 4, 6], 1:3, 2:7] = 500
     mask, seg, _ = written(tmp_path, slices_of(array, (0, 3, 6, 9, 12, 18, 24, 30)), {1: "organ"})
-    assert mask.select(1).sum() * np.prod(mask.grid.spacing) == pytest.approx(10 * (3 + 3 + 6))
+    assert mask.grid.volume_of(mask.select(1)) == pytest.approx(0.01 * (3 + 4.5 + 6))
     groups = seg.PerFrameFunctionalGroupsSequence
-    assert [group.PixelMeasuresSequence[0].SliceThickness for group in groups] == [3, 3, 6]
+    assert [group.PixelMeasuresSequence[0].SliceThickness for group in groups] == [3, 4.5, 6]
 
 
 @pytest.mark.parametrize("stated", [1.5, -7.5])

@@ -105,6 +105,13 @@ def test_series_that_may_not_show_the_same_place_are_refused(tmp_path, heights, 
         find_cases("site", SiteSpec(path=tmp_path, series=["t2", "adc"]))[0].read_scan()
 
 
+@pytest.mark.parametrize(("name", "patients"), [("Anonymous^", "aac"), ("Anon^17", "aaa")])
+def test_studies_of_nobody_are_not_one_patient(tmp_path, name, patients):
+    for folder, study in {"a": "1.2", "b": "1.2", "c": "1.3"}.items():
+        series(tmp_path / folder, "t2", T2[:2], study=study, PatientID="ANON", PatientName=name)
+    assert [case.patient for case in cases_in(tmp_path).values()] == list(patients)
+
+
 def test_scans_whose_names_clash_each_get_a_longer_one(tmp_path):
     names = ("a/t1.nii", "b/T1.nii", "c/t2.nii", "c/t2.nii.gz", "c/a_t1.nii")
     first, second, *_ = (nifti(tmp_path / name) for name in names)

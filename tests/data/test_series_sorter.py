@@ -158,6 +158,7 @@ def test_a_cut_off_file_gives_way_to_a_sound_copy(tmp_path):
             "incomplete",
             "whole",
         ),
+        (slice(1), {"ImagesInAcquisition": 8}, "incomplete", "whole"),
         (slice(3, 8), {}, "incomplete", "whole"),
         (slice(0, 8, 2), {}, "incomplete", "incomplete"),
         (slice(0, 8, 2), {"ImagesInAcquisition": 8}, "incomplete", "incomplete"),

@@ -160,8 +160,8 @@ def _labels_among(entries: list[Entry]) -> list[Entry]:
 
 
 def _patient(scan: Entry, patients: dict[str, str]) -> str:
-    if scan.dicom and scan.dicom.identity:
-        return patients.setdefault(scan.dicom.identity, scan.name)
+    if scan.dicom and scan.dicom.patient:
+        return patients.setdefault(scan.dicom.patient, scan.name)
     return scan.name
 
 

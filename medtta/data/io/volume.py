@@ -30,6 +30,8 @@ class Grid:
     frame_of_reference: str = field(default="", repr=False)
     originals: tuple[int, ...] = field(default=(), repr=False)
     """For a DICOM series with uneven gaps or a tilt: the real slice that each slice repeats."""
+    shares: tuple[float, ...] = field(default=(), repr=False)
+    """For one with uneven gaps: what each slice counts for, so that volumes are the real ones."""
     uncovered: np.ndarray | None = field(default=None, repr=False)
     """For a scan of several series: the voxels that one of them does not reach, if any."""
 
@@ -55,6 +57,13 @@ class Grid:
         from nibabel.orientations import aff2axcodes
 
         return "".join(aff2axcodes(self.affine))
+
+    def volume_of(self, inside: np.ndarray) -> float:
+        """Of boolean (X, Y, Z) voxels: in millilitres, or in voxels if the spacing is not real."""
+        if self.spacing is None:
+            return int(np.count_nonzero(inside))
+        count = inside.sum(axis=(0, 1)) @ self.shares if self.shares else np.count_nonzero(inside)
+        return float(count) * (float(np.prod(self.spacing)) / 1000)
 
     def shares_sform(self, other: Self) -> bool:
         """Whether two NIfTI files state one grid, whatever their voxel sizes made of it."""

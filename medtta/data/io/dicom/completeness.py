@@ -57,7 +57,10 @@ class Completeness:
         return between() or self._at_the_ends()
 
     def _short_of_count(self) -> str:
-        if self._present >= self._stated or (not self._as_sent and self._is_one_of_several()):
+        if self._present >= self._stated:
+            return ""
+        # Data sets for 2D networks keep one slice of each series.
+        if not self._as_sent and (len(self._frames) == 1 or self._is_one_of_several()):
             return ""
         return f"it has {self._present} of the {self._stated} images that its headers count"
 

@@ -24,8 +24,6 @@ from medtta.version import __version__
 if TYPE_CHECKING:
     from pydicom import Dataset
 
-__all__ = ["MODEL_NAME"]
-
 # Steps of this share of the colour wheel never repeat, and keep neighbours far apart.
 _GOLDEN_TURN = (3 - 5**0.5) / 2
 _LARGEST_NUMBER = 2**31 - 1

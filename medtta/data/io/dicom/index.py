@@ -1,6 +1,7 @@
 """Grouping a heap of DICOM files into series, by their headers alone."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
     from pydicom import Dataset
 
 _LABEL_MODALITIES = ("SEG", "RTSTRUCT")
+_NOBODY = re.compile(
+    r"(anon(ym(ous|i[sz]ed)?)?|unknown|removed|none|no|patient|name|id|[\W_0])*", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,11 @@ class DicomObject:
     @property
     def is_label(self) -> bool:
         return self.modality in _LABEL_MODALITIES
+
+    @property
+    def patient(self) -> str:
+        """Empty if unknown. Where an anonymiser calls everyone alike, each study is a patient."""
+        return self.study if _NOBODY.fullmatch(self.identity) else self.identity
 
     def matches(self, wanted: str) -> bool:
         """Whether this is the series' number, or part of its description."""

@@ -7,17 +7,16 @@ import numpy as np
 
 from medtta.data.io.dicom.colours import PALETTE, from_palette
 from medtta.data.io.dicom.files import discreetly, read_dataset
-from medtta.data.io.dicom.frames import Frame
 from medtta.data.io.dicom.pet import activities
 from medtta.data.io.dicom.pixels import as_displayed, decoded
 from medtta.data.io.dicom.sorting import sort_series
 from medtta.data.io.dicom.stacking import Stack
 from medtta.data.io.formats.checks import check_size
 from medtta.data.io.sources import Series
-from medtta.data.io.volume import Grid, Volume
+from medtta.data.io.volume import Volume
 from medtta.errors import InputError
 
-__all__ = ["decoded", "read_series", "series_frames", "stack_of"]
+__all__ = ["decoded", "read_series", "stack_of"]
 
 
 def read_series(series: Series, *, indices: bool = False) -> Volume:
@@ -54,12 +53,6 @@ def read_series(series: Series, *, indices: bool = False) -> Volume:
         pet = () if colour else activities([frame.dataset for frame in frames])
     array = stack.spread(slices.T, outside=slices.min())
     return Volume(array, grid, path, pictures=not grid.oriented, colour=colour, activities=pet)
-
-
-def series_frames(series: Series) -> tuple[list[Frame], Grid]:
-    """The headers in slice order, and their grid."""
-    stack = stack_of(series)
-    return stack.frames, stack.grid
 
 
 def stack_of(series: Series) -> Stack:

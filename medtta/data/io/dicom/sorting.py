@@ -26,6 +26,7 @@ from medtta.errors import InputError
 State = Literal["whole", "incomplete", "ambiguous", "unusable", "not a scan"]
 Aside = Literal["localiser", "capture", "duplicate", "replaced"]
 
+_EXPORT_AGAIN = "Export all of it or, if just these slices are wanted, convert them to NIfTI."
 _ONE_VOLUME = "Keep one volume's files in a folder of their own, or convert with dcm2niix."
 
 
@@ -108,19 +109,25 @@ def _sort(series: SortedSeries, files: Sequence[Path], by_arrival: bool, vouched
         raise _NotWholeError(
             "unusable", "some slices have no position. Export the original series."
         )
+    if vouched:
+        series.frames = _in_order(images)
+    else:
+        _sort_slices(series, images, {stray.number for stray in strays}, by_arrival)
+
+
+def _sort_slices(
+    series: SortedSeries, images: list[Instance], stray_numbers: set[int | None], by_arrival: bool
+) -> None:
     versions = _versions(images, by_arrival)
     replaced = {one for version in versions.earlier for one in version}
     for image in set(images).difference(versions.latest):
         series.set_aside[image.path] = "replaced" if image in replaced else "duplicate"
     series.frames = frames = _in_order(list(versions.latest))
-    if vouched:
-        return
-    numbers = {stray.number for stray in strays if stray.number is not None}
+    numbers = {number for number in stray_numbers if number is not None}
     evidence = Completeness(frames, numbers, as_sent=by_arrival)
     if missing := evidence.missing():
-        raise _NotWholeError(
-            "incomplete", f"the series is incomplete: {missing}. Export or send all of it again."
-        )
+        remedy = "Send all of it again." if by_arrival else _EXPORT_AGAIN
+        raise _NotWholeError("incomplete", f"the series is incomplete: {missing}. {remedy}")
     _check_one_stack(frames, evidence)
     for earlier in versions.earlier:
         _check_replaces(list(versions.latest), earlier, evidence.counted)

@@ -1,5 +1,6 @@
 """The even, upright grid of a series' slices, and the way back from it to those slices."""
 
+import math
 from dataclasses import dataclass, replace
 from types import EllipsisType
 from typing import Self
@@ -10,7 +11,6 @@ from medtta.data.io.dicom.frames import Frame, evenly_spaced, heights_of
 from medtta.data.io.volume import LPS_TO_RAS, Grid
 
 _TILT_DEGREES = 0.2
-_OFF_GRID_STEPS = 0.12
 _MOST_COPIES = 4
 
 
@@ -39,11 +39,13 @@ class Stack:
             return cls(frames, _lone_grid(first), starts, nearest)
         heights, span = heights_of(frames), frames[-1].position - first.position
         heights -= heights[0]
+        shares: tuple[float, ...] = ()
         if not evenly_spaced(heights):
             places = heights / heights[-1] * _steps(heights)
             starts[:, 2] = _rounded(places)
             middles = (places[1:] + places[:-1]) / 2
             nearest = np.searchsorted(middles.round(2), np.arange(starts[-1, 2] + 1))
+            shares = _shares(heights, starts[:, 2], nearest)
         drift = np.linalg.norm(span - heights[-1] * first.normal)
         tilt = np.degrees(np.arctan2(drift, heights[-1]))
         if tilt > _TILT_DEGREES and drift > min(first.spacing or (1, 1)) / 2:
@@ -53,14 +55,13 @@ class Stack:
         affine = grid.affine.copy()
         affine[:3, 3] -= affine[:3, :3] @ starts[0]
         shape = tuple((starts.max(axis=0) + np.array([*first.size, 1])).tolist())
-        as_stored = evenly_spaced(heights) and not starts[:, :2].any()
-        originals = () if as_stored else tuple(starts[nearest, 2].tolist())
-        grid = replace(grid, shape=shape, affine=affine, originals=originals)
+        originals = tuple(starts[nearest, 2].tolist()) if shares or starts[:, :2].any() else ()
+        grid = replace(grid, shape=shape, affine=affine, originals=originals, shares=shares)
         return cls(frames, grid, starts, nearest)
 
     @property
     def even(self) -> bool:
-        return len(self.frames) < 3 or evenly_spaced(heights_of(self.frames))
+        return not self.grid.shares
 
     def spread(self, slices: np.ndarray, outside: float = 0) -> np.ndarray:
         """(..., columns, rows, frames) as the grid's (..., X, Y, Z)."""
@@ -132,12 +133,15 @@ def _lone_grid(frame: Frame) -> Grid:
 
 
 def _steps(heights: np.ndarray) -> int:
-    """The fewest even steps that meet every height or, failing that, keep the slices apart."""
+    """The fewest that keep the slices apart, unless a few of them lie very close together."""
     gaps = np.diff(heights)
-    most = _MOST_COPIES * int(heights[-1] / np.median(gaps))
-    fewest = min(round(heights[-1] / gaps.min()), most)
-    for steps in range(fewest, most + 1):
-        places = heights / heights[-1] * steps
-        if np.abs(places - places.round()).max() <= _OFF_GRID_STEPS:
-            return steps
-    return min(2 * fewest, most)
+    step = max(gaps.min(), np.median(gaps) / _MOST_COPIES)
+    nearly = round(heights[-1] / step)  # a gap may have been rounded down
+    apart = np.diff(_rounded(heights / heights[-1] * nearly)).all()
+    return nearly if apart else math.ceil(heights[-1] / step)
+
+
+def _shares(heights: np.ndarray, places: np.ndarray, nearest: np.ndarray) -> tuple[float, ...]:
+    """For each slice of the grid, its share of its real slice's width, in steps of the grid."""
+    widths = np.bincount(nearest[places], np.gradient(heights)) / heights[-1] * places[-1]
+    return tuple((widths[nearest] / np.bincount(nearest)[nearest]).tolist())
