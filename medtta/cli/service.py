@@ -59,11 +59,18 @@ def segment(
         str | None,
         typer.Option(metavar="DIR", help="Carries what the method learns from call to call."),
     ] = None,
+    series: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="TEXT",
+            help="A DICOM series' description or number. Repeat it for each channel, in order.",
+        ),
+    ] = None,
 ) -> None:
     """Segment scans with one method, and estimate each mask's Dice."""
     from medtta.service.batch import segment_scans
 
-    rows = segment_scans(config, scans, out, method, on_row=_show, state=state)
+    rows = segment_scans(config, scans, out, method, on_row=_show, state=state, series=series or ())
     made = sum(row["status"] != "failed" for row in rows)
     typer.echo(
         f"Segmented {made} of {len(rows)} scan(s) with {rows[0]['method']}. "

@@ -54,7 +54,7 @@ class ServeSpec(Section):
     series: Texts = []
     """The series of a study that are the network's channels, in order, by description or number."""
     quiet_seconds: float = Field(default=5, gt=0, le=3600)
-    """A file or series is complete once nothing has been added to it for this long."""
+    """A file or series has its turn once nothing has been added to it for this long."""
     host: str = Field(default="127.0.0.1", min_length=1)
     """The address to listen on. Any but this computer's own needs callers and series named."""
     ae_title: Annotated[str, AfterValidator(checked_title)] = "MEDTTA"

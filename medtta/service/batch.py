@@ -28,6 +28,7 @@ def segment_scans(
     method: str | None = None,
     on_row: Callable[[dict[str, Any]], object] = lambda row: None,
     state: str | Path | None = None,
+    series: Sequence[str] = (),
 ) -> list[dict[str, Any]]:
     """Returns its rows of cases.csv, and gives each to `on_row` when it is made.
 
@@ -36,7 +37,8 @@ def segment_scans(
     loaded = daily_config(config, method)
     paths, root = [path_argument(scan, "SCAN") for scan in scans], path_argument(out, "--out")
     kept = None if state is None else path_argument(state, "--state")
-    cases = find_scans(paths, output_test())
+    channels = loaded.serve.series if len(loaded.serve.series) > 1 else []
+    cases = find_scans(paths, output_test(), series or channels)
     _check_apart(root, paths, cases)
 
     segmenter = Segmenter(loaded, method)

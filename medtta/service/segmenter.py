@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -43,8 +44,19 @@ _STUDY_ONLY = {"sites": None, "out": "unused", "rounds": 1, "site_order": "liste
 def daily_config(config: ConfigSource, method: str | None) -> Config:
     loaded = load_config(config, _STUDY_ONLY)
     if method and method not in (entry.label for entry in loaded.expanded_methods()):
-        return load_config(config, _STUDY_ONLY, [method])
-    return loaded
+        loaded = load_config(config, _STUDY_ONLY, [method])
+    serve = loaded.serve.model_copy(update={"series": loaded.serve.series or _channels(config)})
+    return loaded.model_copy(update={"serve": serve})
+
+
+def _channels(config: ConfigSource) -> list[str]:
+    """The series that all of the config's sites name as the network's channels, if they do."""
+    with suppress(InputError):
+        sites = load_config(config, {"out": "unused"}).sites
+        named = {site.wanted_series for site in sites.values()} if isinstance(sites, dict) else ()
+        if len(named) == 1 and len(series := next(iter(named))) > 1:
+            return list(series)
+    return []
 
 
 class Segmenter:

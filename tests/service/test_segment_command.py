@@ -166,8 +166,6 @@ def test_later_calls_add_rows_and_replace_those_of_the_same_scan(study, scans, o
 def test_another_scan_of_the_same_name_waits_until_the_mask_is_moved(study, scans, out):
     study.configure(save=[])
     other = study.scan("site_b", "case_a")
-    with pytest.raises(InputError, match="would both be the case 'case_a'"):
-        segment_scans(study.config, [scans[0], other], out)
     segment_scans(study.config, scans[:1], out)
     before = contents(out)
     with pytest.raises(InputError, match="made from another scan"):

@@ -7,7 +7,8 @@ from io import BytesIO
 import pytest
 import torch
 from pydicom import dcmread
-from stepped_node import SLICES, SteppedNode, box_series
+from stepped_node import HEIGHT, SLICES, SteppedNode, box_series
+from tiny_study import load
 
 from medtta import InputError
 from medtta.adapter.base import Adapter
@@ -17,6 +18,7 @@ from medtta.service.node import arrivals, worker
 from medtta.service.node.channels import check_channels
 from medtta.service.node.headers import describe
 from medtta.service.node.retrying import retry
+from medtta.service.node.watching import Watcher
 from medtta.service.segmenter import Segmenter, daily_config
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:pydicom")
@@ -198,6 +200,21 @@ def test_what_an_earlier_release_left_in_doubt_is_not_sent(node, monkeypatch):
     assert "its transfer broke off" in node.page()
 
 
+def test_a_watched_folder_that_reports_no_changes_is_listed_before_it_is_taken(node, tmp_path):
+    node.start()
+    settings = ServeSpec(quiet_seconds=1e-6)
+    (folder := tmp_path / "watched/a").mkdir(parents=True)
+    watcher = Watcher(folder.parent, node.out, node.worker.inbox, node.worker.arrivals, settings)
+    for number, content in enumerate(box_series("a")):
+        (folder / f"{number}.dcm").write_bytes(content)
+        if number == 2:
+            watcher.look([folder.parent])
+    watcher.look([])
+    assert node.outcome("a") == []
+    watcher.look([])
+    assert node.outcome("a") == [box(4)]
+
+
 def two_channels(study):
     """Marks what is bright in the first channel and dark in the second."""
     network = torch.nn.Conv2d(2, 1, 1)
@@ -205,6 +222,7 @@ def two_channels(study):
         {"weight": torch.tensor([1.0, -1]).view(1, 2, 1, 1), "bias": torch.tensor([-400.0])}
     )
     study.save_model(network)
+    study.configure(methods=["source"])
     args = {"in_channels": 2, "out_channels": 1, "kernel_size": 1}
     model = {"path": "model.pt", "class": "torch.nn.Conv2d", "args": args}
     study.configure(
@@ -228,6 +246,23 @@ def test_a_studys_series_are_the_channels_in_the_configs_order(node, study):
     assert node.outcome("t2 tra") == [box(9 - 2), box(9 - 3)]
     assert len(node.archive.received) == 2
     assert "1 failed" in node.page()  # the other study
+
+
+@pytest.mark.parametrize("named_by", ["flag", "serve", "sites"])
+def test_segment_takes_the_same_channels(study, tmp_path, command, named_by):
+    two_channels(study)
+    files = box_series("adc", 2) + box_series("t2", 9, SeriesNumber=2)
+    (folder := tmp_path / "anna").mkdir()
+    for number, content in enumerate(files):
+        (folder / f"{number}.dcm").write_bytes(content)
+    order = {"series": ["t2", "adc"]}
+    keys = {"serve": order, "sites": {"north": order | {"path": "absent"}}}
+    study.configure(**{key: keys[key] for key in keys if key == named_by})
+    flags = ["--series", "t2", "--series", "adc"] * (named_by == "flag")
+    status, _, errors = command("segment", study.config, folder, "--out", tmp_path / "out", *flags)
+    assert status == 0, errors
+    (mask,) = tmp_path.glob("out/*.nii.gz")
+    assert load(mask).sum() == SLICES * HEIGHT * (9 - 2)
 
 
 def test_the_config_must_name_as_many_series_as_the_network_has_channels(study):

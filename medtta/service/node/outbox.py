@@ -9,7 +9,7 @@ from threading import Event
 from medtta.atomic import written_whole
 from medtta.errors import InputError
 from medtta.service.node.arrivals import Arrivals
-from medtta.service.node.privacy import make_private
+from medtta.service.node.privacy import make_private, without_text
 from medtta.service.node.sending import Sender
 
 logger = logging.getLogger(__name__)
@@ -66,8 +66,11 @@ class Outbox:
                 self.sender.send(file)
                 file.unlink(missing_ok=True)
                 logger.info("%s: its %s has been sent.", case, kind)
-        except (InputError, OSError) as error:
-            problem = f"Cannot send to {self.sender.destination}: {error}. Trying again."
+        except Exception as error:
+            cause = str(error) if isinstance(error, InputError | OSError) else without_text(error)
+            problem = (
+                f"Cannot send to {self.sender.destination}: {cause.rstrip('.')}. Trying again."
+            )
             if problem != self.problem:
                 logger.error("%s", problem)
             self.problem = problem

@@ -51,7 +51,7 @@ def without_text(error: BaseException) -> str:
 @contextmanager
 def logged_as(key: str, files: Iterable[Path], name: str = "") -> Iterator[None]:
     """In this thread's log, put `key` for these files and this case, which may name a patient."""
-    paths = {str(path) for file in files for path in (file, file.parent)}
+    paths = {str(path) for file in files for path in (file, file.parent, file.name)}
     patterns = [re.escape(path) for path in sorted(paths, key=len, reverse=True)]
     if name:
         patterns.append(rf"(?:^|(?<=[/\\'])|(?<=case )){re.escape(name)}(?![^\W_])")
@@ -92,6 +92,8 @@ def _thread_failed(failure: threading.ExceptHookArgs) -> None:
         logger.error("%s", without_text(failure.exc_value))
 
 
-def _warned(_text: object, category: type[Warning], filename: str, lineno: int, *_: Any) -> None:
+def _warned(
+    message: object, category: type[Warning], filename: str, lineno: int, *_: Any, **__: Any
+) -> None:
     if set(Path(filename).parts).isdisjoint(_LIBRARIES):
         logger.info("%s from %s:%d.", category.__name__, Path(filename).name, lineno)

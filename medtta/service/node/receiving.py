@@ -141,6 +141,6 @@ class Receiver:
             self._transfers[link] = Transfer(thread=link)
         return self._transfers[link]
 
-    def _end(self, event: Event) -> None:
+    def _end(self, event: Any) -> None:
         if transfer := self._transfers.pop(event.assoc, None):
             self._inbox.end(transfer, properly=isinstance(event.primitive, A_RELEASE))

@@ -15,6 +15,7 @@ from medtta.service.node.outbox import Outbox
 from medtta.service.node.retrying import queue_again
 
 _STOPPED = "The node has stopped several times while at work on it, perhaps for lack of memory."
+_RENAMED = "`classes` changed before its result was sent. Send the whole series again."
 _BROKEN_OFF = 6
 """0.2.0 marked a transfer that had not ended properly by waiting this much longer."""
 
@@ -39,7 +40,7 @@ def list_older_files(root: Path, arrivals: Arrivals, settings: ServeSpec) -> Non
 def queue_failures(arrivals: Arrivals, settings: ServeSpec) -> None:
     """The config, the software or the disk may have been mended since."""
     with arrivals.transaction():
-        for arrival in arrivals.where("status = 'failed'"):
+        for arrival in arrivals.where("status = 'failed' AND (held OR scanner = 'files')"):
             queue_again(arrivals, arrival, settings.quiet_seconds)
         waiting = "UPDATE arrivals SET {} WHERE status = 'waiting'"
         arrivals.query(waiting.format("patience = MIN(patience, ?)"), settings.quiet_seconds)
@@ -54,9 +55,10 @@ def check_unsent(
         arrival, receipt = arrivals.get(key), folder.receipt(key)
         if not (arrival and receipt and arrival["status"] in ("ok", "incomplete")):
             continue
+        is_current = receipt.names_classes_as(classes)
         if receipt.row["unsuitable"]:
             arrivals.update(key, status="unsuitable", reason=receipt.row["unsuitable"])
-        elif not receipt.names_classes_as(classes) or (
-            arrival["held"] and candidates_of(inbox.deliveries(key)[:1])[0].flaw
-        ):
+        elif not (arrival["held"] or is_current):
+            arrivals.update(key, status="failed", reason=_RENAMED)
+        elif not is_current or (arrival["held"] and candidates_of(inbox.deliveries(key))[0].flaw):
             queue_again(arrivals, arrival)

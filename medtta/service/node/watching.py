@@ -19,7 +19,7 @@ from medtta.data.cohorts.case import Case
 from medtta.data.cohorts.folders import file_cases
 from medtta.data.io.formats.checks import parsing
 from medtta.data.io.formats.suffixes import DICOM, READABLE, UNSUPPORTED, is_dicom, suffix_of
-from medtta.data.io.sources import ImageSource, Series
+from medtta.data.io.sources import Series
 from medtta.errors import InputError
 from medtta.runs.plan.fingerprints import digest
 from medtta.service.node.arrivals import Arrival, Arrivals
@@ -65,13 +65,16 @@ class Watcher:
 
     def look(self, paths: Iterable[Path]) -> None:
         """Note what is new in these files or folders, and take in whatever has come to rest."""
-        for file in {*self._files_in(paths), *self._changing}:
+        since = time.monotonic() - self._settings.quiet_seconds
+        # No event may have told of a subfolder's latest files, so it is listed before it is taken.
+        resting = {file.parent for file, (_, seen) in self._changing.items() if seen <= since}
+        resting -= {file.parent for file, (_, seen) in self._changing.items() if seen > since}
+        for file in {*self._files_in([*paths, *resting - {self._root}]), *self._changing}:
             stamp, before = _stamp(file), self._changing.get(file)
             if not stamp or (before is None and stamp == self._stamp_when_taken(file)):
                 self._changing.pop(file, None)
             elif before is None or before[0] != stamp:
                 self._changing[file] = stamp, time.monotonic()
-        since = time.monotonic() - self._settings.quiet_seconds
         busy = {file for file, (_, seen) in self._changing.items() if seen > since}
         rested = defaultdict(list)
         for file in sorted(self._changing.keys() - busy):
@@ -156,11 +159,17 @@ class Watcher:
         return rows[0]["stamp"] if rows else ""
 
 
-def channels_of(arrival: Arrival) -> tuple[ImageSource, ...]:
+def channels_of(arrival: Arrival) -> tuple[Path | Series, ...]:
     return tuple(
         Path(one) if isinstance(one, str) else Series(tuple(map(Path, one)))
         for one in json.loads(arrival["files"] or "[]")
     )
+
+
+def paths_of(arrival: Arrival) -> list[Path]:
+    """Empty for a DICOM series, which is named only by digests."""
+    channels = channels_of(arrival)
+    return [x for one in channels for x in (one.files if isinstance(one, Series) else [one])]
 
 
 def _is_plain(file: Path) -> bool:

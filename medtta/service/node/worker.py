@@ -29,7 +29,7 @@ from medtta.service.node.inbox import Inbox
 from medtta.service.node.outbox import Outbox
 from medtta.service.node.privacy import logged_as, make_all_private, make_private, without_text
 from medtta.service.node.sending import Sender
-from medtta.service.node.watching import channels_of
+from medtta.service.node.watching import channels_of, paths_of
 from medtta.service.segmenter import Segmenter
 from medtta.service.state import StateFolder, unwritable
 
@@ -73,7 +73,7 @@ class Worker:
         try:
             self.inbox.tidy()
             if arrival := self.arrivals.next_due(self._started):
-                files = Case("", "", "", channels_of(arrival)).image_files
+                files = paths_of(arrival)
                 with logged_as(arrival["key"], files, arrival["name"] if files else ""):
                     self._deal_with(arrival)
         except (InputError, OSError) as error:
