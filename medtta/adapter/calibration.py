@@ -13,6 +13,7 @@ from medtta.adapter.tensor_file import TensorFormat
 from medtta.norms.moments import Moments
 
 _FORMAT = TensorFormat("calibration", version=1)
+_ORIGIN: set[str] = {"preprocessing", "network"}
 
 
 class LayerStatistics(NamedTuple):
@@ -78,5 +79,5 @@ class Calibration:
         for key, value in flat.items():
             part, _, name = key.partition("/")
             tensors.setdefault(part, {})[name] = value
-        origin = {key: metadata[key] for key in ("preprocessing", "network") if key in metadata}
+        origin = {key: text for key, text in metadata.items() if key in _ORIGIN}
         return cls(metadata.get("weights", ""), tensors, origin)

@@ -182,8 +182,9 @@ def _log_surprises(save: list[Extra], visits: list[Visit], records: Mapping[Slot
         )
     if earlier := {records[slot].version for slot in listed} - {__version__}:
         logger.warning(
-            "Some results were made by medtta %s, whose methods may differ from this version's. "
-            "cases.csv gives each row's `version`. Use a new --out to compute them all alike.",
+            "Some results were made by medtta %s, whose methods and default precision may differ "
+            "from this version's. cases.csv gives each row's `version`. "
+            "Use a new --out to compute them all alike.",
             ", ".join(sorted(earlier)),
         )
     saved = {name.partition("/")[0] for slot in listed for name in records[slot].files}

@@ -316,3 +316,19 @@ def test_each_row_and_the_report_name_the_version(study, with_report, caplog):
 def test_an_empty_path_is_called_empty(study, overrides):
     with pytest.raises(InputError, match=f"`{next(iter(overrides))}`: is empty"):
         study.run(overrides)
+
+
+def test_a_file_that_the_users_preprocessing_reads_is_noticed_by_its_effect(study):
+    code = "from pathlib import Path\nstep = lambda x: x + float(Path({!r}).read_text())"
+    (study.folder / "step.py").write_text(code.format(str(offset := study.folder / "offset")))
+    own = {"preprocess.intensity": {"function": "step.py:step"}, "sites": {"a": "site_a"}}
+    offset.write_text("0")
+    study.run(own)
+    offset.write_text("0.3")
+    with pytest.raises(InputError, match=r"what your code in `preprocess` does.*: 6 result"):
+        study.run(own)
+    study.run(own, overwrite=True)
+    study.add_case("site_a", "case_z", seed=7)
+    study.run(own)
+    study.run(own, out=study.folder / "fresh")
+    assert outcome(study.out) == outcome(study.folder / "fresh")

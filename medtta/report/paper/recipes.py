@@ -67,9 +67,14 @@ class Recipe:
 
     def _parts(self, label: str) -> dict[str, Any]:
         made = self.run.provenance
-        parts = {"the weights": made.checkpoint_hash, "its settings": made.settings.get(label)}
+        parts: dict[str, Any] = {
+            "the weights": made.checkpoint_hash,
+            "its settings": made.settings.get(label),
+        }
         if label != BASELINE:  # whose scores show whether a version changed it
-            parts["the version of medtta"] = made.versions.get("medtta")
+            own = self.run.cases[self.run.cases["method"] == label]
+            versions = own["version"].dropna() if "version" in own else [made.versions["medtta"]]
+            parts["the version of medtta"] = sorted(set(versions))
         if self._reset(label) == "never":
             parts |= {f"`{key}`": made.config.get(key) for key in ("rounds", "site_order")}
         return parts

@@ -110,6 +110,7 @@ class Fingerprints:
         functions: list[object] = [step.function for step in steps if step.function]
         if spec.preprocess and spec.preprocess.monai is not None:
             functions.append(_without_seed(spec.preprocess.monai))
+        self.has_own_preprocessing = bool(functions)
         code = {"`preprocess`": [_code(function) for function in functions]}
         code |= {method.label: [_method_code(method)] for method in methods if not method.built_in}
         files = [file for parts in code.values() for files, _ in parts for file in files]

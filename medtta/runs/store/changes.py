@@ -3,6 +3,7 @@
 import gzip
 import logging
 import os
+import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import get_args
@@ -11,6 +12,7 @@ from medtta.config.study import Precision, SetupSpec
 from medtta.data.cohorts.case import Case
 from medtta.data.io.formats.suffixes import stem_of
 from medtta.data.io.reading import read_image
+from medtta.data.preprocessing.prepared import Prepared
 from medtta.errors import InputError
 from medtta.models.hardware import choose_device, has_native_bfloat16
 from medtta.names import file_safe, some_of
@@ -19,12 +21,16 @@ from medtta.runs.plan.fingerprints import Fingerprints, digest
 from medtta.runs.plan.schedule import Cohort, Lane, Slot, Visit, streams_of
 from medtta.runs.store.folder import RunFolder
 from medtta.runs.store.record import Record
+from medtta.runs.store.witness import Witness, witnesses
 
 logger = logging.getLogger(__name__)
 
 _HISTORY = "what the method learnt beforehand (the earlier cases, their order or `reset`)"
 _OLD_DEFAULT = "the default precision, which was bfloat16 here (`precision: bf16` carries on in it)"
+_PREPROCESSING = "what your code in `preprocess` does, perhaps through a file that it reads"
 _USE_SEGMENT = "For scans that come and go, `medtta segment --state DIR` keeps what was learnt."
+
+Probe = Callable[[Case], tuple[Prepared, object]]
 
 
 class Changes:
@@ -37,6 +43,7 @@ class Changes:
         self._outdated: dict[Slot, str] = {}
         """What has changed since each was made."""
         self._damaged: list[Path] = []
+        self._witness: Witness | None = None
 
     def find_in_precision(self, spec: SetupSpec, fingerprints: Fingerprints) -> None:
         """By what was used, since one precision has several spellings in a config."""
@@ -60,7 +67,7 @@ class Changes:
         lanes: Sequence[Lane],
         cohort: Cohort,
         fingerprints: Fingerprints,
-        probe: Callable[[Case], object],
+        probe: Probe,
     ) -> None:
         """Methods and sites that the config no longer lists count too: they share masks/."""
         methods = {lane.name: fingerprints.of_method(lane.method, lane.seed) for lane in lanes}
@@ -79,7 +86,21 @@ class Changes:
             if case and scan.keys() & changed and self._has_files(slot):
                 replaced[case] = None
         _refuse_lost_scans(replaced, probe)
+        if fingerprints.has_own_preprocessing:
+            self._find_in_preprocessing(cases.values(), fingerprints, probe)
         self._refuse()
+
+    def _find_in_preprocessing(
+        self, cases: Iterable[Case], fingerprints: Fingerprints, probe: Probe
+    ) -> None:
+        then, now = witnesses(self._folder, cases, fingerprints, lambda case: probe(case)[0].slices)
+        if then and now and not then.matches(now):
+            self._outdated = dict.fromkeys(self._made, _PREPROCESSING) | self._outdated
+            self._refuse()
+            # Their names follow the code, which may be as it was.
+            for cache in ("adapters", "calibration"):
+                shutil.rmtree(self._folder.state / cache, ignore_errors=True)
+        self._witness = now
 
     def find_in_results(self, visits: Sequence[Visit], structures: Collection[str]) -> None:
         """`structures` names the classes that have a file each, if any do."""
@@ -99,6 +120,8 @@ class Changes:
             self._folder.set_aside(self._made.pop(slot))
         if self._outdated:
             logger.info("Set aside %d result(s) that were out of date.", len(self._outdated))
+        if self._witness:
+            self._witness.write(self._folder)
         if self._damaged:
             names = some_of([self._folder.relative(file) for file in self._damaged])
             logger.warning("Damaged or altered, and so made again: %s.", names)
@@ -179,7 +202,7 @@ class Changes:
             )
 
 
-def _refuse_lost_scans(cases: Iterable[Case], probe: Callable[[Case], object]) -> None:
+def _refuse_lost_scans(cases: Iterable[Case], probe: Probe) -> None:
     """Masks that could not be made again are kept, even under `overwrite`."""
     problems = []
     for case in cases:
