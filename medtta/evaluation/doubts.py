@@ -84,6 +84,17 @@ def check_names(cases: Iterable[Mapping[int, str]]) -> None:
         )
 
 
+def check_regions(nested: Collection[bool]) -> None:
+    """Refuse nested predictions, such as a tumour and its core, against plain label maps."""
+    if 2 * sum(nested) > len(nested):
+        raise InputError(
+            "In most predictions one structure lies within another, but each would be scored "
+            "against one value of a label map, which holds nothing twice. Save the labels as a "
+            "file for each structure too, or the predictions as label maps, and use --region. To "
+            "score them as they are, confirm the labels' values with --label-map 1=1,2=2."
+        )
+
+
 def check_numbering(scores: pd.DataFrame, classes: Mapping[int, str]) -> None:
     """Refuse a cohort in most of which a class lies under one other number."""
     if confusions := list(_confusions(scores[~scores["region"]], classes)):

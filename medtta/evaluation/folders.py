@@ -92,6 +92,9 @@ def evaluate(
     theirs = Numbering(classes, of_labels.label_map, of_labels.ignore_labels)
     predicted = Names.of((pair[0] for pair in pairs.values()), ours)
     true = Names.of((pair[1] for pair in pairs.values()), theirs)
+    if not classes:
+        of_labels = _borrowing(of_labels, true, ours)
+        of_predictions = _borrowing(of_predictions, predicted, theirs)
     predicted.check_cover(ours, others=true.all)
     true.check_cover(theirs, others=predicted.all)
     lacking = predicted.lacking(ours) | true.lacking(theirs)
@@ -115,6 +118,13 @@ def evaluate(
     doubts.log_undrawn(scores)
     scored = set(scores["case"])
     return Scored(scores, [case for case in pairs if case not in scored], remarks)
+
+
+def _borrowing(side: Renumbering, names: Names, other: Numbering) -> Renumbering:
+    """A side without a map goes by the other side's, if that has its structures' names."""
+    if side.label_map or not (other.label_map and any(map(other.knows, names.all))):
+        return side
+    return side.model_copy(update={"label_map": other.label_map})
 
 
 def _paired(
@@ -143,6 +153,8 @@ class _Measured:
     predicted: set[int]
     true: set[int]
     names: tuple[Mapping[int, str], Mapping[int, str]]
+    nested: bool
+    """Whether the prediction's structures are, while the label is a map of one class a voxel."""
 
 
 @dataclass(frozen=True)
@@ -181,6 +193,7 @@ class _Scorer:
                 doubts.check_names(case.names[side] for case in cases.values())
         if not any(mapped):
             doubts.check_values(predicted, true, self.classes)
+            doubts.check_regions([case.nested for case in cases.values()])
             doubts.check_numbering(scores, classes)
         return scores
 
@@ -200,7 +213,8 @@ class _Scorer:
             present = self.classes or {v: class_name(v) for v in sorted(predicted | true)}
             rows = score_masks(prediction, reference, present, self.settings)
             names = prediction.names, reference.names
-            measured[case] = _Measured(rows, reference.grid, predicted, true, names)
+            nested = not (reference.bits or reference.names) and prediction.nested
+            measured[case] = _Measured(rows, reference.grid, predicted, true, names, nested)
         return measured
 
     def _values(self, mask: Mask, source: ImageSource) -> set[int]:

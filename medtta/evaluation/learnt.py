@@ -3,11 +3,12 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from medtta.data.cohorts.table import read_table
 from medtta.data.io.formats.suffixes import stem_of
 from medtta.data.io.sources import ImageSource, files_of
 from medtta.errors import InputError
-from medtta.evaluation.tables import read_table
 
+_COLUMN = "label_learnt"
 _KINDS = ("masks", "dicom_seg", "rtstruct")
 _DEEPEST = 5  # masks/<method>/<site>/, and one more for seeds
 
@@ -37,11 +38,15 @@ class LearntLabels:
 
 def _rows(path: Path) -> dict[Place, bool]:
     try:
-        table = read_table(path)
-        rows = zip(table["mask"], table["label_learnt"], strict=True)
-    except (InputError, KeyError):  # there is none, or it is someone else's
+        if _COLUMN.encode() not in path.read_bytes().lower().replace(b"\0", b""):
+            return {}  # it is someone else's
+    except OSError:
         return {}
-    return {_place(Path(mask)): learnt == "yes" for mask, learnt in rows if mask}
+    return {
+        _place(Path(row["mask"].removeprefix("'"))): row[_COLUMN].lower() == "yes"
+        for row in read_table(path, _COLUMN.__eq__, _COLUMN).values()
+        if row.get("mask")
+    }
 
 
 def _place(mask: Path) -> Place:

@@ -37,7 +37,8 @@ class Names:
     @property
     def telling(self) -> bool:
         """Whether every mask says by name what its structures are."""
-        return None not in self.listed.values() and all(map(telling_words, self.all))
+        listed = self.listed.values()
+        return None not in listed and all(any(map(telling_words, one)) for one in listed if one)
 
     @property
     def has_extras(self) -> bool:

@@ -34,12 +34,13 @@ def contours(path, frame="1.2.3.4", **squares):
 @pytest.mark.parametrize("series", [".", "ct", "rs/ct"])
 def test_structures_are_matched_by_name_on_the_series_nearby(series):
     write_series(Path(series))
-    auto = contours("rs/auto.dcm", Kidney_L=(0, 1), liver=(2, 4), aorta=(5, 5))
+    auto = contours("rs/auto.dcm", Kidney_L=(0, 1), liver=(2, 4), aorta=(5, 5), ROI_7=(0, 0))
     manual = contours("rs/manual.dcm", Body=(0, 5), Liver=(2, 5), left_kidney=(0, 1))
     scored = evaluate(auto, manual)
     assert scored.scores.set_index("class")["dice"].to_dict() == {"left_kidney": 1, "Liver": 0.72}
     assert scored.scores["reference_volume_ml"].tolist() == [0.008, 0.032]
-    assert "only one side has them: aorta, Body" in str(scored)
+    assert "only one side has them: aorta, ROI_7, Body" in str(scored)
+    assert evaluate(auto, manual, label_map={"liver": 1}).scores["dice"].tolist() == [0.72]
 
 
 @pytest.mark.parametrize("layout", ["images/{}", "manual/{}"])

@@ -312,6 +312,12 @@ def test_poor_predictions_stay_in_the_mean(guesses, truths, mean):
     assert command()["dice"].mean() == pytest.approx(mean)
 
 
+def test_nested_predictions_are_not_scored_against_single_values():
+    save("pred/a/whole", organs() > 0), save("pred/a/core", organs() == 2), save("gt/a", organs())
+    with pytest.raises(InputError, match="one structure lies within another"):
+        evaluate("pred", "gt", classes={1: "whole", 2: "core"})
+
+
 def test_a_missed_class_and_an_unscored_one_are_no_reason_for_doubt(caplog):
     save("pred/a", organs(second=0)), save("gt/a", organs())
     assert evaluate("pred", "gt", classes=ORGANS).scores["dice"].tolist() == [1, 0]

@@ -96,6 +96,12 @@ def ignored_by_dataset(label: ImageSource, label_map: LabelMap) -> list[int]:
         return []
     try:
         value = int(json.loads(description.read_bytes())["labels"]["ignore"])
+    except (json.JSONDecodeError, UnicodeError) as error:
+        if b"ignore" not in description.read_bytes():
+            return []
+        raise InputError(
+            f"{description}: cannot be read ({error}), and may name a label to ignore. Mend it."
+        ) from None
     except (OSError, ValueError, LookupError, TypeError):
         return []
     return [] if str(value) in map(str, label_map) else [value]

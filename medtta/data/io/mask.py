@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import reduce
+from itertools import permutations
 from operator import ior
 from pathlib import Path
 from typing import Self
@@ -13,6 +14,8 @@ from medtta.data.io.formats.suffixes import stem_of
 from medtta.data.io.volume import Grid
 from medtta.data.io.writing import write_image
 from medtta.names import class_name, file_safe
+
+_NEARLY_ALL = 0.9
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +55,24 @@ class Mask:
     def overlapping(self) -> bool:
         """Whether a voxel can belong to several structures."""
         return len(self.bits) > 1
+
+    @property
+    def nested(self) -> bool:
+        """Whether one structure lies almost wholly within another."""
+        if not self.overlapping:
+            return False
+        # Only shared voxels need comparing pair by pair, and they are usually few.
+        seen, shared, sizes = self._nowhere(), self._nowhere(), {}
+        for value in self.bits:
+            inside = self.select(value)
+            shared |= seen & inside
+            seen |= inside
+            sizes[value] = np.count_nonzero(inside)
+        parts = {value: self.select(value)[shared] for value in self.bits}
+        return any(
+            np.count_nonzero(parts[inner] & parts[outer]) > _NEARLY_ALL * sizes[inner]
+            for inner, outer in permutations(self.bits, 2)
+        )
 
     @property
     def array(self) -> np.ndarray:
