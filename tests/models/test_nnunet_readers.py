@@ -194,7 +194,7 @@ def test_dicom_needs_the_training_orientation(tmp_path):
         ("CT", 9000, 0.01, 1),
         ("ZScore", 4, None, 1),
         ("CT", 4, None, "cannot convert"),
-        ("CT", 200, 0.01, "plans do not show"),
+        ("CT", 200, 0.01, "set `pet: suv`"),
     ],
 )
 def test_pet_comes_in_the_units_of_the_plans(tmp_path, scheme, mean, factor, scale):
@@ -207,6 +207,8 @@ def test_pet_comes_in_the_units_of_the_plans(tmp_path, scheme, mean, factor, sca
     if isinstance(scale, str):
         with pytest.raises(InputError, match=scale):
             ours.prepare(pet)
+        stored = planned(folder, pet="stored").prepare(pet)
+        torch.testing.assert_close(stored.slices, ours.prepare(volume).slices)
     else:
         wanted = ours.prepare(replace(volume, array=volume.array * np.float32(scale)))
         torch.testing.assert_close(ours.prepare(pet).slices, wanted.slices)

@@ -94,7 +94,7 @@ class PlannedPreprocess:
         self.labels = self.plans.get_label_manager(self.dataset)
         self.channels = len(self.dataset.get("modality") or self.dataset["channel_names"])
         self.earlier: EarlierStage | None = None
-        self._postprocessing = folder.postprocessing
+        self._postprocessing, self._pet = folder.postprocessing, folder.spec.pet
         self._reader = Reader(folder.path, self.plans.plans, folder.spec.orientation)
 
     def run_on(self, device: str | None) -> None:
@@ -137,7 +137,7 @@ class PlannedPreprocess:
         if len(volume.array) == self.channels:
             schemes = self.configuration.normalization_schemes
             statistics = self.plans.foreground_intensity_properties_per_channel
-            volume = in_training_units(volume, schemes, statistics)
+            volume = in_training_units(volume, self._pet, schemes, statistics)
         scan = self._reader.read(volume, self.channels, self.configuration.spacing)
         if len(scan.voxels) != self.channels:
             raise InputError(

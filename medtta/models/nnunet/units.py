@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from medtta.data.io.volume import Volume
+from medtta.data.io.volume import Activity, Volume
 from medtta.data.preprocessing.pet import in_units
 from medtta.errors import InputError
 
@@ -11,19 +11,21 @@ _SCALE_FREE = ("ZScoreNormalization", "RescaleTo01Normalization")
 _HIGHEST_MEAN_SUV, _LOWEST_MEAN_BQ = 100, 500
 
 
-def in_training_units(volume: Volume, schemes: list[str], statistics: dict[str, dict]) -> Volume:
+def in_training_units(
+    volume: Volume, pet: str | None, schemes: list[str], statistics: dict[str, dict]
+) -> Volume:
     """Only DICOM states its units. Other files go in as they are, as in nnU-Net."""
-    to_convert = []
     for activity in volume.activities:
-        if schemes[activity.channel] in _SCALE_FREE:
-            continue
         mean = statistics.get(str(activity.channel), {}).get("mean", 0)
-        if 0 < mean < _HIGHEST_MEAN_SUV:
-            to_convert.append(activity)
-        elif mean < _LOWEST_MEAN_BQ or activity.units != "Bq/ml":
-            raise InputError(
-                f"{volume.path}: this PET is in {activity.units}, and the nnU-Net's plans do not "
-                "show that its training scans were, or that they were in standardised uptake "
-                "values (SUV). Convert it to NIfTI in the training scans' units."
-            )
-    return in_units(replace(volume, activities=tuple(to_convert)), "suv") if to_convert else volume
+        units = pet or _by_plans(activity, schemes[activity.channel], mean)
+        try:
+            volume = in_units(replace(volume, activities=(activity,)), units, "model")
+        except InputError as error:
+            raise InputError(f"{volume.path}: {error}") from error
+    return volume
+
+
+def _by_plans(activity: Activity, scheme: str, mean: float) -> str | None:
+    if scheme in _SCALE_FREE or (mean > _LOWEST_MEAN_BQ and activity.units == "Bq/ml"):
+        return "stored"
+    return "suv" if 0 < mean < _HIGHEST_MEAN_SUV else None
