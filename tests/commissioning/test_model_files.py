@@ -80,6 +80,7 @@ def _pickled(home, network):
 
 def _bundle(home, network):
     config = {
+        "imports": ["$import glob", "$from scripts_too import SIZE"],
         "datalist": CASES,
         "dataset": {"_target_": "Dataset", "data": "@datalist"},
         "network_def": {"_target_": "scripts.nets.Net"},
@@ -88,6 +89,7 @@ def _bundle(home, network):
         "configs/inference.json": json.dumps(config),
         "configs/metadata.json": json.dumps({"data_source": CASES}),
         "scripts/nets.py": NETWORK,
+        "scripts_too.py": "SIZE = 1",
         "scripts/train.py": f"CASES = {CASES}",
         "models/model.pt": "",
     }

@@ -16,7 +16,10 @@ from medtta.user_code import importing_beside, sources
 
 _READ = ("network_def", "network", "preprocessing", "postprocessing", "inferer", "imports")
 _REFERENCE = re.compile(r"[@%](\w+)")
-_OWN_CODE = re.compile(r"\bscripts\b(?:\.\w+)*(?: import (\w+(?:, *\w+)*))?")
+# A class, an import, or an expression's use of the bundle's scripts.
+_CODE = re.compile(
+    r'(?:"_target_": "|\$import |\$from |\b(?=scripts\.))([\w.]+)(?: import ([\w, ]+))?'
+)
 
 
 def write_bundle(bundle: Bundle, network: nn.Module, folder: Path) -> None:
@@ -50,11 +53,10 @@ def _needed(bundle: Bundle) -> dict[str, Any]:
 
 
 def _scripts(bundle: Bundle, config: str) -> list[Path]:
-    """The bundle's own modules that the config names, and those that they import."""
+    """The user's own modules that the config names, and those that they import."""
     files: list[Path] = []
     with importing_beside(bundle.spec.path / "scripts"):
-        for found in _OWN_CODE.finditer(config):
-            module = found[0].partition(" ")[0]
-            for name in (found[1] or "").split(","):
-                files += sources(f"{module}.{name.strip()}".rstrip("."), as_script=False)
+        for module, names in _CODE.findall(config):
+            for name in re.split("[, ]+", names):
+                files += sources(f"{module}.{name}".rstrip("."), as_script=False)
     return list(dict.fromkeys(files))
