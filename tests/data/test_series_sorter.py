@@ -86,7 +86,8 @@ def test_at_no_moment_of_a_resend_is_a_mixture_whole(tmp_path, seed):
     before = saved(tmp_path, first) * chance.randint(1, 2)
     resend = saved(tmp_path, chance.choice([second, second[::-1], chance.sample(second, 6)]))
     for count in range(1, 7):
-        found = sort_series(before + resend[:count], by_arrival=True)
+        transfers = [0] * len(before) + [1] * count
+        found = sort_series(before + resend[:count], by_arrival=True, transfers=transfers)
         if count == 6:
             assert_array_equal(volume_of(found), new)
         elif found.state != "incomplete":
@@ -113,6 +114,14 @@ def test_a_resend_of_another_shape_replaces_only_when_it_is_whole(tmp_path, heig
         assert list(found.set_aside.values()) == ["replaced"] * 6
 
 
+def test_only_its_own_transfer_can_complete_a_resend(tmp_path):
+    old, new = saved(tmp_path, slices_of(voxels(4))), saved(tmp_path, slices_of(voxels(6, 1)))
+    mixed = sort_series(old + old[:2] + new[2:4], by_arrival=True, transfers="aaaabbcc")
+    assert mixed.state == "incomplete"
+    longer = sort_series(old + new[::-1], by_arrival=True, transfers="aaaabbbbbb")
+    assert_array_equal(volume_of(longer), voxels(6, 1))
+
+
 def test_a_second_volume_under_new_numbers_is_no_correction(tmp_path):
     for shift in (0, 1.25):
         later = slices_of(voxels(4, 1), 3 * np.arange(4) + shift)
@@ -129,10 +138,12 @@ def test_numbers_may_start_again_further_along_the_body(tmp_path):
 
 
 def test_on_disk_only_the_times_of_creation_show_which_version_is_newer(tmp_path):
+    new = voxels(6)
+    new[3] += 1
     for name, times in {"timed": ("0900", "1000"), "tied": ("0900", "0900")}.items():
-        for seed, time in enumerate(times):
-            saved(tmp_path / name, slices_of(voxels(3, seed), InstanceCreationTime=time))
-    assert_array_equal(read_scan(tmp_path / "timed").array[0].T, voxels(3, 1))
+        for array, time in zip((voxels(6), new), times, strict=True):
+            saved(tmp_path / name, slices_of(array, InstanceCreationTime=time))
+    assert_array_equal(read_scan(tmp_path / "timed").array[0].T, new)
     with pytest.raises(InputError, match="nothing shows that one replaces the other"):
         read_scan(tmp_path / "tied")
 

@@ -68,7 +68,7 @@ def test_a_series_that_is_elsewhere_or_in_doubt_must_be_named(tmp_path_factory, 
     assert done.exit_code == 0 and "100.0" in done.output
 
 
-@pytest.mark.parametrize("tilt", [0, 0.5])
+@pytest.mark.parametrize("tilt", [0, 0.25, 0.5])
 def test_on_uneven_slices_every_form_is_the_same_mask(tilt, caplog):
     heights = [0, 2, 4, 6, 11, 16, 21, 26]
     places = lambda n: {"ImagePositionPatient": [10, 20 + tilt * heights[n], heights[n]]}  # noqa: E731

@@ -32,6 +32,8 @@ class Grid:
     """For a DICOM series with uneven gaps or a tilt: the real slice that each slice repeats."""
     shares: tuple[float, ...] = field(default=(), repr=False)
     """For one with uneven gaps: what each slice counts for, so that volumes are the real ones."""
+    remainders: np.ndarray | None = field(default=None, repr=False)
+    """For one with a tilt, (Z, 2): by what part of a voxel each slice truly lies further on."""
     uncovered: np.ndarray | None = field(default=None, repr=False)
     """For a scan of several series: the voxels that one of them does not reach, if any."""
 

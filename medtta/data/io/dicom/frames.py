@@ -131,12 +131,6 @@ def frames_of(path: Path, dataset: "Dataset") -> Iterator[Frame]:
     return (Frame(path, dataset, index) for index in range(count))
 
 
-def stacked(frames: Sequence[Frame], name: object) -> tuple[list[Frame], Grid]:
-    """A frame without a position, and its grid."""
-    first = frames[0]
-    return [first], Grid.of_pictures((*first.size, 1), first.spacing and (*first.spacing, 1.0))
-
-
 def why_not_parallel(frames: Sequence[Frame]) -> str:
     """Why these cannot be the slices of one volume wherever they lie, or ""."""
     if not all(frame.placed for frame in frames):

@@ -166,7 +166,10 @@ def _filled(contours: list[np.ndarray], grid: Grid) -> tuple[np.ndarray, int, fl
             offsets.append(1)
         else:
             offsets.append(np.abs(polygon[:, axis] - place).max())
-        by_slice[place].append(np.delete(polygon, axis, 1))
+        outline = np.delete(polygon, axis, 1)
+        if place in originals and grid.remainders is not None:
+            outline -= grid.remainders[place]
+        by_slice[place].append(outline)
     for index, outlines in by_slice.items():
         if 0 <= index < len(slices):
             slices[index] = _inside_polygons(outlines, slices.shape[1:])

@@ -16,8 +16,6 @@ from medtta.data.io.sources import Series
 from medtta.data.io.volume import Volume
 from medtta.errors import InputError
 
-__all__ = ["decoded", "read_series", "stack_of"]
-
 
 def read_series(series: Series, *, indices: bool = False) -> Volume:
     """Rescaled float32 values, brighter where a viewer shows them brighter.

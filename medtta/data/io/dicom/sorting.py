@@ -68,18 +68,25 @@ class _NotWholeError(Exception):
 
 
 def sort_series(
-    files: Sequence[Path], *, by_arrival: bool = False, vouched: bool = False
+    files: Sequence[Path],
+    *,
+    by_arrival: bool = False,
+    transfers: Sequence[object] = (),
+    vouched: bool = False,
 ) -> SortedSeries:
     """Sort the files of one series. Pixels are read only where two files claim one place.
 
-    With `by_arrival`, `files` is all that a scanner has sent, oldest first, repeats included.
-    With `vouched`, they were found whole before, and are only put in order.
+    With `by_arrival`, `files` is all that a scanner has sent, oldest first, repeats included,
+    and `transfers` may name the association that brought each. Without those, a resend that
+    starts with unchanged images counts as incomplete.
+    With `vouched`, the files were found whole before, and are only put in order.
     """
     series = SortedSeries()
+    log = list(zip(files, transfers or range(len(files)), strict=True))
     try:
         with discreetly(files[0].parent):
             try:
-                _sort(series, files, by_arrival, vouched)
+                _sort(series, log, by_arrival, vouched)
             except _NotWholeError as error:
                 series.state, series.cause, series.culprit = error.state, error.cause, error.culprit
     except InputError as error:
@@ -87,8 +94,10 @@ def sort_series(
     return series
 
 
-def _sort(series: SortedSeries, files: Sequence[Path], by_arrival: bool, vouched: bool) -> None:
-    read = {path: _instance(path) for path in dict.fromkeys(files)}
+def _sort(
+    series: SortedSeries, log: list[tuple[Path, object]], by_arrival: bool, vouched: bool
+) -> None:
+    read = {path: _instance(path) for path in dict(log)}
     strays = {} if vouched else strays_among(list(read.values()))
     if len(strays) == len(read):
         if by_arrival:
@@ -96,7 +105,8 @@ def _sort(series: SortedSeries, files: Sequence[Path], by_arrival: bool, vouched
         strays = {}  # somebody asked for just these
     for stray, reason in strays.items():
         series.set_aside[stray.path] = "localiser" if reason == LOCALISER else "capture"
-    images = [read[path] for path in files if read[path] not in strays]
+    log = [(path, transfer) for path, transfer in log if read[path] not in strays]
+    images = [read[path] for path, _ in log]
     series.number = integer(images[-1].header, "SeriesNumber") or 0
     series.description = text(images[-1].header, "SeriesDescription")
     for image in images:
@@ -111,20 +121,17 @@ def _sort(series: SortedSeries, files: Sequence[Path], by_arrival: bool, vouched
         )
     if vouched:
         series.frames = _in_order(images)
-    else:
-        _sort_slices(series, images, {stray.number for stray in strays}, by_arrival)
-
-
-def _sort_slices(
-    series: SortedSeries, images: list[Instance], stray_numbers: set[int | None], by_arrival: bool
-) -> None:
-    versions = _versions(images, by_arrival)
+        return
+    versions = Versions(images, [own for _, own in log]) if by_arrival else _by_creation(images)
     replaced = {one for version in versions.earlier for one in version}
     for image in set(images).difference(versions.latest):
         series.set_aside[image.path] = "replaced" if image in replaced else "duplicate"
+    _judge(series, versions, {one.number for one in strays if one.number is not None}, by_arrival)
+
+
+def _judge(series: SortedSeries, versions: Versions, strays: set[int], by_arrival: bool) -> None:
     series.frames = frames = _in_order(list(versions.latest))
-    numbers = {number for number in stray_numbers if number is not None}
-    evidence = Completeness(frames, numbers, as_sent=by_arrival)
+    evidence = Completeness(frames, strays, as_sent=by_arrival)
     if missing := evidence.missing():
         remedy = "Send all of it again." if by_arrival else _EXPORT_AGAIN
         raise _NotWholeError("incomplete", f"the series is incomplete: {missing}. {remedy}")
@@ -158,22 +165,23 @@ def _lone_picture(series: SortedSeries, images: list[Instance], by_arrival: bool
     return last.frames
 
 
-def _versions(images: list[Instance], by_arrival: bool) -> Versions:
-    if by_arrival:
-        return Versions(images)
-    versions = Versions(sorted(images, key=lambda image: (image.created, image.path)))
-    if any(new.content is None for _, new in versions.corrections):
-        damaged = {new for _, new in versions.corrections if new.content is None}
-        copies = {new for old, new in versions.corrections if new.lies_like(old)}
-        if damaged <= copies:
-            return _versions([image for image in images if image not in damaged], by_arrival)
-    if not all("" < old.created < new.created for old, new in versions.corrections):
+def _by_creation(images: list[Instance]) -> Versions:
+    """Files on disk have no order of arrival but the one that their headers give."""
+    images = sorted(images, key=lambda image: (image.created, image.path))
+    versions = Versions(images, range(len(images)))
+    if not versions.corrections:
+        return versions
+    pairs = versions.corrections
+    if damaged := {new for old, new in pairs if old.repeats(new)}:
+        return _by_creation([image for image in images if image not in damaged])
+    if not all("" < old.created < new.created for old, new in pairs):
         raise _NotWholeError(
             "ambiguous",
             "the series holds different images for the same position or number, as echoes or time "
             f"points do, and nothing shows that one replaces the other. {_ONE_VOLUME}",
         )
-    return versions
+    last_replaced = max(old.created for old, _ in pairs)
+    return Versions(images, [image.created > last_replaced for image in images])
 
 
 def _in_order(images: list[Instance]) -> list[Frame]:

@@ -46,17 +46,26 @@ class Stack:
             middles = (places[1:] + places[:-1]) / 2
             nearest = np.searchsorted(middles.round(2), np.arange(starts[-1, 2] + 1))
             shares = _shares(heights, starts[:, 2], nearest)
+        remainders = None
         drift = np.linalg.norm(span - heights[-1] * first.normal)
         tilt = np.degrees(np.arctan2(drift, heights[-1]))
         if tilt > _TILT_DEGREES and drift > min(first.spacing or (1, 1)) / 2:
             span, shifts = heights[-1] * first.normal, _rounded(sideways(frames))
             starts[:, :2] = shifts - shifts.min(axis=0)
+            remainders = (sideways(frames) - shifts)[nearest]
         grid = first.grid(len(nearest), span / (len(nearest) - 1))
         affine = grid.affine.copy()
         affine[:3, 3] -= affine[:3, :3] @ starts[0]
         shape = tuple((starts.max(axis=0) + np.array([*first.size, 1])).tolist())
         originals = tuple(starts[nearest, 2].tolist()) if shares or starts[:, :2].any() else ()
-        grid = replace(grid, shape=shape, affine=affine, originals=originals, shares=shares)
+        grid = replace(
+            grid,
+            shape=shape,
+            affine=affine,
+            originals=originals,
+            shares=shares,
+            remainders=remainders,
+        )
         return cls(frames, grid, starts, nearest)
 
     @property

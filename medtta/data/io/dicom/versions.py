@@ -19,19 +19,19 @@ class Versions:
 
     A correction is a file that reuses another's UID or number for other pixels or another place.
     Other pixels under a new number, or from another acquisition, belong to another volume.
+    `transfers` says of each file with which others it came: those are of its version.
     """
 
-    def __init__(self, instances: Sequence[Instance]) -> None:
-        self.latest: dict[Instance, None] = {}
-        """The files of the newest version, each image once."""
+    def __init__(self, instances: Sequence[Instance], transfers: Sequence[object]) -> None:
+        self.latest: dict[Instance, object] = {}
+        """The files of the newest version, each image once, with their transfers."""
         self.earlier: list[list[Instance]] = []
         self.corrections: list[tuple[Instance, Instance]] = []
         """Pairs of a replaced file and the one that replaced it."""
         # Anonymisers may give every file the same UID or number.
         self._has_uids = len({one.uid for one in instances}) > 1
         self._has_numbers = len({one.number for one in instances}) > 1
-        self._repeated: list[Instance] = []
-        self._carried: list[Instance] = []
+        self._carried: set[Instance] = set()
         distinct = list(dict.fromkeys(instances))
         related = _related(distinct, self._has_uids, self._has_numbers)
         for instance in instances:
@@ -42,8 +42,8 @@ class Versions:
         if self._is_plain_stack(list(self.latest)):
             return
         self.latest = {}
-        for instance in instances:
-            self._add(instance, [one for one in related[instance] if one in self.latest])
+        for instance, transfer in zip(instances, transfers, strict=True):
+            self._add(instance, transfer, [one for one in related[instance] if one in self.latest])
 
     def _is_plain_stack(self, instances: Sequence[Instance]) -> bool:
         """Even slices, whose numbers may start again in each part of the body."""
@@ -59,26 +59,24 @@ class Versions:
         apart = (np.diff(heights[order]) > SAME_POSITION_MM).all()
         return bool(apart) and evenly_spaced(heights[order])
 
-    def _add(self, new: Instance, related: list[Instance]) -> None:
+    def _add(self, new: Instance, transfer: object, related: list[Instance]) -> None:
         if twin := next(filter(new.repeats, related), None):
             del self.latest[twin]
-            self._repeated = [new] if twin in self._repeated else [*self._repeated, new]
-        else:
-            if replaced := [old for old in related if self._corrects(new, old)]:
-                self.corrections += [(old, new) for old in replaced]
-                self._replace(set(replaced))
-            self._repeated = []
-        self.latest[new] = None
+        elif replaced := {old for old in related if self._corrects(new, old)}:
+            self.corrections += [(old, new) for old in replaced]
+            self._replace(replaced, transfer)
+        self.latest[new] = transfer
 
-    def _replace(self, replaced: set[Instance]) -> None:
-        """A resend may begin with images that needed no correction, and these are carried over."""
-        if replaced.issubset(self._carried):  # they were only repeats of the earlier version
-            self.latest = {one: None for one in self.latest if one not in self._carried}
-            self._carried = []
-            return
-        self.earlier.append(list(self.latest))
-        self._carried = self._repeated if replaced.isdisjoint(self._repeated) else []
-        self.latest = dict.fromkeys(self._carried)
+    def _replace(self, replaced: set[Instance], transfer: object) -> None:
+        """A resend may begin with images that contradict nothing, and these are carried over."""
+        if replaced <= self._carried:  # they belonged to the earlier version after all
+            kept = self.latest.keys() - self._carried
+            self._carried = set()
+        else:
+            self.earlier.append(list(self.latest))
+            together = {one for one, own in self.latest.items() if own == transfer}
+            kept = self._carried = together if replaced.isdisjoint(together) else set()
+        self.latest = {one: own for one, own in self.latest.items() if one in kept}
 
     def _corrects(self, new: Instance, old: Instance) -> bool:
         if new.uid == old.uid and (self._has_uids or len(new.frames) > 1):
