@@ -7,6 +7,7 @@ from pathlib import Path
 from medtta.adapter.calibration import Calibration
 from medtta.config.study import Config
 from medtta.errors import InputError
+from medtta.runs.execution.misread import check_source_labels
 from medtta.runs.failures import memory_explained
 from medtta.runs.plan.fingerprints import Fingerprints, check_unchanged, with_code
 from medtta.runs.plan.origin import checked_calibration, with_origin
@@ -89,5 +90,6 @@ def _measure(
 ) -> Calibration:
     hardware = setup.spec.model_dump(include={"device", "precision"})
     model, cases = setup.model, setup.source_cases()[:most_scans]
+    check_source_labels(setup, cases.cases)
     measured = calibrate(model.network, cases, parts, **hardware, **model.source_options)
     return with_origin(measured, setup, cases.cases[0])

@@ -20,6 +20,7 @@ from medtta.report.page import write_report
 from medtta.report.results import Provenance, Results, load_results
 from medtta.runs.calibrating import calibration_files
 from medtta.runs.execution.executors import execute, worker_pool
+from medtta.runs.execution.misread import without_misread
 from medtta.runs.execution.scoring import scoring_tasks
 from medtta.runs.execution.streaming import adapting_tasks
 from medtta.runs.execution.workbench import Job, Workbench, load_calibration
@@ -153,7 +154,7 @@ def _run(config: Config, plan: Plan, pool: Executor | None, overwrite: bool) -> 
         execute("Scoring", scoring_tasks(job, visits), bench, pool)
         del bench
 
-        records = folder.records()
+        records = without_misread(visits, folder.records(), classes.scored)
         folder.tidy(records.values())
         write_tables(folder.root, visits, records, classes.scored)
         provenance.save(folder.root)

@@ -16,6 +16,7 @@ from medtta.atomic import write_text
 from medtta.config.study import Config
 from medtta.errors import InputError
 from medtta.runs.calibrating import calibration_for
+from medtta.runs.execution.misread import check_source_labels
 from medtta.runs.failures import memory_explained
 from medtta.runs.plan.resolving import Method, resolve_plan
 from medtta.runs.plan.setup import Setup
@@ -54,6 +55,7 @@ def tune(config: Config, out: Path, *, overwrite: bool = False) -> pd.DataFrame:
         )
     setup = Setup(plan.setup)
     cases = setup.source_cases("val", labelled=True)
+    check_source_labels(setup, cases.cases)
     variants = [_variant(method, tried) for method, grid in grids for tried in grid]
     calibration = calibration_for(setup, variants)
     trials = [
