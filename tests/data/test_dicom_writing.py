@@ -116,6 +116,11 @@ def test_a_segs_spacing_is_that_of_the_positions(tmp_path, stated):
     assert any(np.array_equal(volume.array[::step], labels_of(ARRAY)) for step in (1, -1))
 
 
+def test_a_seg_of_rounded_positions_is_an_even_volume(tmp_path):
+    seg = written(tmp_path, slices_of(ARRAY, np.round(0.64 * np.arange(6), 1)))[1]
+    assert seg.get_volume().spacing[0] == pytest.approx(0.64)
+
+
 def test_frames_of_several_enhanced_files_are_referred_to_by_number(tmp_path):
     files = [enhanced(ARRAY[:2], (3, 0)), enhanced(ARRAY[2:], (6, 9, 12, 15), InstanceNumber=2)]
     seg = written(tmp_path, files)[1]

@@ -23,7 +23,7 @@ STRAYS = [
     {"ImageType": ["DERIVED", "SECONDARY", "LOCALIZER"]},
     {"ImageType": ["DERIVED", "SECONDARY", "SCREEN SAVE"], **NOWHERE},
     CAPTURE,
-    CAPTURE | NOWHERE,
+    CAPTURE | NOWHERE | {"PatientName": None},
 ]
 
 

@@ -72,7 +72,7 @@ def index_files(files: Sequence[Path]) -> list[DicomObject]:
     require_extra(files[0])
     headers = [header for file in files if (header := _read_header(file))]
     broken = [header.files[0] for header in headers if not header.modality]
-    stacked = {_home(header) for header in headers if header.stacks}
+    stacked = {_home(header) for header in headers if header.stacks and any(header.series)}
     slices = defaultdict(list)
     found = []
     for header in headers:
@@ -169,7 +169,7 @@ def _referenced_series(dataset: "Dataset") -> Iterator[str]:
 
 
 def _home(header: DicomObject) -> tuple[object, ...]:
-    return header.series, header.identity, header.folder
+    return header.series, header.study, header.folder
 
 
 def _copies(headers: list[DicomObject]) -> list[list[DicomObject]]:
@@ -184,7 +184,7 @@ def _copies(headers: list[DicomObject]) -> list[list[DicomObject]]:
         {one.instance for one in headers}
     )
     unlike = sum(map(len, planes)) == len(set.union(*planes))
-    if reused or unlike or len({one.identity for one in headers}) > 1:
+    if reused or unlike or len({one.identity for one in headers if one.stacks}) > 1:
         return apart
     everywhere = set.union(*places)
     whole = [group for group, own in zip(apart, places, strict=True) if own == everywhere]

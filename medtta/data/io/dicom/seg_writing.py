@@ -103,7 +103,7 @@ def _planes(mask: Mask) -> tuple[list[tuple[int, int]], bytes]:
 
 def _functional_groups(stack: Stack, drawn: list[tuple[int, int]]) -> "Dataset":
     first, shared = stack.frames[0], item()
-    widths = stack.widths() if first.placed else np.ones(1)
+    widths, positions = (stack.widths(), stack.positions()) if first.placed else np.ones((2, 1))
     purpose = _coded("121322", "Source image for image processing operation")
     derivation = _coded("113076", "Segmentation")
     ranks = {place: rank for rank, place in enumerate(sorted({place for _, place in drawn}), 1)}
@@ -121,7 +121,8 @@ def _functional_groups(stack: Stack, drawn: list[tuple[int, int]]) -> "Dataset":
         derived = item(SourceImageSequence=[source], DerivationCodeSequence=derivation)
         groups = {"DerivationImageSequence": [derived]}
         if frame.placed:
-            groups["PlanePositionSequence"] = [item(ImagePositionPatient=_decimals(frame.position))]
+            position = item(ImagePositionPatient=_decimals(positions[place]))
+            groups["PlanePositionSequence"] = [position]
         if "PixelMeasuresSequence" not in shared and frame.placed:
             groups["PixelMeasuresSequence"] = [measures(place)]
         return groups

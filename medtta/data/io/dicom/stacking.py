@@ -12,6 +12,7 @@ from medtta.data.io.volume import LPS_TO_RAS, Grid
 
 _TILT_DEGREES = 0.2
 _MOST_COPIES = 4
+_ROUNDING_MM = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +93,12 @@ class Stack:
         low = self.starts[frame, :2]
         columns, rows = map(slice, low, low + self.frames[0].size)
         return ..., columns, rows, place
+
+    def positions(self) -> np.ndarray:
+        """(frames, 3): where they lie, without the rounding that readers take for uneven gaps."""
+        stated = np.array([frame.position for frame in self.frames])
+        even = np.linspace(stated[0], stated[-1], len(stated))
+        return even if self.even and np.abs(stated - even).max() <= _ROUNDING_MM else stated
 
     def widths(self) -> np.ndarray:
         """The millimetres for which each frame stands: half the way to each neighbour."""
