@@ -32,10 +32,11 @@ def locate(run: Callable[[Tensor], Any], example: Tensor, result: Any, key: Key 
     """Where the segmentation is. InputError if another map could as well be it."""
     stated, part = _follow(result, key)
     maps = dict(_maps(part, stated))
-    first = _finest(maps)
     if len(maps) == 1:
-        return first
+        return _finest(maps)
     graph = _Graph(run, example, list(maps))
+    maps = {place: one for place, one in maps.items() if not graph.is_mask(place, one)} or maps
+    first = _finest(maps)
     alike = [place for place in maps if graph.same_result(first, place, maps)]
     rivals = [place for place in maps if place not in alike and _rivals(place, first, maps, graph)]
     if not rivals:
@@ -168,6 +169,12 @@ class _Graph:
 
     def _layers(self, place: Place) -> set[Any]:
         return {node for node in self._operations[place] if _LEARNT.search(node.name())}
+
+    def is_mask(self, place: Place, result: Tensor) -> bool:
+        """Whether it holds labels as floats, beside maps that a gradient passes through."""
+        if not torch.equal(result, result.round()):
+            return False
+        return not self._operations[place] and any(self._operations.values())
 
     def feeds(self, one: Place, other: Place) -> bool:
         """Whether `other` is computed from `one`, by further learnt layers."""

@@ -4,7 +4,9 @@ Raw logits do not say what was to be done with them. Each check here runs only w
 that it names is not given, and is not run again once a scan has borne the assumption out.
 """
 
+import math
 from collections.abc import Callable, Iterator
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -17,7 +19,8 @@ from medtta.models.network import Network
 _SURE = 2.0  # a logit, whose probability is 0.88
 _MOST = 0.6
 _NEARLY_ALL = 0.9
-_SAMPLED_VOXELS = 2**20
+_SAMPLED_WINDOWS = 16
+_KEPT_VALUES = 2**18  # of each sampled window
 
 
 class Response:
@@ -26,17 +29,27 @@ class Response:
     def __init__(self, predict: Predict, case: TensorCase) -> None:
         self._predict, self._case = predict, case
 
+    @cached_property
+    def corner(self) -> Tensor:
+        """Of the first window, which is the likeliest to show the background."""
+        return self._thinned(torch.tensor([0]))
+
+    @cached_property
     def sample(self) -> Tensor:
-        """Of a few windows spread through the scan."""
-        windows = self._case.windows
-        count = max(1, min(4, _SAMPLED_VOXELS // windows.voxels))
-        return torch.cat([self._of(window) for window in windows.spread(count).split(1)])
+        """Of windows spread through the scan."""
+        windows = self._case.windows.spread(_SAMPLED_WINDOWS).split(1)
+        return torch.cat([self._thinned(one) if one else self.corner for one in windows])
 
     def whole(self) -> Iterator[Tensor]:
         return map(self._of, self._case.batches)
 
     def _of(self, windows: Tensor) -> Tensor:
         return self._predict(self._case.inputs(windows)).cpu()
+
+    def _thinned(self, window: Tensor) -> Tensor:
+        logits = self._of(window)
+        stride = math.ceil((logits.numel() / _KEPT_VALUES) ** 0.5)
+        return logits[..., ::stride, ::stride].clone()
 
 
 # Raises InputError, or says whether the scan bears the assumption out.
@@ -61,8 +74,10 @@ def checks_for(network: Network, drawing: Drawing | None) -> list[Check]:
 
 def _is_a_softmax(response: Response, _: Drawing | None) -> bool:
     """In the background, a softmax has one channel high, and sigmoids have them all low."""
-    logits = response.sample()
-    top = logits.amax(1)
+    top, chosen = response.corner.max(1)
+    if _share(_border((chosen == 0) & (top >= 0))) > _NEARLY_ALL:
+        return True
+    top, chosen = (logits := response.sample).max(1)
     # An untrained network's logits are small, and may be negative for no reason.
     low = top < (0 if top.max() > _SURE else -_SURE)
     if _share(low) > _MOST or _share(_border(low)) > _NEARLY_ALL:
@@ -72,12 +87,12 @@ def _is_a_softmax(response: Response, _: Drawing | None) -> bool:
             "`output` (under `model`) to `sigmoid` if each channel is a structure, or to `softmax` "
             "if they are exclusive classes with the background first."
         )
-    return _share((logits[:, 0] == top) & (top >= 0)) > _MOST
+    return _share(top >= 0) > _NEARLY_ALL and _share(chosen == chosen.median()) < _NEARLY_ALL
 
 
 def _is_cut_at_zero(response: Response, _: Drawing | None) -> bool:
     """Trained through a sigmoid, a network is sure of its background, far below a logit of 0."""
-    if _share(response.sample() < -1) > 1 - _MOST:
+    if _share(response.corner < -1) > _NEARLY_ALL or _share(response.sample < -1) > 1 - _MOST:
         return True
     edges = torch.tensor([-1, -0.25, 0, 0.25, 0.5, 0.75, 1.25, _SURE])
     counts = sum(
@@ -103,8 +118,7 @@ def _is_cut_at_zero(response: Response, _: Drawing | None) -> bool:
 def _has_no_background(response: Response, drawing: Drawing | None) -> bool:
     """A background channel is on wherever all the others are off, and nowhere else."""
     assert drawing
-    logits = response.sample()
-    margins = drawing.structure_scores(logits)[:, :, 1]
+    margins = drawing.structure_scores(response.sample)[:, :, 1]
     on = margins > 0
     channel = int(_border(on).sum((0, -1)).view(drawing.channels, -1).sum(1).argmax())
     others = on.sum(1) > on[:, channel].long()

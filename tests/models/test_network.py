@@ -66,6 +66,7 @@ def monai_unet(**options):
         pytest.param(lambda y: {"aux": -y, "out": y}, None, id="usual key"),
         pytest.param(lambda y: {"low": coarse(y), "high": y}, None, id="finest entry"),
         pytest.param(lambda y: {"logits": y.mean((2, 3)), "masks": y}, None, id="two usual keys"),
+        pytest.param(lambda y: ((y > 0).float(), y), None, id="after its own mask"),
         pytest.param(lambda y: {"raw": y, "scores": y.softmax(1)}, None, id="unusual keys"),
         pytest.param(lambda y: {"out": -y, "organ": y}, "organ", id="stated key"),
         pytest.param(lambda y: (-y, y), 1, id="stated index"),
