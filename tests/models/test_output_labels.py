@@ -60,7 +60,7 @@ def dice(tmp_path):
             "report": {"pictures": False},
         }
         scores = medtta.run(config, out=tmp_path / "run").scores
-        return scores.set_index("class").dice.to_dict()
+        return {} if scores is None or scores.empty else scores.set_index("class").dice.to_dict()
 
     return run
 
@@ -112,17 +112,11 @@ def test_channels_are_scored_as_their_labels(dice, caplog, channels, settings, c
     assert "output_labels" not in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("channels", "settings", "advice"),
-    [
-        (NESTED, {}, "nested regions"),
-        (EACH, {}, "to [0, 1, 2, 3] if it is"),
-        (EACH[1:], {"names": "abc", "after": [SIGMOID, PAINT | {"func": "$f"}]}, "has a Lambda"),
-    ],
-)
-def test_what_only_the_user_knows_is_asked_for(dice, caplog, channels, settings, advice):
-    dice(channels, output="sigmoid", **settings)
-    assert advice in caplog.text
+def test_nested_regions_are_saved_but_not_scored_until_their_labels_are_given(dice, tmp_path):
+    assert dice(NESTED, output="sigmoid") == {}
+    (row,) = medtta.load_results(tmp_path / "run").cases.itertuples()
+    assert row.status == "unscored" and "nested regions" in row.error
+    assert len(list((tmp_path / "run/masks/source/s").iterdir())) == 3
 
 
 @pytest.mark.parametrize(
