@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import permutations, product
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from tqdm import tqdm
@@ -22,10 +21,11 @@ from medtta.data.preprocessing.preprocess import Preprocess, Preprocessor
 from medtta.errors import InputError
 from medtta.models.nnunet.folder import results_folder
 from medtta.names import some_of
-from medtta.runs.execution.segmenting import largest_components
+from medtta.runs.execution.segmenting import with_largest_components
 from medtta.runs.plan.setup import Setup
 from medtta.segmentation import predict
 from medtta.source.cases import SourceCase, case_dice
+from medtta.source.tuning import mask_dice
 
 # Two libraries' resampling moves a few voxels at a mask's edge, and no more.
 REPRODUCED = 0.98
@@ -71,7 +71,9 @@ def _paired(setup: Setup, cases: Sequence[Case], masks: Path, topic: Topic) -> l
         topic.add("warning", f"no single scan is named like {some_of(spare)}.")
     for scan, source in found.items():
         with topic.catching():
-            mask = read_mask(source, scans[scan].read_scan().grid, classes=setup.classes)
+            mask = read_mask(
+                source, scans[scan].read_scan().grid, classes=setup.classes, predicted=True
+            )
             if mask.values():
                 pairs.append((scans[scan], mask))
     if not pairs:
@@ -84,11 +86,9 @@ def _paired(setup: Setup, cases: Sequence[Case], masks: Path, topic: Topic) -> l
 
 def _agreement(setup: Setup, preprocess: Preprocessor, pair: Pair) -> float:
     case, theirs = pair
-    ours = predict(preprocess.prepare(case.read_scan()), setup.baseline).mask
-    if setup.spec.largest_component:
-        ours = largest_components(ours)
-    structures = ((ours.select(v), theirs.select(v)) for v in {*ours.values(), *theirs.values()})
-    return fmean(2 * (a & b).sum() / (a.sum() + b.sum()) for a, b in structures)
+    prepared = preprocess.prepare(case.read_scan())
+    prepared = with_largest_components(prepared) if setup.spec.largest_component else prepared
+    return mask_dice(predict(prepared, setup.baseline).mask, theirs)
 
 
 def _advice(setup: Setup, pairs: Sequence[Pair], current: float) -> str:

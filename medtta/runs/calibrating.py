@@ -90,6 +90,7 @@ def _measure(
 ) -> Calibration:
     hardware = setup.spec.model_dump(include={"device", "precision"})
     model, cases = setup.model, setup.source_cases()[:most_scans]
+    setup.probe(cases.cases[0])  # which stops if the network's output is misread
     check_source_labels(setup, cases.cases)
     measured = calibrate(model.network, cases, parts, **hardware, **model.source_options)
     return with_origin(measured, setup, cases.cases[0])

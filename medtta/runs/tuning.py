@@ -1,8 +1,9 @@
 """Tuning a config's methods on `source.val`. The sites are never opened."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -14,13 +15,17 @@ from tqdm import tqdm
 from medtta.adapter.calibration import Calibration
 from medtta.atomic import write_text
 from medtta.config.study import Config
+from medtta.data.cohorts.case import Case
+from medtta.data.io.mask import Mask
+from medtta.data.preprocessing.prepared import Prepared
 from medtta.errors import InputError
+from medtta.evaluation.doubts import check_reference
 from medtta.runs.calibrating import calibration_for
 from medtta.runs.execution.misread import check_source_labels
+from medtta.runs.execution.segmenting import with_largest_components
 from medtta.runs.failures import memory_explained
 from medtta.runs.plan.resolving import Method, resolve_plan
 from medtta.runs.plan.setup import Setup
-from medtta.source.cases import SourceCase
 from medtta.source.tuning import CONDITIONS, candidates, dice_under_shifts
 
 logger = logging.getLogger(__name__)
@@ -54,8 +59,8 @@ def tune(config: Config, out: Path, *, overwrite: bool = False) -> pd.DataFrame:
             "and leave out the settings that tuning should choose."
         )
     setup = Setup(plan.setup)
-    cases = setup.source_cases("val", labelled=True)
-    check_source_labels(setup, cases.cases)
+    cases = setup.source_cases("val", labelled=True).cases
+    check_source_labels(setup, cases)
     variants = [_variant(method, tried) for method, grid in grids for tried in grid]
     calibration = calibration_for(setup, variants)
     trials = [
@@ -92,21 +97,30 @@ def _try_all(
     setup: Setup,
     method: Method,
     grid: list[dict[str, Any]],
-    cases: Sequence[SourceCase],
+    cases: Sequence[Case],
     calibration: Calibration | None,
     seed: int,
 ) -> list[Trial]:
     trials, each_case = [], method.reset == "case"
+    labelled = partial(_labelled, setup, cases)
     for tried in tqdm(grid, desc=method.label, unit="trial", disable=None, leave=False):
         try:
             adapter = setup.adapter(_variant(method, tried), seed, calibration)
-            dice = dice_under_shifts(adapter, cases, reset_each_case=each_case, seed=seed)
+            dice = dice_under_shifts(adapter, labelled, reset_each_case=each_case, seed=seed)
             trials.append(Trial(method.label, tried, dice))
         except InputError as error:
             if not trials:
                 raise InputError(f"Method {method.label}: {error}") from error
             logger.warning("%s with %s is left out: %s", method.label, _as_text(tried), error)
     return trials
+
+
+def _labelled(setup: Setup, cases: Sequence[Case]) -> Iterator[tuple[Prepared, Mask]]:
+    for case in cases:
+        scan, output = setup.probe(case)
+        label = case.read_label(scan.grid, setup.classes).ignoring(scan.ignored)
+        check_reference(label, case.label, scan.legend.fitted(output.kind, output.channels).labels)
+        yield with_largest_components(scan) if setup.spec.largest_component else scan, label
 
 
 def _best(trials: list[Trial]) -> Trial:

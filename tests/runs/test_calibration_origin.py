@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 from tiny_study import TinyStudy
 
+import medtta
 from medtta import InputError
 from medtta.adapter.calibration import Calibration
 from medtta.config.loading import load_config
@@ -14,6 +15,7 @@ from medtta.runs.plan.origin import checked_calibration
 from medtta.runs.plan.setup import Setup
 
 FILE = "model.calibration.safetensors"
+SCALE = {"function": "code.py:scale"}
 CODE = """
 from monai import transforms
 from torch import nn
@@ -57,6 +59,7 @@ def checked(study, overrides):
     [
         ({"preprocess.intensity": "zscore"}, "other preprocessing"),
         ({"preprocess.intensity": {"function": "code.py:other"}}, "other preprocessing"),
+        ({"preprocess.intensity": [{"clip": [-0.5, 1.4]}, SCALE]}, "other preprocessing"),
         ({"preprocess.orientation": "RPS"}, "other preprocessing"),
         ({"preprocess.orientation": "LPI"}, "other preprocessing"),
         ({"preprocess.layout": "zxy"}, "other preprocessing"),
@@ -96,6 +99,15 @@ def test_commands_stop_before_any_mask(calibrated, command, name, tmp_path):
     status, *said = command(name, changed, *scans, *out)
     assert (status, list(tmp_path.rglob("*.nii.gz"))) == (2, [])
     assert "other preprocessing" in "".join(said)
+
+
+def test_segment_checks_its_preprocess_against_the_adapters_calibration(calibrated):
+    network = Setup(load_config(calibrated.config)).model.network
+    adapter = medtta.adapt(network, "histogram", calibration=calibrated.folder / FILE)
+    scan, turned = calibrated.scan("site_b", "case_a"), {"orientation": "LPS", "layout": "zyx"}
+    medtta.segment(scan, adapter, turned | {"intensity": {"function": lambda voxels: voxels * 2}})
+    with pytest.raises(InputError, match="calibration was made under other preprocessing"):
+        medtta.segment(scan, adapter, turned | {"intensity": "zscore"})
 
 
 def test_one_that_records_only_its_weights_still_serves(calibrated, tmp_path):

@@ -10,6 +10,10 @@ from medtta.adapter.base import Adapter
 from medtta.adapter.registry import METHODS
 from medtta.adapter.settings import Settings
 from medtta.config.loading import load_config
+from medtta.data.io.mask import Mask
+from medtta.data.io.volume import Axes, Grid
+from medtta.data.preprocessing.legend import Legend
+from medtta.data.preprocessing.prepared import Prepared
 from medtta.errors import InputError
 from medtta.runs.training import train_model
 from medtta.runs.tuning import tune
@@ -78,9 +82,11 @@ def test_dice_skips_a_structure_that_neither_mask_has():
     assert case_dice(medtta.adapt(nn.Identity(), "source"), case) == pytest.approx((2 / 3 + 0) / 2)
 
 
-def test_every_candidate_meets_the_same_shifts():
+def test_every_candidate_meets_the_same_shifts_and_is_cut_at_the_models_threshold():
     slices = torch.randn(2, 1, 16, 16, generator=torch.Generator().manual_seed(0))
-    cases = [SourceCase(slices, (slices > 0).byte())]
+    grid, legend = Grid.of_pictures((2, 16, 16)), Legend(thresholds=(0.7,))
+    scan = Prepared(slices, grid, Axes((0, 1, 2)), legend=legend)
+    cases = [(scan, Mask((slices[:, 0] > 0.7).byte().numpy(), grid))].copy
     adapter = medtta.adapt(nn.Identity(), "source")
     first, again = (dice_under_shifts(adapter, cases, reset_each_case=False, seed=1) for _ in "ab")
     assert first == again

@@ -21,7 +21,7 @@ from medtta.errors import InputError
 _QUANTILES = (0, 0.005, 0.02, 0.1, 0.3, 0.5, 0.7, 0.9, 0.98, 0.995, 1)
 _MOST_VOXELS, _FEWEST_SLICES = 2**23, 32
 _SAMPLED = 256
-_TOLERANCE = 0.02  # of the values' spread: far above rounding, and below what moves a mask
+_TOLERANCE = 0.002  # of the values' spread, which is far above float32's rounding
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -94,6 +94,7 @@ class Phantom(BaseModel):
             np.stack(channels),
             grid,
             Path("a scan like the source's"),
+            mask_suffix=".nrrd",  # not DICOM, whose storage order an nnU-Net cannot know
             pictures=self.pictures,
             colour=self.colour,
             activities=tuple(self.activities),
@@ -104,7 +105,10 @@ class Phantom(BaseModel):
         """Unlike itself under any turn or flip, and with an empty margin that can be cropped."""
         x, y, z = np.meshgrid(*(np.arange(n) / n for n in self.shape), indexing="ij", sparse=True)
         waves = np.sin(7 * x + number) + np.sin(11 * y**2 + 3 * x) + np.sin(5 * z + 1)
-        ranks = np.where((x < 0.1) | (y > 0.85), 0, waves / 4 + 0.5)
+        # Fine grain shows how it is smoothed, and folding makes every rank as common as another.
+        i, j, k = np.indices(self.shape, sparse=True)
+        grain = np.sin(1.9 * i + 2.7 * j + 1.3 * k) / 16
+        ranks = np.where((x < 0.1) | (y > 0.85), 0, np.abs(2 * ((waves / 2 + grain) % 1) - 1))
         return np.interp(ranks, _QUANTILES, self.quantiles[number]).astype(self.number_type)
 
 

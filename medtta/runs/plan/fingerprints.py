@@ -18,6 +18,7 @@ from medtta.data.cohorts.case import Case
 from medtta.data.cohorts.sites import find_cases
 from medtta.errors import InputError
 from medtta.models.loading import model_files
+from medtta.models.nnunet.folder import results_folder
 from medtta.report.results import Digests
 from medtta.runs.plan.live_code import digest_live
 from medtta.runs.plan.resolving import Method
@@ -211,9 +212,11 @@ class Fingerprints:
     @cached_property
     def _model(self) -> str:
         spec = self._spec.model
-        settings = spec.model_dump(
-            exclude={"path", "class_name", "trust", "original"}, exclude_defaults=True
-        )
+        unlisted = {"path", "class_name", "trust", "original"}
+        if results_folder(spec):
+            # Its files show the first, and the second is what 0.2.0 fell back on unasked.
+            unlisted |= {"postprocessing", *["trainer"] * (spec.trainer == "nnUNetTrainer")}
+        settings = spec.model_dump(exclude=unlisted, exclude_defaults=True)
         files = digest([self.model_files[file] for file in self._named_files])
         return digest(files, (spec.class_name or "").rpartition(":")[2], settings)
 

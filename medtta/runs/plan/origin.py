@@ -60,7 +60,7 @@ class NetworkRecord(BaseModel):
             if (was := earlier.get(name.casefold(), label)) != label:
                 return f"other `classes`: {name} was the label {was}, not {label}"
         if self.weights == then.weights and not then.logits.matches(self.logits):
-            return "the same weights, but another network: its code, `args` or `output_key` differ"
+            return "another network, by its code, `args`, `output_key` or `mirror`"
         return ""
 
 
