@@ -177,6 +177,11 @@ UNTRACED = {
     "squeezed": [LOAD, T.Transpose((3, 1, 2, 0)), T.SqueezeDim(-1), T.Lambda(lambda x: x[None])],
     "windows": [LOAD, lambda x: torch.cat([x, x.clamp(0, 300)]).transpose(1, 2)],
     "canonical": [T.LoadImage(as_closest_canonical=True, ensure_channel_first=True), T.Flip(2)],
+    "and turned": [
+        T.LoadImage(as_closest_canonical=True),
+        T.EnsureChannelFirst(),
+        T.Orientation("SLP"),
+    ],
 }
 
 
@@ -371,6 +376,15 @@ def test_a_picture_is_loaded_as_monai_loads_it(tmp_path, options):
     torch.testing.assert_close(prepared.slices[0], compose(file).as_tensor())
     back = prepared.image(prepared.slices)
     assert np.corrcoef(back.mean(0).ravel(), volume.array.mean(0).ravel())[0, 1] > 0.85
+
+
+@pytest.mark.parametrize("step", [T.Flip(1), lambda x: x.flip(0), lambda x: x[:1].flip(2)])
+def test_a_colour_pictures_channels_are_not_taken_for_an_axis(tmp_path, step):
+    file, compose = picture(tmp_path / "a.png", noise(20, 32, 3)), T.Compose([LOAD, step])
+    prepared = Pipeline(compose, 2).prepare(volume := read_scan(file))
+    torch.testing.assert_close(prepared.slices[0], compose(file).as_tensor())
+    back = prepared.image(prepared.slices)
+    assert any(np.allclose(channel, volume.array[0], atol=0.01) for channel in back)
 
 
 def test_dicom_and_channels_need_no_other_pipeline(tmp_path, scan):

@@ -19,8 +19,8 @@ from medtta.segmentation import predict
 from medtta.service.batch import segment_scans
 
 
-def step(name, key="pred", **arguments):
-    return {"_target_": name, "keys": key, **arguments}
+def step(kind, key="pred", **arguments):
+    return {"_target_": kind, "keys": key, **arguments}
 
 
 def lambda_of(body):
@@ -122,6 +122,7 @@ LABEL_MAPS = {
     ],
     "merged": [LINEAR, ARGMAX | {"threshold": 0.5}],
     "painted": [SIGMOID, LINEAR, HALF, PAINT, LARGEST | {"independent": False}],
+    "named keys": [LINEAR, ARGMAX | {"keys": "$monai.utils.CommonKeys.PRED"}, LARGEST],
     "own argmax": [LINEAR, lambda_of("torch.argmax(x, dim=0, keepdim=True)")],
     "under another key": [
         *(
@@ -190,6 +191,26 @@ def test_a_pictures_holes_are_filled_in_its_plane(tmp_path):
     filled = bundle.prediction(file).mask.array
     assert_alike(filled, bundle.own_result(file))
     assert filled.sum() > bundle.prediction(file, postprocessing=False).mask.select(2).sum()
+
+
+@pytest.mark.parametrize("after", [[ARGMAX], [ARGMAX, LARGEST]])
+def test_the_mask_is_the_one_that_is_saved_with_or_without_invertd(scan, tmp_path, after):
+    save = step("SaveImaged", output_dir=str(tmp_path), separate_folder=False, resample=True)
+    save |= {"mode": "nearest", "print_log": False}
+    before = [step for step in RESAMPLE if step["_target_"] != "CropForegroundd"]
+    bundle = Bundle(tmp_path, [*after, save, lambda_of("x * 0")], before)
+    bundle.own_result(scan)
+    theirs = nib.load(tmp_path / "scan_trans.nii.gz").get_fdata()
+    assert_alike(bundle.prediction(scan).mask.array, theirs)
+
+
+def test_sequences_under_their_own_keys_are_the_scans_channels(scan, tmp_path):
+    keys = ["t2", "adc"]
+    before = [LOAD | {"keys": keys}, step("Flipd", keys), NORMALISE | {"keys": "adc"}]
+    before += [step("ConcatItemsd", keys, name="image"), lambda_of("x[1:]") | {"keys": "image"}]
+    flipped = Bundle(tmp_path / "a", [ARGMAX, NEAREST], [LOAD, step("Flipd", "image"), NORMALISE])
+    joined = Bundle(tmp_path / "b", [ARGMAX], before)
+    assert_alike(joined.prediction([scan, scan]).mask.array, flipped.own_result(scan))
 
 
 @pytest.mark.parametrize("more", [[], [LARGEST]])

@@ -103,8 +103,8 @@ class _Trial(NamedTuple):
         other = next((n for n, one in enumerate(outcomes) if (one != outcomes[drawn]).any()), None)
         if other is None:
             raise unrepeatable("it draws the same whatever the network finds")
-        volume, corner = self._filled(cases[other]), (slice(None), *[slice(5)] * self.dims)
-        volume[corner] = self._filled(cases[drawn])[corner]
+        volume, corner = self._filled(cases[other]), (slice(5),) * self.dims
+        volume[:, *corner] = self._filled(cases[drawn])[:, *corner]
         for step in self.chain.steps:
             volume = volume if step.name in _TIDYING + _SMOOTHING else step(volume)
         _, *others = product((2, -3), repeat=self.dims)
@@ -116,7 +116,7 @@ class _Trial(NamedTuple):
         return values.view(-1, *[1] * self.dims).repeat(1, *_SIDES[: self.dims])
 
     def _middles(self, volumes: list[Tensor]) -> Tensor:
-        return torch.stack([volume[:, *[5] * self.dims] for volume in volumes])
+        return torch.stack([volume[:, *(5,) * self.dims] for volume in volumes])
 
 
 def _only_erases(before: Tensor, after: Tensor) -> bool:

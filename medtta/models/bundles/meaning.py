@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from monai import transforms as monai
 
@@ -97,7 +98,7 @@ class Meaning:
         whole = len(listed) == self._described.get("num_channels")
         return Legend(tuple(listed)) if gaps and whole and (first or listed[0] == 0) else Legend()
 
-    def _threshold(self) -> dict[str, object]:
+    def _threshold(self) -> dict[str, Any]:
         """Without an activation, it cuts whatever the network returns."""
         if not self._kind == self.output == "sigmoid":
             return {}

@@ -20,8 +20,8 @@ def channels_by_key(steps: list[Any], channels: int) -> dict[str, slice]:
     if not keyed:
         return {NO_KEY: slice(None)}
     loaders = [step for step in keyed if isinstance(step, monai.LoadImaged)] or keyed[:1]
-    loaded = list(dict.fromkeys(key for step in loaders for key in step.keys))
-    joins = [step.keys for step in keyed if isinstance(step, monai.ConcatItemsd)]
+    loaded: list[Any] = list(dict.fromkeys(key for step in loaders for key in step.keys))
+    joins: list[Any] = [step.keys for step in keyed if isinstance(step, monai.ConcatItemsd)]
     # A mask that is joined to an image is one of the network's channels.
     joined = [key for keys in joins if not all(map(_is_label, keys)) for key in keys]
     joined = [key for key in dict.fromkeys(joined) if key in loaded]
@@ -65,7 +65,8 @@ def input_key(
         return _IMAGE
     # Of keys that have been through the same steps, the built ones are mere copies.
     key, *rivals = [key for key in furthest if key in loaded] or furthest
-    outranks_image = _IMAGE not in keys or channels[key] > channels[_IMAGE]
+    joined = {step.name for step in steps if isinstance(step, monai.ConcatItemsd)}
+    outranks_image = _IMAGE not in keys or key in joined or channels[key] > channels[_IMAGE]
     unjoined = key in loaded and channels[key] == 1 and len(set(loaded) & set(keys)) > 1
     alike = all(changes[one] == changes[key] for one in furthest)
     if rivals or unjoined or not (outranks_image and alike):

@@ -64,12 +64,16 @@ class StandIn(NamedReader):
         # Files of one channel each are stacked in front, but one file has its channels last.
         firsts = [getattr(step, "adjuster", step) for step in among(steps, "EnsureChannelFirst")]
         channels_last |= volume.colour or any(s.input_channel_dim not in (None, 0) for s in firsts)
-        self.channel_axis = None if len(self._channels) == 1 else -int(channels_last)
+        self._read_axis = None if len(self._channels) == 1 else -int(channels_last)
+        loader = getattr(loaders[0], "_loader", loaders[0]) if loaders else None
+        puts_first = loader.ensure_channel_first if loader else not firsts
+        self.channel_axis = 0 if puts_first and self._read_axis else self._read_axis
+        """Once it is loaded; None for a single channel."""
 
     def get_data(self, img: Any) -> tuple[np.ndarray, dict[str, Any]]:
         channels = self.axes.apply(self._channels)
         channels = channels[..., 0] if self.flat else channels
-        axis = self.channel_axis
+        axis = self._read_axis
         return np.array(channels[0] if axis is None else np.moveaxis(channels, 0, axis)), {
             "affine": self._affine.copy(),
             "original_affine": self._affine.copy(),
@@ -82,10 +86,7 @@ class StandIn(NamedReader):
         """What a pipeline that loads nothing starts from."""
         array, meta = self.get_data(None)
         image = MetaTensor(array.astype(np.float32), meta=meta)
-        if among(steps, "EnsureChannelFirst"):
-            return image
-        self.channel_axis = self.channel_axis and 0
-        return monai.EnsureChannelFirst()(image)
+        return image if among(steps, "EnsureChannelFirst") else monai.EnsureChannelFirst()(image)
 
     def _arrangement(self) -> tuple[Axes, np.ndarray]:
         """How the reader's array lies to the scan's, and the affine that it comes with."""

@@ -1,6 +1,7 @@
 """Running a Compose one transform at a time, keeping track of where each takes the voxels."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from copy import deepcopy
 from inspect import isfunction
 from typing import Any, NamedTuple
@@ -69,8 +70,9 @@ def run(compose: Any, volume: Volume, key: str | None = None) -> Result:
     result = _run(compose, volume, key, channels_last=False)
     # Channels that come out misplaced were loaded last in training, as those of one file are.
     if result.trail.channel_axis not in (None, 0):
-        other = _run(compose, volume, key, channels_last=True)
-        return other if other.trail.channel_axis == 0 else result
+        with suppress(InputError):
+            other = _run(compose, volume, key, channels_last=True)
+            return other if other.trail.channel_axis == 0 else result
     return result
 
 

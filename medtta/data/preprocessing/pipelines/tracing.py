@@ -163,7 +163,7 @@ class _Tracer:
                 data = deepcopy(self._data)
                 data[parent] = before.clone() if isinstance(before, Tensor) else before.copy()
                 marks.paint(in_three_axes(data[parent], axis), pick)
-                result = applied(self._step, data).get(self._key)
+                result: Any = applied(self._step, data).get(self._key)
                 if not _is_image(result) or result.shape != after.shape:
                     break
                 change += (plain(result).cpu().float() - after).abs_().nan_to_num_()
