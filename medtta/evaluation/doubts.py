@@ -10,7 +10,6 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import pandas as pd
 
-from medtta.data.io.markers import marker_among
 from medtta.data.io.mask import Mask
 from medtta.data.io.numbering import IGNORE_LABELS, LABEL_MAP
 from medtta.data.io.spelling import telling_words
@@ -42,9 +41,9 @@ def check_reference(label: Mask, source: object, drawn: Collection[int]) -> None
         )
 
 
-def check_markers(true: set[int], named: Collection[int]) -> None:
-    """Refuse labels that hold a value such as 255, unless it is among the `named` classes."""
-    if (marker := marker_among(true)) is not None and marker not in named:
+def check_markers(true: set[int], markers: Collection[int | None]) -> None:
+    """Refuse labels with a value that is no class, and looks as if it marked unlabelled voxels."""
+    if marker := max(filter(None, markers), default=None):
         raise InputError(
             f"The labels hold {marker} beside {_listed(true - {marker})}. If it marks unlabelled "
             f"voxels, give --ignore-label {marker}. If it is a structure, name it with --class, "

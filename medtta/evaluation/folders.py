@@ -14,7 +14,7 @@ from medtta.config.sites import Renumbering
 from medtta.config.validation import validated
 from medtta.data.cohorts.pairing import pair_masks
 from medtta.data.cohorts.structures import evident_structures
-from medtta.data.io.markers import WHITES
+from medtta.data.io.markers import WHITES, marker_among, only_whole_slices
 from medtta.data.io.mask import Mask
 from medtta.data.io.numbering import Ignored, LabelMap, Numbering
 from medtta.data.io.sources import ImageSource
@@ -95,8 +95,8 @@ def evaluate(
     if not classes:
         of_labels = _borrowing(of_labels, true, ours)
         of_predictions = _borrowing(of_predictions, predicted, theirs)
-    predicted.check_cover(ours, others=true.all)
-    true.check_cover(theirs, others=predicted.all)
+    predicted.check_cover(ours, true)
+    true.check_cover(theirs, predicted)
     lacking = predicted.lacking(ours) | true.lacking(theirs)
     by_name = unguided and not classes and predicted.telling and true.telling
     if by_name:
@@ -111,13 +111,13 @@ def evaluate(
 
     series = SeriesFinder(Path(scans) if scans else None)
     reader = PairReader(classes, of_predictions, of_labels, series, resample, lacking)
-    scores = _Scorer(reader, settings, voxels).score(pairs, predictions)
+    scores, on_values = _Scorer(reader, settings, voxels).score(pairs, predictions)
     if by_name:  # templates list structures that nobody draws
         undrawn = (scores["detection"] == "absent").groupby(scores["class"]).transform("all")
         scores = scores if undrawn.all() else scores[~undrawn].reset_index(drop=True)
     doubts.log_undrawn(scores)
     scored = set(scores["case"])
-    return Scored(scores, [case for case in pairs if case not in scored], remarks)
+    return Scored(scores, [case for case in pairs if case not in scored], remarks + on_values)
 
 
 def _borrowing(side: Renumbering, names: Names, other: Numbering) -> Renumbering:
@@ -153,6 +153,8 @@ class _Measured:
     predicted: set[int]
     true: set[int]
     names: tuple[Mapping[int, str], Mapping[int, str]]
+    slab: int | None
+    """A value of the label that fills whole slices and nothing else."""
     nested: bool
     """Whether the prediction's structures are, while the label is a map of one class a voxel."""
 
@@ -167,7 +169,8 @@ class _Scorer:
     def classes(self) -> Mapping[int, str]:
         return self.reader.classes
 
-    def score(self, pairs: Pairs, predictions: str | Path) -> pd.DataFrame:
+    def score(self, pairs: Pairs, predictions: str | Path) -> tuple[pd.DataFrame, list[str]]:
+        """A row per case and class, and remarks on them."""
         cases = self._measure(pairs, self.reader)
         if not cases:
             raise InputError(f"{predictions}: no case could be scored. Mend the problems above.")
@@ -187,7 +190,8 @@ class _Scorer:
         # Whoever gave a map has said what that side's values mean.
         mapped = self.reader.of_predictions.label_map, self.reader.of_labels.label_map
         if not mapped[1]:
-            doubts.check_markers(true, self.classes or predicted)
+            markers = {marker_among(true), *(case.slab for case in cases.values())}
+            doubts.check_markers(true, markers.difference(self.classes or predicted))
         for side in (0, 1):
             if not (self.classes or mapped[side]):
                 doubts.check_names(case.names[side] for case in cases.values())
@@ -195,7 +199,9 @@ class _Scorer:
             doubts.check_values(predicted, true, self.classes)
             doubts.check_regions([case.nested for case in cases.values()])
             doubts.check_numbering(scores, classes)
-        return scores
+        if unnamed := [str(value) for value in sorted(true.difference(classes, predicted))]:
+            return scores, [f"The labels' {some_of(unnamed)}, not in --class, count as background."]
+        return scores, []
 
     def _measure(self, pairs: Pairs, reader: PairReader) -> dict[str, _Measured]:
         measured, learnt = {}, LearntLabels()
@@ -213,8 +219,9 @@ class _Scorer:
             present = self.classes or {v: class_name(v) for v in sorted(predicted | true)}
             rows = score_masks(prediction, reference, present, self.settings)
             names = prediction.names, reference.names
+            slab = _slab(reference, true)
             nested = not (reference.bits or reference.names) and prediction.nested
-            measured[case] = _Measured(rows, reference.grid, predicted, true, names, nested)
+            measured[case] = _Measured(rows, reference.grid, predicted, true, names, slab, nested)
         return measured
 
     def _values(self, mask: Mask, source: ImageSource) -> set[int]:
@@ -234,6 +241,11 @@ class _Scorer:
         absent = measure(nothing, nothing, grid.spacing, self.settings.tolerance)
         complete = {name: {"class": name, **absent, "region": False} for name in classes.values()}
         return list((complete | {str(row["class"]): row for row in rows}).values())
+
+
+def _slab(label: Mask, values: set[int]) -> int | None:
+    last = max(values, default=0)
+    return last if len(values) > 1 and only_whole_slices(label.select(last)) else None
 
 
 def _white_as_one(cases: Mapping[str, _Measured]) -> list[str]:

@@ -61,24 +61,33 @@ class Names:
         }
         return lacking if len(lacking) < len(named) else {}
 
-    def check_cover(self, numbering: Numbering, others: Collection[str] = ()) -> None:
-        """Refuse a class that no mask names, while names that could be its own go unused.
+    def check_cover(self, numbering: Numbering, other: "Names | None" = None) -> None:
+        """Refuse unused names that could be a lacking class's, as no mask has them beside it.
 
-        `others` are known to be other structures.
+        Predictions may lack a class in single cases. A label in one file is judged as it is read.
         """
-        found = {numbering.class_of(name) for name in self.all}
-        if numbering.label_map or None in self.listed.values() or not found - {None}:
+        if numbering.label_map or None in self.listed.values():
             return
-        absent = [name for value, name in numbering.classes.items() if value not in found]
-        unused = [name for name in self.all if not numbering.knows(name) and not is_outline(name)]
-        suspects = [name for name in _without(unused, others) if telling_words(name)]
-        if absent and suspects:
-            raise InputError(
-                f"No {'prediction' if numbering.predicted else 'label'} has a structure called "
-                f"{some_of(absent)}, but {some_of(suspects)} may be the same by another name. "
-                "Leave it out of the classes, or give the names of those that they do have in "
-                f"{LABEL_MAP}."
-            )
+        folders = [names for one, names in self.listed.items() if isinstance(one, Structures)]
+        judged = [self.all] if numbering.predicted else folders
+        known = [*judged, *self.listed.values(), *(other.listed.values() if other else ())]
+        held = {tuple(names): set(map(numbering.class_of, names)) for names in known if names}
+        instead = [tuple(names) for names in judged if names and any(held[tuple(names)])]
+        for value, wanted in numbering.classes.items():
+            beside = {name for names, found in held.items() if value in found for name in names}
+            unused = {name for names in instead if value not in held[names] for name in names}
+            suspects = [
+                name
+                for name in _without(sorted(unused), beside)
+                if telling_words(name) and not (numbering.knows(name) or is_outline(name))
+            ]
+            if suspects:
+                raise InputError(
+                    f"Where the {'predictions' if numbering.predicted else 'labels'} have no "
+                    f"structure called {wanted}, they have {some_of(suspects)}, which may be the "
+                    f"same by another name. Give each class's names in {LABEL_MAP}, or leave "
+                    f"{wanted} out of the classes."
+                )
 
 
 @dataclass(frozen=True)

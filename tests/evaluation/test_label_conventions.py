@@ -124,6 +124,14 @@ def test_a_void_border_stops_every_case_until_it_is_named(named):
     assert command(*named, "--ignore-label", "255")["dice"].tolist() == [1, 1]
 
 
+def test_slices_of_a_value_that_could_be_a_class_must_be_named():
+    truth = organs()
+    truth[..., ::2] = 3
+    save("gt/a", truth), save("pred/a", organs())
+    with pytest.raises(InputError, match="--ignore-label 3"):
+        evaluate("pred", "gt", classes=ORGANS)
+
+
 def test_whole_slices_of_255_alone_are_doubted_in_a_label_and_scored_in_a_prediction(caplog):
     slices = np.zeros_like(organs()) + 255 * (np.arange(7) % 2)
     save("gt/a", slices), save("pred/a", organs(1, 0))
@@ -264,9 +272,10 @@ def test_a_class_by_another_name_is_not_scored_as_absent(caplog):
     assert evaluate("pred", "gt", classes=ORGANS, label_map=names).failed == ["c"]
 
 
-def test_a_file_that_no_case_has_may_be_there_by_another_name():
+def test_a_file_that_a_case_lacks_may_be_there_by_another_name():
+    save_apart("gt", LAYOUTS[0], b=organs()), save("pred/b", organs())
     save("pred/a", organs()), save("gt/a/liver", organs() == 1), save("gt/a/Niere", organs() == 2)
-    with pytest.raises(InputError, match="No label has a structure called left kidney, but Niere"):
+    with pytest.raises(InputError, match="called left kidney, they have Niere"):
         evaluate("pred", "gt", classes=ORGANS)
 
 

@@ -41,8 +41,9 @@ def without_misread(
             for slot, visit in own.items()
             if visit.lane.method.label == BASELINE
         }
+        rows = [row | {"case": case.name} for case, one in unadapted.items() for row in one.scores]
         try:
-            _check(unadapted, classes)
+            check_site_labels(list(unadapted), rows, classes)
         except InputError as error:
             for slot in own:
                 cause = records[slot].label_error or f"Site {site} is not scored. {error}"
@@ -69,16 +70,19 @@ def check_source_labels(setup: Setup, cases: Sequence[Case]) -> None:
         raise InputError(f"`{labelled[0].site}`: {error}") from None
 
 
-def _check(records: Mapping[Case, Record], classes: Mapping[int, str]) -> None:
-    rows = [row | {"case": case.name} for case, record in records.items() for row in record.scores]
+def check_site_labels(
+    cases: Sequence[Case], rows: Sequence[Mapping[str, object]], classes: Mapping[int, str]
+) -> None:
+    """`rows` are the unadapted masks' scores, each with its `case`. Some cases may have none."""
     if not rows:
         return
-    numbering = Numbering(classes, {}, next(iter(records)).ignore_labels)
-    labels = (case.label for case in records if case.label)
+    numbering = Numbering(classes, {}, cases[0].ignore_labels)
+    scored = {row["case"] for row in rows}
+    labels = (case.label for case in cases if case.label and case.name in scored)
     Names.of(labels, numbering).check_cover(numbering)
     check_numbering(pd.DataFrame(rows), classes)
-    if any(record.label_error for record in records.values()):
-        _check_white(list(records))
+    if len(scored) < len(cases):
+        _check_white(cases)
 
 
 def _check_white(cases: Sequence[Case]) -> None:
