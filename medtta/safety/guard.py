@@ -12,8 +12,9 @@ from torch import Tensor
 from medtta.dense.tensor_case import HeldLogits, Predict, TensorCase
 from medtta.dense.windows import Batches
 from medtta.safety.anatomy import Anatomy
+from medtta.safety.edges import edge_contrast
 from medtta.safety.signs import Signs, stability
-from medtta.safety.structures import new_structures, strays
+from medtta.safety.structures import SMALL, areas, new_structures, strays
 
 Decision = Literal["source", "adapted", "blended", "fallback", "rolled back"]
 
@@ -23,6 +24,9 @@ _LEAST_STRUCTURE = 64  # voxels; a smaller class may vanish while the others rem
 _NOISE = 0.05  # scores this close could as well be the other way round
 _LEAST_WEIGHT = 0.1
 _KEPT_EXPONENT = 0.25
+_FAINT_SHARE = 1 / 8  # of an organ's usual size
+_FAINT_ESTIMATE = 0.3  # for a structure with no usual size
+_CLEAR_EDGES = 1.3  # in edge contrast, which is 1 by chance
 
 
 @dataclass(frozen=True)
@@ -67,8 +71,25 @@ class Referee:
         # Where the source finds nothing at all, the scan may not reach the organs.
         self.organs = organs & (plain.areas.sum() > 0).expand_as(plain.areas)
         usual = self.organs * anatomy.shares * plain.logits.decisions[:, 0].numel()
-        self.expected_areas = plain.areas.maximum(usual)
+        self._usual_areas, self.expected_areas = usual, plain.areas.maximum(usual)
+        self.rules: Sequence[Rule] = RULES
+        self.stray_share = SMALL
+        # A volume is blended on a tie. A picture gives less evidence, so it must clearly gain.
+        self.least_gain = _NOISE if plain.case.is_picture else -_NOISE / 2
         self._scores: dict[Candidate, float] = {}
+        self._estimated: dict[Candidate, Tensor] = {}
+
+    def _estimates(self, candidate: Candidate) -> Tensor:
+        if candidate not in self._estimated:
+            signs = Signs.of(candidate.logits, candidate.stability, self._cohesion)
+            self._estimated[candidate] = signs.estimated_dice()
+        return self._estimated[candidate]
+
+    def estimate(self, candidate: Candidate) -> float:
+        """The mean estimated Dice of the structures that it or the unadapted network expects."""
+        expected = self.expected_areas > 0
+        counted = expected if expected.any() else candidate.areas > 0
+        return float(self._estimates(candidate)[counted].mean().nan_to_num(0))
 
     @cached_property
     def _core(self) -> Tensor:
@@ -81,21 +102,36 @@ class Referee:
         A real rescue completes a structure. A correction that matched anatomy moves it.
         """
         if candidate not in self._scores:
-            estimates = Signs.of(
-                candidate.logits, candidate.stability, self._cohesion
-            ).estimated_dice()
             agrees = candidate.logits.decisions == self.plain.logits.decisions
             kept = ((agrees & self._core).count_nonzero() + 1) / (self._core.count_nonzero() + 1)
-            mean = estimates[self.expected_areas > 0].mean().nan_to_num(0)
-            self._scores[candidate] = float(mean) * float(kept) ** _KEPT_EXPONENT
+            self._scores[candidate] = self.estimate(candidate) * float(kept) ** _KEPT_EXPONENT
         return self._scores[candidate]
 
     def gain(self, candidate: Candidate) -> float:
         return self.score(candidate) - self.score(self.plain)
 
     def invented(self, decisions: Tensor) -> Tensor:
-        """An organ is known to be there. Any other structure must be found, not made up."""
-        return new_structures(decisions, self.plain.logits.decisions, ~self.organs)
+        """The voxels of structures that are made up rather than found.
+
+        An organ may be completed from a fragment, but the scan may lack one of which the network
+        draws only a few voxels. That grows only beside a sound structure, and along clear edges.
+        """
+        ours, theirs = decisions.cpu(), self.plain.logits.decisions.cpu()
+        new = new_structures(ours, theirs, ~self.organs)
+        grown = areas(ours, self.plain.logits.output.classes) > 2 * self.plain.areas
+        for choice, index in (grown & self._faint).nonzero().tolist():
+            inside = ours[:, choice] == index + 1
+            if self._faint.all() or _contrast(self.plain.case, inside) < _CLEAR_EDGES:
+                new[:, choice] |= inside & (theirs[:, choice] != index + 1)
+        return new
+
+    @cached_property
+    def _faint(self) -> Tensor:
+        """The structures of which the unadapted network draws no more than stray voxels."""
+        small = self.plain.areas < _FAINT_SHARE * self._usual_areas
+        # A picture's estimate is too noisy for this, and it must clearly gain anyway.
+        unsound = (self._estimates(self.plain) < _FAINT_ESTIMATE) & (not self.plain.case.is_picture)
+        return small.where(self.organs, unsound)
 
     def judge(self, candidates: Sequence[Candidate]) -> Verdict:
         plain = self.plain
@@ -105,9 +141,7 @@ class Referee:
         said = [", ".join(f"{self.score(one):.2f} {one.name}" for one in scored)] if scored else []
         said = [f"The mask scores {text}." for text in said]
         said += dict.fromkeys(found.reason for found in objections.values() if found)
-        # A volume is blended on a tie. A picture gives less evidence, so it must clearly gain.
-        margin = _NOISE if plain.case.is_picture else -_NOISE / 2
-        if not any(self.gain(one) > margin for one in sound):
+        if not any(self.gain(one) > self.least_gain for one in sound):
             failed = all(found and found.decision == "rolled back" for found in objections.values())
             reason = " ".join([*said, "The unadapted mask stands."])
             outcome = Outcome("rolled back" if failed else "fallback", reason)
@@ -123,7 +157,7 @@ class Referee:
         return Verdict(outcome, logits, best.case, stable)
 
     def _objection(self, candidate: Candidate) -> Outcome | None:
-        return next(filter(None, (rule(self, candidate) for rule in RULES)), None)
+        return next(filter(None, (rule(self, candidate) for rule in self.rules)), None)
 
     def _weights(self, candidates: Sequence[Candidate]) -> dict[Candidate, float]:
         weights = (torch.tensor([self.score(one) for one in candidates]) / _NOISE).softmax(0)
@@ -137,7 +171,8 @@ class Referee:
         mask = next(iter(weights)).logits
         if len(weights) > 1:
             mask = HeldLogits(plain.case, output, partial(_blend, weights))
-        new, stray = self.invented(mask.decisions), strays(mask.decisions, self.organs)
+        new = self.invented(mask.decisions)
+        stray = strays(mask.decisions, self.organs, plain.logits.decisions, self.stray_share)
         for voxels, what in ((new, "New structures"), (stray, "Stray pieces of organs")):
             if count := int(voxels.count_nonzero()):
                 said.append(f"{what} ({count} voxels) were left out.")
@@ -161,7 +196,12 @@ def _blend(weights: dict[Candidate, float]) -> Iterator[tuple[Tensor, Tensor]]:
         yield parts[0][0], output.from_choices(mean)
 
 
-def _not_finite(referee: Referee, candidate: Candidate) -> Outcome | None:
+def _contrast(case: TensorCase, inside: Tensor) -> float:
+    planes = case.volume.cpu().movedim(1, -3).flatten(0, -4)
+    return edge_contrast(planes.numpy(), inside.flatten(0, -3).to(torch.uint8).numpy())
+
+
+def not_finite(referee: Referee, candidate: Candidate) -> Outcome | None:
     return None if candidate.logits.finite else Outcome("rolled back", NOT_FINITE)
 
 
@@ -190,9 +230,11 @@ def _swollen(referee: Referee, candidate: Candidate) -> Outcome | None:
     return None
 
 
+Rule = Callable[[Referee, Candidate], Outcome | None]
+
 # A candidate is out once one of these objects.
-RULES: list[Callable[[Referee, Candidate], Outcome | None]] = [
-    _not_finite,
+RULES: list[Rule] = [
+    not_finite,
     _collapsed,
     _invented,
     _swollen,

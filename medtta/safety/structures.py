@@ -9,7 +9,9 @@ from torch import Tensor
 
 # The largest real rescue among the benchmarks grew a mask 7-fold.
 _MOST_GROWTH = 10
-_LEAST_SHARE = 0.2  # of a structure's largest piece; a smaller piece is a stray
+SMALL = 0.2  # of a structure's largest piece; a smaller piece may be a stray
+_SPECK = 0.05
+_MOST_SPOILT = 2  # slices
 
 
 def areas(decisions: Tensor, classes: int) -> Tensor:
@@ -26,11 +28,27 @@ def largest_shares(decisions: Tensor, classes: int) -> Tensor:
     return shares
 
 
-def strays(decisions: Tensor, among: Tensor | None = None) -> Tensor:
-    """The voxels of pieces far smaller than their structure's largest. `among` picks structures."""
+def strays(
+    decisions: Tensor,
+    among: Tensor | None = None,
+    unless: Tensor | None = None,
+    share: float = SMALL,
+) -> Tensor:
+    """The voxels of pieces under `share` of their structure's largest. `among` picks structures.
+
+    A piece is no stray if it carries a larger one on beyond a spoilt slice or two, nor if it is
+    more than a speck and the mask `unless` draws most of it too.
+    """
     found = np.zeros(decisions.shape, bool)
     for structure in _structures(decisions, among):
-        structure.mark(structure.sizes < _LEAST_SHARE * structure.sizes.max(), found)
+        shares = structure.sizes / structure.sizes.max()
+        if not (stray := shares < share).any():
+            continue
+        stray &= ~structure.beside(~stray)
+        if unless is not None:
+            shared = structure.count_in(unless.cpu().numpy())
+            stray &= (shares < _SPECK) | (2 * shared < structure.sizes)
+        structure.mark(stray, found)
     return torch.from_numpy(found)
 
 
@@ -38,8 +56,7 @@ def new_structures(adapted: Tensor, source: Tensor, among: Tensor | None = None)
     """The voxels of each piece of `adapted` of which `source` draws under a tenth."""
     found, theirs = np.zeros(adapted.shape, bool), source.cpu().numpy()
     for structure in _structures(adapted, among):
-        supported = structure.count(structure.part_of(theirs) == structure.index[1] + 1)
-        structure.mark(structure.sizes > _MOST_GROWTH * supported, found)
+        structure.mark(structure.sizes > _MOST_GROWTH * structure.count_in(theirs), found)
     return torch.from_numpy(found)
 
 
@@ -61,6 +78,18 @@ class _Structure:
         for plane, chosen in zip(self._pieces, where, strict=True):
             counts += np.bincount(plane[chosen], minlength=len(counts))
         return counts[1:]
+
+    def count_in(self, decisions: np.ndarray) -> np.ndarray:
+        """How many voxels of each piece another mask gives to the same structure."""
+        return self.count(self.part_of(decisions) == self.index[1] + 1)
+
+    def beside(self, chosen: np.ndarray) -> np.ndarray:
+        """Whether half of each piece's width lies straight beyond a chosen one, and near it."""
+        by_number = np.concatenate([[False], chosen])
+        inside = np.stack([by_number[plane] for plane in self._pieces])
+        near = self.count(ndimage.maximum_filter1d(inside, 3 + 2 * _MOST_SPOILT, axis=0))
+        by_slice = [np.bincount(plane.ravel(), minlength=len(by_number)) for plane in self._pieces]
+        return 2 * near >= np.max(by_slice, 0)[1:]
 
     def mark(self, chosen: np.ndarray, found: np.ndarray) -> None:
         by_number = np.concatenate([[False], chosen])

@@ -1,11 +1,16 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from tiny_networks import adapt, calibration_of, shifted_scan, tiny
 from torch import nn
+from torch.nn.functional import one_hot
 
 from medtta.adapter.base import Adapter
 from medtta.adapter.registry import METHODS
 from medtta.safety import guard
+from medtta.safety.anatomy import Anatomy
+from medtta.safety.structures import strays
 
 
 class Scripted(Adapter):
@@ -93,6 +98,46 @@ def test_nothing_is_added_to_an_empty_mask():
     assert adapter.outcome.decision == "fallback"
     assert not (logits > 0).any()
     assert adapter.quality() == 0
+
+
+def invented(source, adapted, image):
+    """How many voxels of two organs, each usually 16 by 16, the referee takes for made up."""
+    adapter = adapt(nn.Identity(), "source")
+    adapter.inspect(logits := 8.0 * one_hot(source[:, 0].long(), 3).movedim(-1, 1))
+    plain = adapter.candidate("unadapted", adapter.as_case(logits), adapter.predict)
+    plain.stability, plain.case = torch.ones(1, 2), replace(plain.case, volume=image)
+    known = {"organs": torch.tensor([[True, True]]), "shares": torch.full((1, 2), 0.16)}
+    return int(guard.Referee(plain, Anatomy(known)).invented(adapted).sum())
+
+
+@pytest.mark.parametrize(
+    ("fragment", "companion", "visible", "voxels"),
+    [(8, False, False, 0), (2, True, True, 0), (2, True, False, 1512), (2, False, True, 1512)],
+)
+def test_a_few_voxels_become_an_organ_only_beside_another_and_along_edges(
+    fragment, companion, visible, voxels
+):
+    other = 2 * companion * (square(22, 38) > 0)
+    source, adapted = (((square(4, 4 + side) > 0) + other).byte() for side in (fragment, 16))
+    noise = torch.randn(source.shape, generator=torch.Generator().manual_seed(0))
+    assert invented(source, adapted, noise + visible * square(4, 20)) == voxels
+
+
+@pytest.mark.parametrize(
+    ("piece", "known", "stray"),
+    [
+        ((slice(7, 8), slice(4, 20)), False, False),  # beyond one blank slice
+        ((slice(7, 8), slice(17, 30)), False, True),  # and to one side
+        ((slice(10, 11), slice(4, 20)), False, True),
+        ((slice(0, 2), slice(26, 36)), False, True),
+        ((slice(0, 2), slice(26, 36)), True, False),
+        ((slice(0, 2), slice(26, 28)), True, True),  # a speck
+    ],
+)
+def test_a_second_piece_is_a_stray_only_if_nothing_speaks_for_it(piece, known, stray):
+    mask = torch.zeros(12, 1, 40, 40, dtype=torch.uint8)
+    mask[:6, :, 4:20, 4:20] = mask[piece[0], :, piece[1], piece[1]] = 1
+    assert strays(mask, unless=mask * known).any() == stray
 
 
 def test_a_mask_that_swells_without_gaining_quality_falls_back():
