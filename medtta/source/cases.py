@@ -21,6 +21,7 @@ class SourceCase:
     slices: Tensor  # (S, C, H, W), preprocessed
     targets: Tensor | None = None  # laid out like `Output.decide`
     unlabelled: Tensor | None = None  # (S, 1, H, W): where the targets say nothing
+    undrawn: tuple[int, ...] = ()  # the channels whose structures the label leaves out
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,19 @@ class SourceData:
         dims = self.network.spatial_dims
         windows = windows_for(source.slices.shape, dims, self.patch, self.context)
         case = TensorCase(source.slices, windows, [], self.network.device)
-        return replace(case, batches=case.sample(dims)), source.targets
+        return replace(case, batches=case.sample(dims)), self._filled(source, case)
+
+    @torch.no_grad()
+    def _filled(self, source: SourceCase, case: TensorCase) -> Tensor | None:
+        """The targets, with the network's own mask where they say nothing."""
+        if source.targets is None or source.unlabelled is None:
+            return source.targets
+        targets = source.targets.clone()
+        batches = case.windows.batches(_BATCH_SIZE if self.network.spatial_dims == 2 else 1)
+        for indices, logits in replace(case, batches=batches).predictions(self.network):
+            decided = self.network.output.decide(logits).to(targets)
+            targets[indices] = decided.where(source.unlabelled[indices], targets[indices])
+        return targets
 
     def __iter__(self) -> Iterator[tuple[TensorCase, Tensor | None]]:
         return (self[index] for index in range(len(self)))

@@ -17,11 +17,13 @@ from medtta.dense.windows import Slices, windows_for
 from medtta.errors import InputError
 from medtta.models.network import Network
 from medtta.models.outputs import Output
+from medtta.models.precision import in_full_float32
 from medtta.source.augmentation import as_by_another_scanner, plain_augmentation
 from medtta.source.cases import SourceCase
 
 FOREGROUND_SHARE = 1 / 3
 _CERTAIN = 30.0  # a logit whose probability is 1 in float32
+_MOST_CHANNELS = 256
 
 Augment = Literal["plain", "shading", "robust"]
 
@@ -43,6 +45,7 @@ class Lesson(NamedTuple):
     weight: float = 1.0
 
 
+@in_full_float32
 def train(
     module: nn.Module,
     lessons: Sequence[Lesson],
@@ -65,7 +68,7 @@ def train(
 
 def _fit(
     network: Network,
-    batches: Iterator[tuple[Tensor, Tensor]],
+    batches: Iterator[tuple[Tensor, Tensor, Tensor]],
     recipe: Recipe,
     before_step: Callable[[], None],
 ) -> None:
@@ -79,9 +82,11 @@ def _fit(
     network.module.train()
     network.module.training = False  # Deep supervision would change the output's shape.
     progress = trange(recipe.steps, desc="Training", unit="step", disable=None, leave=False)
-    for step, (images, labels) in zip(progress, batches, strict=False):
+    for step, batch in zip(progress, batches, strict=False):
         before_step()
-        loss = _loss(network.output, network(images.to(network.device)), labels.to(network.device))
+        images, labels, undrawn = (part.to(network.device) for part in batch)
+        logits = _with_undrawn_as_background(network.output, network(images), undrawn)
+        loss = _loss(network.output, logits, labels)
         if not loss.isfinite():
             raise InputError(f"Training diverged at step {step + 1}. Try a lower learning rate.")
         optimiser.zero_grad()
@@ -89,6 +94,22 @@ def _fit(
         optimiser.step()
         schedule.step()
         progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
+
+
+def _with_undrawn_as_background(output: Output, logits: Tensor, undrawn: Tensor) -> Tensor:
+    """The marginal loss: where a label leaves a structure out, its background may be that too.
+
+    `undrawn` is (B, 256), and marks channels.
+    """
+    left_out = undrawn[:, : output.channels].view(len(logits), -1, *[1] * (logits.dim() - 2))
+    if not left_out.any():
+        return logits
+    drawn = logits.masked_fill(left_out, -_CERTAIN)
+    if output.kind == "sigmoid":
+        return drawn
+    others = logits[:, 1:].masked_fill(~left_out[:, 1:], -torch.inf)
+    background = torch.cat([logits[:, :1], others], 1).logsumexp(1, keepdim=True)
+    return torch.cat([background, drawn[:, 1:]], 1)
 
 
 def _loss(output: Output, logits: Tensor, labels: Tensor) -> Tensor:
@@ -114,13 +135,13 @@ class _Examples:
         self, lesson: Lesson, spatial_dims: int, patch: Sequence[int] | None, context: int
     ) -> None:
         self.lesson = lesson
-        self._cases: list[tuple[Slices, Tensor, Tensor]] = []
+        self._cases: list[tuple[Slices, Tensor, Tensor, Tensor]] = []
         self.all: list[tuple[int, Tensor]] = []
         self.with_foreground: list[tuple[int, Tensor]] = []
         self.size = [0] * spatial_dims
-        for number, (slices, label) in enumerate(_mapped(lesson.cases)):
+        for number, (slices, label, undrawn) in enumerate(_mapped(lesson.cases)):
             windows = windows_for(slices.shape, spatial_dims, patch, context)
-            self._cases.append((windows, slices, label))
+            self._cases.append((windows, slices, label, undrawn))
             for index in torch.arange(len(windows)).split(1):
                 window = windows.cut(label, index)
                 self.size = list(map(max, self.size, window.shape[2:]))
@@ -132,17 +153,18 @@ class _Examples:
     def draw(self, random: Any) -> dict[str, Tensor]:
         pool = (random.random() < FOREGROUND_SHARE and self.with_foreground) or self.all
         number, index = pool[random.randint(len(pool))]
-        windows, slices, label = self._cases[number]
-        return {"image": windows.inputs(slices, index)[0], "label": windows.cut(label, index)[0]}
+        windows, slices, label, undrawn = self._cases[number]
+        image, label = windows.inputs(slices, index)[0], windows.cut(label, index)[0]
+        return {"image": image, "label": label, "undrawn": undrawn}
 
 
-def _batches(pools: list[_Examples], recipe: Recipe) -> Iterator[tuple[Tensor, Tensor]]:
+def _batches(pools: list[_Examples], recipe: Recipe) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     size = [max(sides) for sides in zip(*(pool.size for pool in pools), strict=True)]
     move = plain_augmentation(size, recipe.flips).set_random_state(recipe.seed)
     generator = torch.Generator().manual_seed(recipe.seed)
     weights = torch.tensor([float(pool.lesson.weight) for pool in pools])
     while True:
-        images, labels = [], []
+        images, labels, undrawn = [], [], []
         for number in weights.multinomial(recipe.batch_size, True, generator=generator):
             with _without_metadata():
                 example, augment = move(pools[number].draw(move.R)), pools[number].lesson.augment
@@ -151,7 +173,8 @@ def _batches(pools: list[_Examples], recipe: Recipe) -> Iterator[tuple[Tensor, T
                 image = as_by_another_scanner(image, generator, tone=augment == "robust")
             images.append(image)
             labels.append(label)
-        yield torch.stack(images), torch.stack(labels).float()
+            undrawn.append(example["undrawn"])
+        yield torch.stack(images), torch.stack(labels).float(), torch.stack(undrawn)
 
 
 @contextmanager
@@ -165,8 +188,8 @@ def _without_metadata() -> Iterator[None]:
         set_track_meta(tracked)
 
 
-def _mapped(cases: Iterable[SourceCase]) -> list[tuple[Tensor, Tensor]]:
-    """Each case's slices and label, as views of one temporary file.
+def _mapped(cases: Iterable[SourceCase]) -> list[tuple[Tensor, Tensor, Tensor]]:
+    """Each case's slices, label and undrawn channels, as views of one temporary file.
 
     The system removes that file with its last view. Windows lets nobody delete it sooner.
     """
@@ -177,11 +200,12 @@ def _mapped(cases: Iterable[SourceCase]) -> list[tuple[Tensor, Tensor]]:
             label = torch.cat([case.targets, torch.zeros_like(case.targets[:, :1])], 1)
             if case.unlabelled is not None:
                 label[:, -1:] = case.unlabelled
-            for array in (case.slices.numpy(), label.numpy()):
+            undrawn = np.isin(np.arange(_MOST_CHANNELS), case.undrawn)
+            for array in (case.slices.numpy(), label.numpy(), undrawn):
                 file.write(bytes(-file.tell() % array.itemsize))
                 places.append((file.tell(), array.dtype, array.shape))
                 file.write(array.tobytes())
         file.flush()
         whole = np.memmap(file, mode="r+") if places else b""
     views = [torch.from_numpy(np.ndarray(shape, kind, whole, at)) for at, kind, shape in places]
-    return list(zip(views[::2], views[1::2], strict=True))
+    return list(zip(views[::3], views[1::3], views[2::3], strict=True))
