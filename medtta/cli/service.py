@@ -34,13 +34,23 @@ def commission(
             help="Labelled patients for a final test. By default 9, if there are 12 or more.",
         ),
     ] = None,
+    trust_labels: Annotated[
+        bool,
+        typer.Option("--trust-labels", help="Use labels that seem swapped, mirrored or misplaced."),
+    ] = False,
 ) -> None:
     """Choose and fine-tune a model for each site, with a few labels or none."""
     from medtta.commissioning.command import commission
 
     sites = parse_sites(site or [])
     results = commission(
-        config, out=out, sites=sites, minutes=minutes, steps=steps, keep_aside=keep_aside
+        config,
+        out=out,
+        sites=sites,
+        minutes=minutes,
+        steps=steps,
+        keep_aside=keep_aside,
+        trust_labels=trust_labels,
     ).values()
     typer.echo("\n\n".join(map(str, results)))
     if any(result.problems for result in results):

@@ -2,7 +2,7 @@
 
 The evidence has a row for each contender, case and structure, with the columns `patient`,
 `estimate`, `volume` and `dice`. `dice` is NaN unless the case has a label that the network
-behind the row did not learn from.
+behind the row did not learn from, and that says where the structure is or that it is absent.
 """
 
 from dataclasses import dataclass
@@ -16,12 +16,14 @@ from medtta.commissioning.roles import FOLDS
 from medtta.commissioning.teaching import TUNED
 from medtta.names import BASELINE
 from medtta.report.answer import counted
+from medtta.safety.fine_tuned import Reliance
 
 DEFAULT = "auto"
 _CONFIDENCE = 0.9  # one-sided, that a gain on labels is no accident of these patients
 _LEAST_GAIN = 0.005
 _NOISE = 0.05  # estimates this close could as well be the other way round
 _MOST_RESIZED = 2
+_ESTIMATE_SPREAD = 0.25  # one patient's estimate is seldom further above the true Dice
 
 
 class Choice(NamedTuple):
@@ -41,14 +43,23 @@ class Comparison:
     """Whether a structure's total volume over the site was halved or doubled."""
 
     @classmethod
-    def of(cls, evidence: pd.DataFrame, label: str, other: str = DEFAULT) -> "Comparison":
+    def of(
+        cls, evidence: pd.DataFrame, label: str, other: str = DEFAULT, *, taught: bool = False
+    ) -> "Comparison":
+        """Unless labels `taught` it, a structure that it alone draws counts against it.
+
+        An absent structure's estimate is 0, so a false lesion would otherwise be a large gain.
+        """
         rows = evidence.set_index(["contender", "patient", "case", "structure"]).sort_index()
         ours, theirs = rows.loc[label].align(rows.loc[other], join="inner")
+        new = (theirs["volume"] == 0) & (not taught)
+        ours = ours.assign(estimate=ours["estimate"].mask(new, -ours["estimate"]))
         cases = [one.groupby(["patient", "case"]).mean() for one in (ours, theirs)]
         gains = (cases[0] - cases[1]).groupby("patient").mean()
         volumes = [one.groupby("structure")["volume"].sum() for one in (ours, theirs)]
         resized = (np.maximum(*volumes) > _MOST_RESIZED * np.minimum(*volumes)).any()
-        flattery = np.fmax((rows.loc[other]["estimate"] - rows.loc[other]["dice"]).mean(), 0)
+        drawn = rows.loc[other].query("volume > 0 or dice < 1")
+        flattery = np.fmax((drawn["estimate"] - drawn["dice"]).mean(), 0)
         return cls(gains["dice"].dropna(), gains["estimate"].dropna(), flattery, bool(resized))
 
 
@@ -57,11 +68,21 @@ def has_something_to_learn(evidence: pd.DataFrame) -> bool:
     return bool(Comparison.of(evidence, DEFAULT, BASELINE).by_estimate.mean() > _LEAST_GAIN)
 
 
+def reliance_from(evidence: pd.DataFrame) -> Reliance:
+    """How far the guard should rely on a network that has learnt these cases' labels."""
+    rows = evidence[evidence["contender"] == BASELINE].dropna(subset="dice")
+    if rows.empty:
+        return "low"
+    overrated = (rows["estimate"] - rows["dice"]).where(rows["volume"] > 0).groupby(rows["patient"])
+    by_chance = max(_ESTIMATE_SPREAD / rows["patient"].nunique() ** 0.5, _NOISE)
+    return "high" if overrated.mean().mean() > by_chance else "medium"
+
+
 def choose(evidence: pd.DataFrame, labels_learnt: int, pictures: bool) -> Choice:
     """`auto` stays unless there is clear evidence for another."""
     supported = []
     for label in evidence["contender"].unique():
-        against = Comparison.of(evidence, label)
+        against = Comparison.of(evidence, label, taught=label == TUNED and labels_learnt > 0)
         if label != DEFAULT and (reason := _support(label, against, labels_learnt, pictures)):
             measured = len(against.by_labels) >= FOLDS
             rank = against.by_labels.mean() if measured else against.by_estimate.mean()
@@ -74,6 +95,12 @@ def choose(evidence: pd.DataFrame, labels_learnt: int, pictures: bool) -> Choice
 def _support(label: str, against: Comparison, labels_learnt: int, pictures: bool) -> str:
     """Why a contender should replace `auto`, or nothing."""
     measured, estimated = against.by_labels, against.by_estimate
+    # It is adapting that must earn its place, and one false lesion is enough to lose it.
+    if label == BASELINE and measured.mean() > (_LEAST_GAIN if len(measured) >= FOLDS else _NOISE):
+        return (
+            f"Against the labels of {counted(len(measured), 'patient')}, auto scored "
+            f"{100 * measured.mean():.1f} points of Dice below the unadapted network."
+        )
     if len(measured) >= FOLDS:
         said = (
             f"Against the labels of {len(measured)} patients that it had not learnt from, it "

@@ -1,8 +1,10 @@
 """`medtta commission`, from the config to each site's folder and report."""
 
 import logging
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -15,6 +17,7 @@ from medtta.commissioning.handover import folder as site_folder
 from medtta.commissioning.handover.expectations import expectations
 from medtta.commissioning.handover.folder import CommissionRecord
 from medtta.commissioning.handover.next_labels import worth_labelling, write_drafts
+from medtta.commissioning.handover.patient_names import PatientNames
 from medtta.commissioning.handover.review import Review, expected_table
 from medtta.commissioning.site import SiteScans
 from medtta.commissioning.teaching import TUNED
@@ -27,11 +30,10 @@ from medtta.evaluation.tables import write_table
 from medtta.models.network import weights_hash
 from medtta.runs.failures import memory_explained
 from medtta.runs.plan.fingerprints import digest
+from medtta.runs.plan.learnt import EVIDENCE, REVIEW, LearntLabels
 from medtta.runs.plan.resolving import Plan, resolve_plan
 
 logger = logging.getLogger(__name__)
-
-_REVIEW = "{}-review"
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,8 @@ class _Order:
     out: Path
     steps: int
     keep_aside: int | None
+    trust_labels: bool
+    patients: PatientNames
 
 
 @memory_explained()
@@ -73,6 +77,7 @@ def commission(
     minutes: float = 240,
     steps: int = 300,
     keep_aside: int | None = None,
+    trust_labels: bool = False,
 ) -> dict[str, Commissioned]:
     """Choose the best model for each site, fine-tuning it if that helps, and write `out/<site>/`.
 
@@ -84,11 +89,12 @@ def commission(
     budget = Budget(60 * minutes)
     folders = {name: Path(path).expanduser().absolute() for name, path in (sites or {}).items()}
     loaded = load_config(config, {"sites": folders} if sites else {})
-    order = _Order(loaded, Path(out).expanduser().absolute(), steps, keep_aside)
-    plan = resolve_plan(loaded)
-    _check_possible(plan, order.out)
+    plan, root = resolve_plan(loaded), Path(out).expanduser().absolute()
+    _check_possible(plan, root)
     cohort = {name: find_cases(name, spec) for name, spec in plan.sites.items()}
     start, done = StartingPoint(plan), dict[str, Commissioned]()
+    patients = PatientNames(chain(*cohort.values(), start.source_patients))
+    order = _Order(loaded, root, steps, keep_aside, trust_labels, patients)
     try:
         with FileLock(order.out / ".work" / "lock", blocking=False):
             for name, cases in cohort.items():
@@ -111,14 +117,14 @@ def _check_possible(plan: Plan, out: Path) -> None:
     for name in plan.live_code():
         raise InputError(f"{name} cannot be stored in a folder. Name it as file.py:name.")
     model = plan.setup.model.path.resolve()
-    if (origin := site_folder.record_in(model.parent)) and origin.labels_learnt:
+    if plan.setup.model.original or LearntLabels.of(model):
         raise InputError(
-            f"{model}: was fine-tuned on labels, and could be scored against the same ones. "
+            f"{model}: was fine-tuned, and could be scored against labels that it has learnt. "
             "Commission again from the original config."
         )
     for site in plan.sites:
-        if _REVIEW.format(site).casefold() in map(str.casefold, plan.sites):
-            raise InputError(f"{_REVIEW.format(site)} will hold {site}'s report. Rename that site.")
+        if REVIEW.format(site).casefold() in map(str.casefold, plan.sites):
+            raise InputError(f"{REVIEW.format(site)} will hold {site}'s report. Rename that site.")
         if model.is_relative_to((out / site).resolve()):
             raise InputError(f"{out / site}: holds the config's own model. Choose another --out.")
         site_folder.check_replaceable(out / site)
@@ -128,15 +134,24 @@ def _commission_site(
     cases: Sequence[Case], start: StartingPoint, order: _Order, budget: Budget
 ) -> Commissioned:
     name, seed = cases[0].site, start.seed
-    folder, review, work = order.out / name, order.out / _REVIEW.format(name), order.out / ".work"
-    site = SiteScans(start.setup, cases, start.source_scans, order.keep_aside, seed)
+    folder, review, work = order.out / name, order.out / REVIEW.format(name), order.out / ".work"
+    site = SiteScans(start.setup, cases, lambda: start.source_signs, order.keep_aside, seed)
     contenders, cache = start.contenders(work / "calibration"), review / ".work"
-    contest = Contest(site, contenders, start.rehearsal, cache / "trials", seed, budget)
+    daily = order.config.model_dump(mode="json", include={"save", "serve"}, exclude_defaults=True)
+    settings, staging = {"seeds": [seed]} | daily, cache / "staging"
+    # So that a model which cannot be shared is refused before hours of work.
+    for contender in [one for one in contenders if not one.method.built_in] or contenders[:1]:
+        site_folder.stage(contender, settings, order.patients, staging)
+    shutil.rmtree(staging)
+    trials, source = cache / "trials", start.rehearsal
+    contest = Contest(site, contenders, source, trials, seed, budget, order.trust_labels)
     contest.try_the_rest(order.steps)
     evidence = contest.evidence
     label, reason = choose(evidence, len(contest.labelled), site.pictures)
     chosen, aside = contest.finalist(label), contest.score_kept_aside(label)
     tuned, surveyed = label == TUNED, site.surveyed.values()
+    learnt = [str(site.surveyed[case.name].signature) for case in contest.labelled]
+    learnt += [start.source_signatures[case] for case in source[0].cases if tuned]
     record = CommissionRecord(
         site=name,
         chosen=label,
@@ -146,19 +161,20 @@ def _commission_site(
         steps=contest.steps * tuned,
         scans_found=len(cases),
         scans_used=len(contest.cases),
-        source_scans_learnt=len(start.rehearsal[0]) * tuned,
+        source_scans_learnt=len(source[0]) * tuned,
         labels_learnt=len(contest.labelled) * tuned,
+        learnt_scans=sorted(learnt) if tuned else [],
         patients_kept_aside=aside["patient"].nunique(),
         original_weights=weights_hash(start.setup.model.network),
         material=digest(sorted((one.scan_digest, one.label_digest) for one in surveyed)),
     )
+    site_folder.stage(chosen, settings, order.patients, staging)
     # So that an earlier report is never taken for that of the new folder.
     (report := review / "report.html").unlink(missing_ok=True)
-    daily = order.config.model_dump(mode="json", include={"save", "serve"}, exclude_defaults=True)
-    record = site_folder.hand_over(chosen, daily, record, cache / "staging", folder)
+    record = site_folder.hand_over(record, staging, folder)
     suggested = worth_labelling(contest.masks[label], contest.cases)
     write_drafts(contest.masks[label], suggested, review / "to_label", cache / "drafts.json")
-    write_table(evidence, review / "evidence.csv")
+    write_table(evidence, review / EVIDENCE)
     write_table(aside, review / "kept_aside.csv")
     Review(contest, record, suggested).write(report, order.config.report.pictures)
     contest.trials.discard_unused()

@@ -1,22 +1,28 @@
 """What every site starts from: the config's methods, its calibration and its source scans."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+
+import numpy as np
 
 from medtta.adapter.calibration import Calibration
 from medtta.commissioning.choosing import DEFAULT
 from medtta.commissioning.roles import bounded_sample
+from medtta.commissioning.site import signature_of
 from medtta.commissioning.teaching import TUNED
 from medtta.commissioning.trials import Contender
 from medtta.data.cohorts.case import Case
+from medtta.data.cohorts.copies import signs_of
+from medtta.data.cohorts.sites import find_cases
 from medtta.errors import InputError
+from medtta.models.hardware import choose_device
 from medtta.runs.calibrating import calibration_files
 from medtta.runs.execution.workbench import load_calibration
 from medtta.runs.plan.fingerprints import Fingerprints, digest, digest_label, digest_scan
 from medtta.runs.plan.resolving import Method, Plan
 from medtta.runs.plan.setup import Setup, SourceCases
-from medtta.source.cases import SourceCase
 from medtta.version import __version__
 
 
@@ -31,19 +37,36 @@ class StartingPoint:
         prints = self._fingerprints
         found = load_calibration(calibration_files(self.setup, self.methods, prints, cache))
         calibration = Calibration.load(found) if isinstance(found, Path) else found or Calibration()
-        shared = digest(__version__, prints.shared, prints.calibration, self.setup.spec.device)
+        device = choose_device(self.setup.spec.device).type
+        shared = digest(__version__, prints.shared, prints.calibration, device)
         keys = [(prints.of_method(m, self.seed), prints.code_of(m)) for m in self.methods]
         return [
             Contender(method, self.setup, calibration, digest(shared, key))
             for method, key in zip(self.methods, keys, strict=True)
         ]
 
-    @cached_property
-    def source_scans(self) -> set[str]:
-        return set(map(digest_scan, self._source_cases))
+    @property
+    def source_patients(self) -> list[Case]:
+        """The cases of `source.train` and, if they are at hand, of `source.val`."""
+        source, validation = self.setup.spec.source, []
+        with suppress(InputError):
+            validation = find_cases("source.val", source.val) if source and source.val else []
+        return [*self._source_cases, *validation]
 
     @cached_property
-    def rehearsal(self) -> tuple[Sequence[SourceCase], str]:
+    def source_signatures(self) -> dict[Case, str]:
+        signatures = {}
+        for case in self._source_cases:
+            with suppress(InputError):  # whatever needs that scan gives the cause
+                signatures[case] = str(signature_of(case))
+        return signatures
+
+    @cached_property
+    def source_signs(self) -> np.ndarray:
+        return signs_of(self.source_signatures.values())
+
+    @cached_property
+    def rehearsal(self) -> tuple[SourceCases, str]:
         """A sample of the labelled source scans, to fine-tune on, and its digest."""
         labelled = [case for case in self._source_cases if case.label]
         if labelled:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,8 @@ import pandas as pd
 
 from medtta.atomic import write_text
 from medtta.commissioning.budget import Budget, OutOfTimeError
-from medtta.commissioning.choosing import DEFAULT, has_something_to_learn
+from medtta.commissioning.choosing import DEFAULT, has_something_to_learn, reliance_from
+from medtta.commissioning.labels import Label, SiteLabels, doubt_about
 from medtta.commissioning.roles import folds
 from medtta.commissioning.site import SiteScans
 from medtta.commissioning.teaching import TUNED, Teacher, trusted
@@ -38,31 +40,31 @@ class Contest:
         cache: Path,
         seed: int,
         budget: Budget,
+        trust_labels: bool,
     ) -> None:
         self.site, self.trials = site, Trials(site, cache, seed)
         self.contenders = {contender.method.label: contender for contender in contenders}
         self.steps = 0
         self.partly_labelled: set[str] = set()
-        self._seed, self._budget = seed, budget
+        self._seed, self._budget, self._trust_labels = seed, budget, trust_labels
         logger.info("Trying %s on %d scan(s).", ", ".join(self.contenders), len(site.working))
         first = self.trials.run(self.contenders[DEFAULT], site.working, budget.share(0.4))
         if len(first.columns) < len(site.working):
             site.notes.append(f"The time allowed only {len(first.columns)} scan(s) to be tried.")
-        # A label shows that its scan belongs here, whatever the scan looks like.
-        self.cases = [c for c, row in first.columns.items() if c.label or not row.unsuitable]
-        if not self.cases:
-            raise InputError(
-                f"Site {site.working[0].site}: no scan seems to be one for this network. "
-                f"{site.working[0].name}: {first.columns[site.working[0]].unsuitable}"
-            )
-        site.notes += [
-            f"{case.name} was left out. {first.columns[case].unsuitable}"
-            for case in first.columns
-            if case not in self.cases
-        ]
-        self.teacher = Teacher(site, self.trials, self.contenders[BASELINE], first, *source, seed)
-        self.masks = {BASELINE: self.trials.run(self.contenders[BASELINE], [*first.columns])}
-        self.masks[DEFAULT] = first
+        unadapted = self.trials.run(self.contenders[BASELINE], [*first.columns])
+        failures = first.failures | unadapted.failures
+        for failure in failures.values():
+            site.report(f"{failure} The scan was left out.")
+        checked = {c: self._checked(c, first) for c in first.columns if c not in failures}
+        if not checked:
+            raise InputError(f"Site {site.working[0].site}: every scan failed. {site.problems[-1]}")
+        self.masks = {BASELINE: unadapted.of(checked), DEFAULT: first.of(checked)}
+        self.cases = self._suitable(self.masks[DEFAULT])
+        start = self.contenders[BASELINE]
+        self.labels = SiteLabels(site, self.masks[DEFAULT], _organs(start, site))
+        self.teacher = Teacher(
+            site, self.labels, self.trials, start, self.masks[DEFAULT], *source, seed
+        )
         self._rows = [self._evidence(label, self.masks[label], self.cases) for label in self.masks]
 
     @property
@@ -93,8 +95,33 @@ class Contest:
         return frozen if self.site.kept_aside else contender
 
     def score_kept_aside(self, label: str) -> pd.DataFrame:
-        cases = self.site.kept_aside
-        return self._evidence(label, self.trials.run(self.finalist(label), cases), cases)
+        masks = self.trials.run(self.finalist(label), self.site.kept_aside)
+        cases = [case for case in masks.columns if self._checked(case, masks).label]
+        return self._evidence(label, masks, cases)
+
+    def _checked(self, case: Case, masks: TrialMasks) -> Case:
+        """The case, without its label if that seems wrong."""
+        if not case.label or self._trust_labels:
+            return case
+        if doubt := doubt_about(case, masks.mask(case), self.site):
+            self.site.report(
+                f"{case.label}: {doubt} The label was not used. If it is right, and the network "
+                "wrong, add --trust-labels."
+            )
+        return replace(case, label=None) if doubt else case
+
+    def _suitable(self, masks: TrialMasks) -> list[Case]:
+        """A label shows that its scan belongs here, whatever the scan looks like."""
+        flaws = {c: row.unsuitable for c, row in masks.columns.items() if not c.label}
+        flaws = {case: flaw for case, flaw in flaws.items() if flaw}
+        if len(flaws) == len(masks.columns):
+            case = next(iter(flaws))
+            raise InputError(
+                f"Site {case.site}: no scan seems to be one for this network. "
+                f"{case.name}: {flaws[case]}"
+            )
+        self.site.notes += [f"{case.name} was left out. {flaw}" for case, flaw in flaws.items()]
+        return [case for case in masks.columns if case not in flaws]
 
     def _try(self, label: str) -> None:
         self._budget.check()
@@ -130,8 +157,10 @@ class Contest:
 
     def _tuned(self, cases: Sequence[Case], steps: int) -> Contender:
         rows = self.evidence
-        own = rows[(rows["contender"] == DEFAULT) & rows["case"].isin([c.name for c in cases])]
-        return self.teacher.tuned(cases, own["dice"].mean(), steps, self._budget)
+        rows = rows[rows["case"].isin([case.name for case in cases])]
+        auto_dice = rows.loc[rows["contender"] == DEFAULT, "dice"].mean()
+        student = self.teacher.tuned(cases, auto_dice, steps, self._budget)
+        return self.teacher.guarded(student, reliance_from(rows))
 
     def _affordable(self, steps: int, trainings: float) -> int:
         """Halved until they fit. The answer is kept, so that resuming does not change it."""
@@ -150,32 +179,37 @@ class Contest:
             self.site.notes.append(f"The time allowed {fitting} steps of fine-tuning, not {steps}.")
         return fitting
 
-    def label_of(self, case: Case) -> Mask:
-        first = self.teacher.first_masks
-        predicted = first.mask(case) if case in first.columns else None
-        label = self.site.label(case, predicted, self.teacher.only_organs)
-        if label.unlabelled is not None:
-            self.partly_labelled.add(case.name)
-        return label
-
-    def _evidence(self, label: str, masks: TrialMasks, cases: Sequence[Case]) -> pd.DataFrame:
+    def _evidence(self, contender: str, masks: TrialMasks, cases: Sequence[Case]) -> pd.DataFrame:
         rows = []
         for case in cases:
+            if case in masks.failures:
+                self.site.report(f"{masks.failures[case]} That counts against {contender}.")
             columns = masks.columns[case]
-            pair = (masks.mask(case), self.label_of(case)) if case.label else None
+            pair = (masks.mask(case), self.labels.read(case)) if case.label else None
+            if pair and pair[1].is_partial:
+                self.partly_labelled.add(case.name)
             for value, name in self.site.classes.scored.items():
                 figures = columns.estimates.get(value, np.nan), columns.volumes[value]
-                dice = _dice(*pair, value) if pair else np.nan
-                rows.append((label, case.patient, case.name, name, *figures, dice))
+                dice = _dice(*pair, value) * (case not in masks.failures) if pair else np.nan
+                rows.append((contender, case.patient, case.name, name, *figures, dice))
         figure_names = ["estimate", "volume", "dice"]
         names = ["contender", "patient", "case", "structure", *figure_names]
         return pd.DataFrame(rows, columns=names).astype(dict.fromkeys(figure_names, float))
 
 
-def _dice(mask: Mask, label: Mask, value: int) -> float:
-    """Over the labelled voxels; NaN where neither draws the structure there."""
-    ours, true = mask.select(value), label.select(value)
-    if label.unlabelled is not None:
-        ours &= ~label.unlabelled
+def _organs(contender: Contender, site: SiteScans) -> set[int]:
+    """The labels of the structures that, by the source's scans, every patient has."""
+    organs = contender.anatomy.organs
+    drawn = site.legend.drawn[site.output.kind == "softmax" :]
+    return set() if organs is None else set(compress(drawn, organs.flatten())) - {0}
+
+
+def _dice(mask: Mask, label: Label, value: int) -> float:
+    """Over the labelled voxels. Drawing nothing where there is nothing scores 1."""
+    if value in label.undrawn:
+        return np.nan
+    ours, true = mask.select(value), label.mask.select(value)
+    if label.mask.unlabelled is not None:
+        ours &= ~label.mask.unlabelled
     total = np.count_nonzero(ours) + np.count_nonzero(true)
-    return 2 * np.count_nonzero(ours & true) / total if total else np.nan
+    return 2 * np.count_nonzero(ours & true) / total if total else 1.0

@@ -17,22 +17,19 @@ Item = TypeVar("Item")
 @dataclass(frozen=True)
 class Roles:
     working: list[Case]
-    """In name order: every labelled scan that is not kept aside, and a sample of the others."""
+    """In name order: every scan of the patients who are not kept aside."""
     kept_aside: list[Case]
     """Scored once the choice is made. No scan of these patients has any other part."""
 
     @classmethod
-    def of(cls, cases: Sequence[Case], slices: int, keep_aside: int | None, seed: int) -> "Roles":
+    def of(cls, cases: Sequence[Case], keep_aside: int | None, seed: int) -> "Roles":
         """By default, patients are kept aside once enough others remain to cross-validate."""
         patients = _shuffled({case.patient for case in cases if case.label}, seed)
         if keep_aside is None:
             keep_aside = FEWEST_KEPT_ASIDE * (len(patients) >= FEWEST_KEPT_ASIDE + FOLDS)
         aside = set(patients[:keep_aside])
-        rest = [case for case in cases if case.patient not in aside]
-        # Taken without regard to labels, so that adding one mostly leaves the sample as it was.
-        sample = set(bounded_sample(rest, slices))
         return cls(
-            [case for case in rest if case.label or case in sample],
+            [case for case in cases if case.patient not in aside],
             [case for case in cases if case.label and case.patient in aside],
         )
 
@@ -50,7 +47,7 @@ def bounded_sample(items: Sequence[Item], slices: int) -> list[Item]:
 
 
 def without_copies(cases: Sequence[Case], content: Callable[[Case], str]) -> list[Case]:
-    """One case for each scan, since a copy under another name would be scored as unseen."""
+    """One case for each file's content, and a labelled one if there is any."""
     kept: dict[str, Case] = {}
     for case in sorted(cases, key=lambda case: not case.label):
         kept.setdefault(content(case), case)

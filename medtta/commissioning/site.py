@@ -1,19 +1,19 @@
 """A site's scans and labels, checked once and then read whenever they are needed."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
 
-from medtta.commissioning.labels import with_gaps_marked
-from medtta.commissioning.roles import Roles, without_copies
+from medtta.commissioning.roles import Roles, bounded_sample, without_copies
 from medtta.data.cohorts.case import Case
+from medtta.data.cohorts.copies import Signature, as_one_patient
 from medtta.data.io.mask import Mask
 from medtta.data.io.volume import Grid
 from medtta.errors import InputError
-from medtta.runs.failures import blamed_on
+from medtta.runs.failures import blamed_on, reading
 from medtta.runs.plan import preflight
 from medtta.runs.plan.fingerprints import ChangedError, digest_label, digest_scan
 from medtta.runs.plan.setup import Scan, Setup
@@ -28,6 +28,8 @@ class Surveyed:
     mask_suffix: str
     scan_digest: str
     label_digest: str
+    signature: Signature
+    label_values: tuple[int, ...] = ()
 
 
 class SiteScans:
@@ -37,7 +39,7 @@ class SiteScans:
         self,
         setup: Setup,
         cases: Sequence[Case],
-        source_scans: Collection[str],
+        source_signs: Callable[[], np.ndarray],
         keep_aside: int | None,
         seed: int,
     ) -> None:
@@ -48,17 +50,20 @@ class SiteScans:
         probe, self.output = preflight.first_usable(setup, {"": list(cases)})
         self.classes = preflight.classes_of(setup, probe, self.output)
         self.classes.check_file_names(cases)
+        self.legend = probe.legend.fitted(self.output.kind, self.output.channels)
         self.pictures = setup.baseline.as_case(probe.slices).is_picture
         self._content = cache(digest_scan)
         distinct = without_copies(cases, self._content)
         if copies := len(cases) - len(distinct):
             self.notes.append(f"{copies} scan(s) were copies of others, and were left out.")
-        if seen := {c for c in distinct if c.label and self._content(c) in source_scans}:
-            self.notes.append(f"{len(seen)} label(s) were not used: their scans are source scans.")
-        distinct = [replace(case, label=None) if case in seen else case for case in distinct]
-        roles = Roles.of(distinct, len(probe.slices), keep_aside, seed)
-        self.working = self._usable(roles.working)
-        self.kept_aside = [case for case in self._usable(roles.kept_aside) if case.label]
+        # Taken without regard to labels, so that adding one leaves the sample as it was.
+        sample = set(bounded_sample(distinct, len(probe.slices)))
+        wanted = [case for case in distinct if case.label or case in sample]
+        usable = [usable for case in wanted if (usable := self._survey(case))]
+        if usable:
+            usable = self._without_source_labels(self._by_true_patient(usable), source_signs)
+        roles = Roles.of(usable, keep_aside, seed)
+        self.working, self.kept_aside = roles.working, roles.kept_aside
         if not self.working:
             raise InputError(
                 f"Site {cases[0].site}: no usable scan is left to work with. "
@@ -71,39 +76,67 @@ class SiteScans:
             raise ChangedError.of(case.images[0])
         return scan
 
-    def label(self, case: Case, predicted: Mask | None, organs: bool) -> Mask:
-        """`predicted` helps to tell a label that was left unfinished from a small structure."""
+    def label(self, case: Case) -> Mask:
         surveyed = self.surveyed[case.name]
-        label = case.read_label(surveyed.grid, self._setup.classes).ignoring(self.classes.ignored)
+        label = case.read_label(surveyed.grid, self.classes.scored).ignoring(self.classes.ignored)
         if digest_label(case) != surveyed.label_digest:
             raise ChangedError.of(case.label)
-        predicted = predicted or Mask(np.zeros(label.grid.shape, np.uint8), label.grid)
-        return with_gaps_marked(label, predicted, surveyed.slice_axis, organs)
+        return label
 
     def report(self, problem: str) -> None:
-        logger.warning("%s", problem)
-        self.problems.append(problem)
+        if problem not in self.problems:
+            logger.warning("%s", problem)
+            self.problems.append(problem)
 
-    def _usable(self, cases: Sequence[Case]) -> list[Case]:
-        return [usable for case in cases if (usable := self._survey(case))]
+    def _by_true_patient(self, cases: Sequence[Case]) -> list[Case]:
+        joined = as_one_patient(cases, [self.surveyed[case.name].signature for case in cases])
+        self.notes += [
+            f"{new.name} counts as a scan of {new.patient}, since the two patients share a scan."
+            for old, new in zip(cases, joined, strict=True)
+            if old.patient != new.patient
+        ]
+        return joined
+
+    def _without_source_labels(
+        self, cases: Sequence[Case], source_signs: Callable[[], np.ndarray]
+    ) -> list[Case]:
+        """The network has been trained on those, so they cannot score it."""
+        seen = {
+            case
+            for case in cases
+            if case.label and self.surveyed[case.name].signature.matches(source_signs()).any()
+        }
+        if seen:
+            self.notes.append(f"{len(seen)} label(s) were not used: their scans are source scans.")
+        return [replace(case, label=None) if case in seen else case for case in cases]
 
     def _survey(self, case: Case) -> Case | None:
-        scan_digest, label_digest = self._content(case), digest_label(case)
+        digests = self._content(case), digest_label(case)
         try:
-            scan = self._setup.read(case)
+            signature, scan = signature_of(case), self._setup.read(case)
             with blamed_on(case):
                 self._setup.output(scan.prepared)
         except InputError as error:
             self.report(f"{error} The scan was left out.")
             return None
         grid, axis = scan.prepared.grid, scan.prepared.axes.order[0]
-        self.surveyed[case.name] = Surveyed(grid, axis, scan.mask_suffix, scan_digest, label_digest)
+        found = Surveyed(grid, axis, scan.mask_suffix, *digests, signature)
+        self.surveyed[case.name] = found
         try:
             if case.label:
-                label = case.read_label(grid, self._setup.classes)
+                with reading(case.label):
+                    label = self.label(case)
                 with blamed_on(case):
                     self._setup.example(scan.prepared, label)
+                self.surveyed[case.name] = replace(found, label_values=tuple(label.values()))
+        except ChangedError:
+            raise
         except InputError as error:
             self.report(f"{error} The label was not used.")
             return replace(case, label=None)
         return case
+
+
+def signature_of(case: Case) -> Signature:
+    with reading(case.images[0]):
+        return Signature.of(case.read_scan())

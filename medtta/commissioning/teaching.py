@@ -1,7 +1,7 @@
 """Fine-tuning a network on a site's labels, its trusted masks and the source's scans."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -9,18 +9,19 @@ from itertools import count
 from statistics import fmean, median
 
 import torch
-from torch import Tensor
 
 from medtta.atomic import written_whole
 from medtta.commissioning.budget import Budget, OutOfTimeError
+from medtta.commissioning.labels import SiteLabels
 from medtta.commissioning.site import SiteScans
 from medtta.commissioning.trials import Contender, TrialMasks, Trials
 from medtta.data.cohorts.case import Case
+from medtta.models.loaded import LoadedModel
 from medtta.models.network import weights_hash
 from medtta.models.nnunet.averaging import unmirrored
 from medtta.runs.plan.fingerprints import digest
 from medtta.runs.plan.setup import Setup
-from medtta.safety.anatomy import Anatomy
+from medtta.safety.fine_tuned import Reliance
 from medtta.safety.structures import strays
 from medtta.source.cases import SourceCase
 from medtta.source.training import Lesson, Recipe, train
@@ -37,6 +38,7 @@ _TIMED_STEPS = 3
 @dataclass(frozen=True)
 class Teacher:
     site: SiteScans
+    labels: SiteLabels
     trials: Trials
     unadapted: Contender
     first_masks: TrialMasks
@@ -45,30 +47,25 @@ class Teacher:
     source_key: str
     seed: int
 
-    @property
-    def organs(self) -> Tensor | None:
-        return Anatomy(self.unadapted.calibration.tensors.get("anatomy", {})).organs
-
-    @property
-    def only_organs(self) -> bool:
-        return self.organs is not None and bool(self.organs.all())
-
     def tuned(
         self, cases: Sequence[Case], auto_dice: float, steps: int, budget: Budget
     ) -> Contender:
         """The first round learns from `auto`'s masks, and the second from the first's.
 
         `auto_dice` is against these cases' labels, or NaN. If it is poor, the labels teach alone
-        at first, since many wrong masks would outvote them.
+        at first, since many wrong masks would outvote them; but not if they leave a structure out,
+        which the network would then forget.
         """
         unlabelled = [case for case in cases if not case.label]
+        labelled = [case for case in cases if case.label]
+        complete = self.labels.drawn_in(labelled) >= self.labels.expected
         student, masks = self._beginner(), self.first_masks
         for number in range(ROUNDS):
             if number and unlabelled:
                 masks = self.trials.run(student, unlabelled)
             recipe = self._recipe(max(steps // ROUNDS, 2), number)
-            doubted = not number and auto_dice < _GOOD_DICE
-            taught = [case for case in cases if case.label or not doubted]
+            doubted = not number and complete and auto_dice < _GOOD_DICE
+            taught = labelled if doubted else cases
             student = self._taught(student, taught, masks, recipe, budget.check)
         return student
 
@@ -85,15 +82,18 @@ class Teacher:
         return (times[-1] - times[1]) / _TIMED_STEPS  # the first step is slow
 
     def _beginner(self) -> Contender:
-        setup = self.unadapted.setup
-        largest = setup.spec.largest_component or (self.only_organs and not self.site.pictures)
-        spec = setup.spec.model_copy(update={"largest_component": largest})
-        return Contender(
-            replace(self.unadapted.method, label=TUNED),
-            Setup(spec, setup.model),
-            self.unadapted.calibration.only(["anatomy"]),
-            digest(self.unadapted.key, largest),
-        )
+        start = self.unadapted
+        method, anatomy = replace(start.method, label=TUNED), start.calibration.only(["anatomy"])
+        # Fine-tuning may shift the logits, from which the kind of output would be told again.
+        kind = {"output": self.site.output.kind}
+        model = replace(start.setup.model, options=start.setup.model.options | kind)
+        return Contender(method, _changed(start.setup, model, kind), anatomy, start.key)
+
+    def guarded(self, student: Contender, reliance: Reliance) -> Contender:
+        """As it is handed over: the guard compares each mask with the original network's."""
+        model = replace(student.setup.model, original=self.unadapted.setup.model.network)
+        setup = _changed(student.setup, model, {"reliance": reliance})
+        return replace(student, setup=setup, key=digest(student.key, reliance))
 
     def _recipe(self, steps: int, number: int) -> Recipe:
         size = _BATCH_SIZES[self.unadapted.setup.baseline.network.spatial_dims]
@@ -114,7 +114,7 @@ class Teacher:
             [(surveyed[case.name].scan_digest, surveyed[case.name].label_digest) for case in part]
             for part in (labelled, believed)
         ]
-        teachers = [self.first_masks.folder.name, masks.folder.name]
+        teachers = [self.first_masks.folder.name, masks.folder.name, self.labels.key]
         key = digest(student.key, material, teachers, self.source_key, repr(recipe))
         model, spec = student.setup.model, student.setup.spec
         network, file = deepcopy(model.network), self.trials.place(key) / "weights.pt"
@@ -138,8 +138,12 @@ class Teacher:
 
     def _labels(self, cases: Sequence[Case]) -> Iterator[SourceCase]:
         for case in cases:
-            label = self.site.label(case, self.first_masks.mask(case), self.only_organs)
-            yield self.unadapted.setup.example(self.site.read(case).prepared, label)
+            label, drawn = self.labels.read(case), self.site.legend.drawn
+            example = self.unadapted.setup.example(self.site.read(case).prepared, label.mask)
+            # A sigmoid channel for the background depends on every structure.
+            vague = label.undrawn | ({0} if self.site.output.kind == "sigmoid" else set())
+            channels = [c for c, value in enumerate(drawn) if label.undrawn and value in vague]
+            yield replace(example, undrawn=tuple(channels))
 
     def _masks(self, cases: Sequence[Case], masks: TrialMasks) -> Iterator[SourceCase]:
         """A stray piece of an organ is wrong. Any other stray piece is left unjudged."""
@@ -147,9 +151,16 @@ class Teacher:
             example = self.unadapted.setup.example(self.site.read(case).prepared, masks.mask(case))
             assert example.targets is not None
             targets = example.targets
-            if self.organs is not None:
-                targets = targets * ~strays(targets, self.organs)
+            if (organs := self.unadapted.anatomy.organs) is not None:
+                targets = targets * ~strays(targets, organs)
             yield SourceCase(example.slices, targets, strays(targets).any(1, keepdim=True))
+
+
+def _changed(setup: Setup, model: LoadedModel, keys: Mapping[str, str]) -> Setup:
+    """With another model, and with these keys under the config's `model`."""
+    return Setup(
+        setup.spec.model_copy(update={"model": setup.spec.model.model_copy(update=keys)}), model
+    )
 
 
 def trusted(masks: TrialMasks, cases: Sequence[Case]) -> list[Case]:

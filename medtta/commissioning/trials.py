@@ -1,8 +1,8 @@
 """Each contender's masks of a site's scans, cached on disk under a digest of what decided them."""
 
 import shutil
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,13 +15,15 @@ from medtta.commissioning.budget import Budget
 from medtta.commissioning.site import SiteScans
 from medtta.data.cohorts.case import Case
 from medtta.data.io.mask import Mask
-from medtta.runs.plan.fingerprints import digest
+from medtta.errors import InputError
+from medtta.runs.plan.fingerprints import ChangedError, digest
 from medtta.runs.plan.resolving import Method
 from medtta.runs.plan.setup import Setup
 from medtta.runs.store.record import Columns
+from medtta.safety.anatomy import Anatomy
 from medtta.service.stream import Stream
 
-_ROWS = TypeAdapter(list[Columns])
+_ROWS = TypeAdapter(list[Columns | str])  # a text says why the scan failed
 
 
 @dataclass(frozen=True)
@@ -34,15 +36,27 @@ class Contender:
     key: str
     """A digest of all three."""
 
+    @property
+    def anatomy(self) -> Anatomy:
+        return Anatomy(self.calibration.tensors.get("anatomy", {}))
+
 
 @dataclass(frozen=True)
 class TrialMasks:
     folder: Path
     columns: dict[Case, Columns]
     site: SiteScans
+    failures: dict[Case, str]
+    """Why these scans have no mask. They count as having an empty one."""
+
+    def of(self, cases: Mapping[Case, Case]) -> "TrialMasks":
+        """Only these cases' masks, each under the case that takes its place."""
+        return replace(self, columns={new: self.columns[old] for old, new in cases.items()})
 
     def mask(self, case: Case) -> Mask:
         surveyed = self.site.surveyed[case.name]
+        if case in self.failures:
+            return Mask(np.zeros(surveyed.grid.shape, np.uint8), surveyed.grid)
         with np.load(self.folder / f"{surveyed.scan_digest}.npz") as file:
             bits = tuple(file["bits"].tolist())
             return Mask(file["stored"], surveyed.grid, self.site.classes.names, bits)
@@ -66,7 +80,7 @@ class Trials:
         folder = self.place(digest(contender.key, method.reset, scans))
         table = folder / "columns.json"
         rows = _ROWS.validate_json(table.read_bytes()) if table.exists() else []
-        if len(rows) < len(cases):
+        if len(rows) < len(cases) or any(isinstance(row, str) for row in rows):
             adapter = setup.adapter(method, self._seed, contender.calibration)
             largest = setup.spec.largest_component
             stream, rows = Stream(adapter, method.reset, site.classes.names, (), largest), []
@@ -74,12 +88,24 @@ class Trials:
             for case, scan in zip(progress, scans, strict=True):
                 if rows and budget and budget.left <= 0:
                     break
-                result = stream.segment(site.read(case))
-                with written_whole(folder / f"{scan}.npz") as scratch:
-                    np.savez_compressed(scratch, stored=result.mask.stored, bits=result.mask.bits)
-                rows.append(result.columns)
+                rows.append(self._segment(stream, case, folder / f"{scan}.npz"))
             write_text(table, _ROWS.dump_json(rows).decode())
-        return TrialMasks(folder, dict(zip(cases, rows, strict=False)), site)
+        made, nothing = dict(zip(cases, rows, strict=False)), dict.fromkeys(site.classes.names, 0.0)
+        empty = Columns(estimates=nothing, volumes=nothing)
+        columns = {case: empty if isinstance(row, str) else row for case, row in made.items()}
+        failures = {case: row for case, row in made.items() if isinstance(row, str)}
+        return TrialMasks(folder, columns, site, failures)
+
+    def _segment(self, stream: Stream, case: Case, file: Path) -> Columns | str:
+        try:
+            result = stream.segment(self._site.read(case))
+        except ChangedError:
+            raise
+        except InputError as error:
+            return str(error)
+        with written_whole(file) as scratch:
+            np.savez_compressed(scratch, stored=result.mask.stored, bits=result.mask.bits)
+        return result.columns
 
     def discard_unused(self) -> None:
         for folder in set(self._cache.iterdir()) - self._used:

@@ -48,6 +48,11 @@ class ModelSpec(Section):
     """The keyword arguments of that class."""
     weights_key: str | None = None
     """Where the weights are in the file, such as `ema`, if several sets fit."""
+    original: ConfigPath | None = None
+    """The same network before `medtta commission` fine-tuned it. `source` then gives the original's
+    mask wherever the guard finds no reason to prefer the fine-tuned one."""
+    reliance: Literal["low", "medium", "high"] = "low"
+    """With `original`: how far the guard relies on the fine-tuned network."""
     trust: bool = False
     """Let the model's files run code."""
     folds: Annotated[tuple[Fold, ...], Field(min_length=1)] | None = None

@@ -27,6 +27,8 @@ class LoadedModel:
     classes: dict[int, str] | None = None
     legend: Legend | None = None
     decider: Decider | None = None
+    original: nn.Module | None = None
+    """The network before it was fine-tuned for a site."""
 
     def with_legend(self, preprocess: Preprocessor, spec: ModelSpec) -> Preprocessor:
         """`preprocess`, whose scans also know which labels the network's channels stand for."""

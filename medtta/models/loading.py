@@ -29,6 +29,10 @@ def load_model(spec: ModelSpec, *, own_preprocess: bool = False) -> LoadedModel:
 
     `own_preprocess` asks for the preprocessing that a bundle or a Hugging Face folder describes.
     """
+    if spec.original:
+        tuned, original = _versions(spec)
+        loaded = load_model(tuned, own_preprocess=own_preprocess)
+        return replace(loaded, files=model_files(spec), original=load_model(original).network)
     files = model_files(spec)
     is_bundle = (spec.path / METADATA).is_file()
     foreign = _NNUNET_KEYS - (_BUNDLE_KEYS if is_bundle else set())
@@ -55,6 +59,8 @@ def load_model(spec: ModelSpec, *, own_preprocess: bool = False) -> LoadedModel:
 
 def model_files(spec: ModelSpec) -> tuple[Path, ...]:
     """The files that decide the model's predictions, found without loading it."""
+    if spec.original:
+        return tuple(file for version in _versions(spec) for file in model_files(version))
     if not spec.path.exists():
         raise InputError(f"{spec.path}: no such model. Check `path` under `model`.")
     files: tuple[Path, ...]
@@ -75,6 +81,12 @@ def model_files(spec: ModelSpec) -> tuple[Path, ...]:
         if not file.is_file():
             raise InputError(f"{file}: no such file, and the model needs it. Restore it.")
     return files
+
+
+def _versions(spec: ModelSpec) -> list[ModelSpec]:
+    """The fine-tuned network and its original, each by itself."""
+    paths = spec.path, spec.original
+    return [spec.model_copy(update={"path": path, "original": None}) for path in paths]
 
 
 def _not_a_model(folder: Path) -> InputError:

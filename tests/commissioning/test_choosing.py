@@ -2,11 +2,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from medtta.commissioning.choosing import choose
+from medtta.commissioning.choosing import choose, reliance_from
 from medtta.commissioning.handover.expectations import conformal_bound
 from medtta.commissioning.labels import with_gaps_marked
-from medtta.commissioning.roles import Roles
-from medtta.data.cohorts.case import Case
+from medtta.commissioning.roles import bounded_sample
 from medtta.data.io.mask import Mask
 from medtta.data.io.volume import Grid
 
@@ -37,10 +36,35 @@ def evidence(label, estimate, dice=NAN, volume=1.0):
         (evidence("tent", 0.1, [-0.1, NAN, NAN, NAN]), 1, False, False),
         (evidence("tent", 0.0, [0.3, -0.1, -0.1, 0.0]), 4, False, False),
         (evidence("source", -0.1, [0.05, 0.04, 0.06, 0.03]), 4, False, True),
+        (evidence("source", -0.1, [0.3, -0.02, -0.02, -0.02]), 4, False, True),  # a false lesion
+        (evidence("source", -0.1, [0.3, NAN, NAN, NAN]), 1, False, True),
+        (evidence("source", -0.1, [0.02, NAN, NAN, NAN]), 1, False, False),
     ],
 )
 def test_auto_gives_way_only_to_clear_evidence(rows, labels, pictures, replaces_auto):
     assert (choose(rows, labels, pictures).label != "auto") == replaces_auto
+
+
+@pytest.mark.parametrize("contender", ["tent", "fine-tuned"])
+def test_without_labels_a_lesion_that_one_contender_alone_draws_counts_against_it(contender):
+    rows = evidence(contender, 0.1).reset_index(drop=True)
+    assert choose(rows, 0, pictures=False).label == contender
+    rows.loc[[0, 1], ["estimate", "volume"]] = 0  # auto finds two patients healthy
+    rows.loc[[2, 3], "volume"] = 2
+    assert choose(rows, 0, pictures=False).label == "auto"
+
+
+@pytest.mark.parametrize(
+    ("dice", "reliance"),
+    [
+        (NAN, "low"),
+        ([-0.2, NAN, NAN, NAN], "medium"),
+        ([-0.4, NAN, NAN, NAN], "high"),
+        (-0.2, "high"),
+    ],
+)
+def test_the_original_loses_its_say_once_labels_show_it_sure_and_wrong(dice, reliance):
+    assert reliance_from(evidence("source", 0.0, dice)) == reliance
 
 
 @pytest.mark.parametrize("patients", [9, 25])
@@ -53,11 +77,7 @@ def test_the_bound_holds_as_often_as_it_says(patients):
 
 
 def test_the_work_does_not_grow_with_the_site():
-    def working(count):
-        cases = [Case("site", f"{n:05}", f"{n:05}", ()) for n in range(count)]
-        return len(Roles.of(cases, 32, None, 0).working)
-
-    assert [working(count) for count in (10, 100, 10000)] == [10, 32, 32]
+    assert [len(bounded_sample(range(count), 32)) for count in (10, 100, 10000)] == [10, 32, 32]
 
 
 @pytest.mark.parametrize(
@@ -75,5 +95,5 @@ def test_an_unfinished_label_is_told_from_a_whole_one(drawn, unlabelled):
         array[2:6, 2:6, list(slices)] = 1
         return Mask(array, Grid(array.shape, np.eye(4)))
 
-    marked = with_gaps_marked(mask(drawn), mask(range(2, 10)), 2, organs=True).unlabelled
+    marked = with_gaps_marked(mask(drawn), mask(range(2, 10)), 2).unlabelled
     assert ([] if marked is None else np.flatnonzero(marked.all((0, 1))).tolist()) == unlabelled

@@ -18,6 +18,7 @@ from medtta.commissioning import teaching
 from medtta.errors import InputError
 from medtta.runs.training import train_model
 from medtta.service.batch import segment_scans
+from medtta.service.stream import Stream
 from medtta.source.training import Recipe
 
 STEPS = 60
@@ -97,13 +98,16 @@ def test_one_label_gives_a_folder_that_works_elsewhere_and_names_nobody(
     shutil.rmtree("train")
     files = contents(moved)
     assert set(files) == {
-        *("config.yaml", "commission.json", "model.safetensors", "calibration.safetensors")
+        *("config.yaml", "commission.json", "calibration.safetensors"),
+        *("model.safetensors", "original.safetensors"),
     }
     assert not any(b"Smith" in data or bytes(tmp_path) in data for data in files.values())
-    assert json.loads(files["commission.json"])["format"] == 1
+    assert json.loads(files["commission.json"])["format"] == 2
     assert yaml.safe_load(files["config.yaml"])["methods"] == ["source"]
     assert before < 0.4
     assert dice_of(moved / "config.yaml")["source"] > 0.8
+    assert set(pd.read_csv("run/scores.csv")["case"]) == {"Smith01", "Smith02", "Smith03"}
+    assert "fine-tuned on this scan's label" in pd.read_csv("run/cases.csv")["error"][0]
     assert command("segment", moved / "config.yaml", "north/images", "--out", "masks")[0] == 0
     drafts = sorted(Path("out/north-review/to_label").iterdir())
     assert [draft.name for draft in drafts] == [f"Smith0{n}.nii.gz" for n in (1, 2, 3)]
@@ -145,6 +149,13 @@ def test_no_network_is_scored_against_a_patient_that_it_learnt_from(hospital, mo
         scored.append((contender.key, {case.patient for case in cases if case.label}))
         return run(self, contender, cases, *args)
 
+    def guarded(self, student, reliance):
+        handed = guard(self, student, reliance)
+        learnt[handed.key] = learnt[student.key]
+        return handed
+
+    guard = teaching.Teacher.guarded
+    monkeypatch.setattr(teaching.Teacher, "guarded", guarded)
     monkeypatch.setattr(teaching.Teacher, "tuned", tuned)
     monkeypatch.setattr(teaching.Trials, "run", spy)
     record = commission().record
@@ -227,6 +238,90 @@ def test_bad_files_fail_alone_and_copies_count_once(hospital, command):
     evidence = pd.read_csv("out/north-review/evidence.csv")
     assert set(evidence["case"]) == {"Smith00", "Smith01", "Smith02", "Smith03", "case0"}
     assert set(evidence.dropna(subset="dice")["case"]) == {"Smith00"}
+
+
+def test_a_scan_exported_again_is_the_same_patient(hospital):
+    hospital(scans=2, labels=2, gain=1.0)
+    for kind, scale in (("images", 1000), ("labels", 1)):
+        again = (scale * voxels(f"north/{kind}/Smith00.nii.gz")).astype(np.int16)
+        write_nifti(again, Path("north", kind, "again.nii"), mm=1.1)
+    record = commission(steps=4).record
+    evidence = pd.read_csv("out/north-review/evidence.csv")
+    assert evidence.groupby("patient")["case"].nunique().to_dict() == {"Smith00": 2, "Smith01": 1}
+    assert record.expected_dice[0].basis == "estimate"
+
+
+@pytest.mark.parametrize("method", ["auto", "tent"])
+def test_a_scan_that_fails_midway_fails_alone(hospital, monkeypatch, method):
+    hospital(labels=0, gain=1.0, methods=["tent"])
+    segment = Stream.segment
+
+    def failing(self, scan):
+        if (self.adapter.name, scan.case.name) == (method, "Smith01"):
+            raise InputError("Smith01: diverged.")
+        return segment(self, scan)
+
+    monkeypatch.setattr(Stream, "segment", failing)
+    result = commission()
+    estimates = pd.read_csv("out/north-review/evidence.csv").pivot_table(
+        "estimate", "case", "contender"
+    )
+    assert len(result.problems) == 1
+    assert (estimates.drop(index="Smith01", errors="ignore") > 0.3).sum().tolist() == [3, 3, 3]
+    assert estimates["tent"].get("Smith01") == (0 if method == "tent" else None)
+
+
+def test_a_false_lesion_in_a_labelled_healthy_patient_scores_0_and_none_scores_1(hospital):
+    hospital(scans=3, labels=3, gain=1.0, source=None, methods=["bn"])
+    quiet = np.random.default_rng(0).normal(0, 0.1, (24, 20, 8)).astype(np.float32)
+    write_nifti(quiet, Path("north/images/healthy.nii.gz"))
+    write_nifti(np.zeros(quiet.shape, np.uint8), Path("north/labels/healthy.nii.gz"))
+    config = yaml.safe_load(Path("study.yaml").read_text())
+    config["preprocess"]["intensity"] = {"mean": 0.3, "std": 0.47}
+    Path("study.yaml").write_text(yaml.safe_dump(config))
+    assert commission(steps=4).record.chosen != "bn"
+    evidence = pd.read_csv("out/north-review/evidence.csv").query("case == 'healthy'")
+    assert evidence.set_index("contender")["dice"][["source", "bn"]].tolist() == [1, 0]
+
+
+def test_another_scans_label_is_named_and_left_out_unless_trusted(hospital, command, lessons):
+    hospital(gain=1.0)
+    shutil.copy("truth/Smith02.nii.gz", "north/labels/Smith00.nii.gz")
+    status, _, errors = command("commission", "study.yaml", "--out", "out", "--steps", 4)
+    assert (status, lessons) == (1, [])
+    assert "Smith00.nii.gz: it " in errors
+    assert (
+        command("commission", "study.yaml", "--out", "out", "--steps", 4, "--trust-labels")[0] == 0
+    )
+    assert len(lessons[-1][0]) == 1
+
+
+def test_a_structure_that_the_label_leaves_out_is_not_unlearnt(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(teaching, "_LR", 5e-2)
+    network = torch.nn.Conv2d(1, 3, 1)
+    network.weight.data[:, 0, 0, 0] = torch.tensor([0.0, 6, -6])
+    network.bias.data[:] = torch.tensor([0.0, -5, -3])  # so that it misses part of the first
+    torch.save(network.state_dict(), "model.pt")
+    truth = np.zeros((24, 20, 6), np.uint8)
+    truth[3:10, 5:15], truth[14:21, 5:15] = 1, 2
+    for seed in range(3):
+        image = np.random.default_rng(seed).normal(np.array([0, 0.85, -1])[truth], 0.1)
+        write_nifti(image.astype(np.float32), Path(f"north/images/{seed}.nii.gz"))
+    write_nifti(truth % 2, Path("north/labels/0.nii.gz"))
+    arguments = {"in_channels": 1, "out_channels": 3, "kernel_size": 1}
+    model = {"path": "model.pt", "class": "torch.nn.Conv2d", "args": arguments}
+    preprocess = CONFIG["preprocess"] | {"intensity": "none"}
+    config = {"model": model, "preprocess": preprocess, "sites": {"north": "north"}}
+    result = medtta.commission(config, out="out", steps=STEPS)["north"]
+    segment_scans(result.config, ["north/images/2.nii.gz"], "masks")
+    assert (voxels("masks/2.nii.gz") == truth).mean() > 0.99
+    assert (
+        pd.read_csv("out/north-review/evidence.csv")
+        .query("structure == 'class2'")["dice"]
+        .isna()
+        .all()
+    )
 
 
 def test_a_spent_budget_still_leaves_a_working_folder(hospital, lessons):
@@ -314,7 +409,7 @@ def test_every_kind_of_model_is_fine_tuned_and_travels(kind, hospital, monkeypat
     monkeypatch.setattr("medtta.commissioning.command.choose", lambda *_: ("fine-tuned", "Asked."))
     torch.manual_seed(0)
     hospital(scans=2, source=None, **MODELS[kind]())
-    record = commission(steps=4).record
+    record = commission(steps=4, trust_labels=True).record  # the networks are untrained
     moved = Path(shutil.move("out", tmp_path / "elsewhere"))
     scans = shutil.move("north/images", tmp_path)
     monkeypatch.chdir(tmp_path)

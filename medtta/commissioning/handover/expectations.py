@@ -41,7 +41,10 @@ def conformal_bound(scores: pd.Series) -> tuple[float | None, float | None]:
 
 
 def _expectation(name: str, rows: pd.DataFrame, aside: pd.DataFrame) -> Expectation:
-    unseen, labelled = _by_patient(aside, "dice"), _by_patient(rows, "dice")
+    # Healthy patients with an empty mask score 1, which says nothing about outlines.
+    unseen, labelled = (
+        _by_patient(t.query("volume > 0 or dice < 1"), "dice") for t in (aside, rows)
+    )
     scores = unseen if len(unseen) >= FOLDS else labelled
     if len(scores) >= FOLDS:
         basis, low, high = "kept aside" if scores is unseen else "labels", min(scores), max(scores)

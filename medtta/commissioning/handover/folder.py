@@ -2,31 +2,31 @@
 
 import shutil
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import yaml
-from pydantic import BaseModel, ValidationError
 
 from medtta.atomic import write_text
+from medtta.commissioning.handover.code_files import copy_code
 from medtta.commissioning.handover.expectations import Expectation
-from medtta.commissioning.handover.model_files import copy_code, write_model
+from medtta.commissioning.handover.model_files import write_model
+from medtta.commissioning.handover.patient_names import PatientNames
 from medtta.commissioning.trials import Contender
 from medtta.config.loading import load_config
 from medtta.errors import InputError
 from medtta.models.network import weights_hash
 from medtta.runs.plan.fingerprints import digest_files
+from medtta.runs.plan.learnt import RECORD, TrainingRecord, record_in
 from medtta.runs.plan.setup import Setup
 from medtta.version import __version__
 
-CONFIG, RECORD = "config.yaml", "commission.json"
+CONFIG = "config.yaml"
 
 
-class CommissionRecord(BaseModel):
+class CommissionRecord(TrainingRecord):
     """commission.json. It counts scans and patients, and names none."""
 
-    format: Literal[1] = 1
     version: str = __version__
-    site: str
     chosen: str
     reason: str
     expected_dice: list[Expectation]
@@ -36,7 +36,6 @@ class CommissionRecord(BaseModel):
     scans_found: int
     scans_used: int
     source_scans_learnt: int
-    labels_learnt: int
     patients_kept_aside: int
     original_weights: str
     material: str
@@ -45,20 +44,8 @@ class CommissionRecord(BaseModel):
     """Of the folder's other files."""
 
 
-def record_in(folder: Path) -> CommissionRecord | None:
-    if not (folder / RECORD).is_file():
-        return None
-    try:
-        return CommissionRecord.model_validate_json((folder / RECORD).read_bytes())
-    except ValidationError as error:
-        raise InputError(
-            f"{folder / RECORD}: is damaged, or was written by a newer medtta. Upgrade medtta, "
-            "or move that folder away."
-        ) from error
-
-
 def check_replaceable(folder: Path) -> None:
-    record = record_in(folder)
+    record = record_in(folder, CommissionRecord)
     if not record and folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise InputError(f"{folder}: holds something else. Choose another --out.")
     for name, checksum in record.checksums.items() if record else ():
@@ -69,23 +56,32 @@ def check_replaceable(folder: Path) -> None:
             )
 
 
-def hand_over(
-    chosen: Contender, daily: dict[str, Any], record: CommissionRecord, staging: Path, folder: Path
-) -> CommissionRecord:
-    """Wherever this is killed, no config.yaml stands beside files that are not its own."""
+def stage(
+    chosen: Contender, settings: dict[str, Any], patients: PatientNames, staging: Path
+) -> None:
+    """Write all but the record. What names a patient, or does not load, is not left there."""
     shutil.rmtree(staging, ignore_errors=True)
-    staging.mkdir()
-    config = _config(chosen, staging) | {"seeds": [record.seed]} | daily
-    text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True, default_flow_style=None)
-    write_text(staging / CONFIG, f"# Made by `medtta commission`: {RECORD} says how.\n{text}")
-    _check_loads(staging / CONFIG, chosen)
+    staging.mkdir(parents=True)
+    try:
+        config = _config(chosen, staging) | settings
+        text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True, default_flow_style=None)
+        write_text(staging / CONFIG, f"# Made by `medtta commission`: {RECORD} says how.\n{text}")
+        patients.check(staging)
+        _check_loads(staging / CONFIG, chosen)
+    except InputError:
+        shutil.rmtree(staging)
+        raise
+
+
+def hand_over(record: CommissionRecord, staging: Path, folder: Path) -> CommissionRecord:
+    """Wherever this is killed, no config.yaml stands beside files that are not its own."""
     files = sorted(filter(Path.is_file, staging.rglob("*")), key=lambda f: (f.name == CONFIG, f))
     names = [f.relative_to(staging).as_posix() for f in files if "__pycache__" not in f.parts]
     checksums = {name: digest_files([staging / name]) for name in names}
     record = record.model_copy(update={"checksums": checksums})
 
     check_replaceable(folder)
-    earlier = record_in(folder)
+    earlier = record_in(folder, CommissionRecord)
     outdated = {folder / name for name in earlier.checksums} if earlier else set()
     # Only what lies in the folder, whatever its record says.
     for file in sorted(outdated & set(folder.rglob("*")), key=lambda f: f.name != CONFIG):
@@ -101,6 +97,9 @@ def hand_over(
 def _config(chosen: Contender, folder: Path) -> dict[str, Any]:
     setup, method = chosen.setup, chosen.method
     config: dict[str, Any] = {"model": write_model(setup.spec.model, setup.model.network, folder)}
+    if (original := setup.model.original) is not None:
+        written = write_model(setup.spec.model, original, folder, "original")
+        config["model"]["original"] = written["path"]
     keys = {"classes", "preprocess", "precision", "largest_component"}
     config |= setup.spec.model_dump(mode="json", include=keys, exclude_defaults=True)
     if setup.spec.classes:

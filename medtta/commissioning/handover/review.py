@@ -70,7 +70,7 @@ class Review:
             view = Projection.of(scan.grid)
             panels = {"Unadapted": contest.masks[BASELINE].mask(case)}
             panels |= {} if chosen == BASELINE else {f"Chosen ({chosen})": masks.mask(case)}
-            label = contest.label_of(case) if case.label else None
+            label = contest.labels.read(case).mask if case.label else None
             classes = contest.site.classes.scored
             overlay = Overlay(view.axes.apply(scan.array[0]), view, panels, label, classes, False)
             learnt = ", whose label the network has learnt" * bool(label and chosen == TUNED)

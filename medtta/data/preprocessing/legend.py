@@ -137,7 +137,7 @@ def names_regions(names: Iterable[str]) -> bool:
     return bool(words & {"whole", "wt"} and words & {"core", "tc", "enhancing", "et"})
 
 
-def warn_of_regions(prediction: Mask, reference: Mask, names: Mapping[int, str]) -> None:
+def check_regions(prediction: Mask, reference: Mask, names: Mapping[int, str]) -> None:
     """For sigmoid channels that nothing describes: a label map cannot hold nested structures."""
     if reference.bits or not prediction.overlapping:
         return

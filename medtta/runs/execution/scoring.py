@@ -10,7 +10,7 @@ from medtta.data.io.labels import ignored_by_dataset
 from medtta.data.io.mask import Mask
 from medtta.data.io.sources import Structures
 from medtta.data.io.volume import Grid
-from medtta.data.preprocessing.legend import warn_of_regions
+from medtta.data.preprocessing.legend import check_regions
 from medtta.errors import InputError
 from medtta.evaluation.doubts import check_reference
 from medtta.evaluation.metrics import score_masks
@@ -19,6 +19,7 @@ from medtta.runs.execution.executors import Task, Tick
 from medtta.runs.execution.workbench import Job, Workbench
 from medtta.runs.failures import reading
 from medtta.runs.plan.fingerprints import ChangedError, digest, digest_label
+from medtta.runs.plan.learnt import check_not_learnt
 from medtta.runs.plan.preflight import Classes
 from medtta.runs.plan.schedule import Visit
 from medtta.runs.store.record import Record
@@ -56,11 +57,12 @@ def _score_case(
     reference, outcomes = None, []
     for record in records:
         try:
+            check_not_learnt(record.columns.label_learnt, case.label)
             path = job.folder.root / record.mask
             prediction = read_saved_mask(path, classes, job.classes.overlapping)
             reference = reference or _reference(case, prediction.grid, job.classes)
             if job.classes.assumed:
-                warn_of_regions(prediction, reference, job.classes.names)
+                check_regions(prediction, reference, job.classes.names)
             scores = score_masks(prediction, reference, classes, job.evaluation)
             outcome = {"scores": scores, "scored_against": basis, "label_error": ""}
         except InputError as error:
@@ -76,8 +78,11 @@ def _score_case(
 def _reference(case: Case, grid: Grid, classes: Classes) -> Mask:
     with reading(case.label_files[0]):
         if any(map(is_dicom, case.label_files)):
-            # A saved mask does not say in which DICOM frame of reference its scan lies.
-            grid = replace(grid, frame_of_reference=case.read_scan().grid.frame_of_reference)
+            # A saved mask does not say in which DICOM frame of reference its scan lies, nor
+            # where the slices of an uneven or tilted series were.
+            scan = case.read_scan().grid
+            own = replace(grid, frame_of_reference=scan.frame_of_reference)
+            grid = scan if scan.originals else own
         label = case.read_label(grid, classes.scored).ignoring(classes.ignored)
     check_reference(label, case.label, classes.names)
     return label

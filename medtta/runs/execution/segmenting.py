@@ -63,6 +63,7 @@ def segment_scan(
         quality=quality,
         estimates=estimates,
         unsuitable=unsuitable,
+        label_learnt=scan.label_learnt,
         decision=adapter.outcome.decision,
         reason=adapter.outcome.reason,
         seconds=seconds,

@@ -8,6 +8,7 @@ from typing import Any, Literal, overload
 
 from medtta.adapter.base import Adapter
 from medtta.adapter.calibration import Calibration
+from medtta.adapter.fine_tuned import FineTuned
 from medtta.adapter.registry import adapt
 from medtta.config.model import ModelSpec
 from medtta.config.study import SetupSpec
@@ -21,9 +22,11 @@ from medtta.models.loaded import LoadedModel
 from medtta.models.loading import load_model
 from medtta.models.outputs import Output
 from medtta.models.probe import spatial_dims
-from medtta.names import BASELINE
+from medtta.names import BASELINE, class_name
 from medtta.runs.failures import blamed_on, reading
+from medtta.runs.plan.learnt import LabelLearnt, LearntLabels
 from medtta.runs.plan.resolving import Method
+from medtta.segmentation import check_reading
 from medtta.source.cases import SourceCase
 from medtta.user_code import is_own_module, refresh
 
@@ -35,6 +38,7 @@ class Scan:
     case: Case
     prepared: Prepared
     mask_suffix: str
+    label_learnt: LabelLearnt | None = None
 
 
 class Setup:
@@ -44,7 +48,10 @@ class Setup:
         self.spec = spec
         self.model = model or _load(spec.model, own_preprocess=spec.preprocess is None)
         self.classes = spec.classes or self.model.classes
+        self._learnt = LearntLabels.of(spec.model.path)
         preprocess = self.model.preprocess
+        if run_on := getattr(preprocess, "run_on", None):  # a cascade's previous stage
+            run_on(spec.device)
         if spec.preprocess:
             dims = spatial_dims(self.model.network)
             preprocess = Preprocess(**dict(spec.preprocess)).for_network(dims)
@@ -64,9 +71,10 @@ class Setup:
     def adapter(
         self, method: Method, seed: int = 0, calibration: Path | Calibration | None = None
     ) -> Adapter[Any]:
-        return adapt(
+        original = self.model.original if method.name == BASELINE else None
+        adapter = adapt(
             self.model.network,
-            method.name,
+            method.name if original is None else FineTuned,
             calibration=calibration,
             precision=self.spec.precision,
             device=self.spec.device,
@@ -74,11 +82,15 @@ class Setup:
             **self.model.options,
             **method.given,
         )
+        if isinstance(adapter, FineTuned) and original is not None:
+            adapter.guard_with(original, self.spec.model.reliance)
+        return adapter
 
     def read(self, case: Case) -> Scan:
         with reading(case.images[0]):
             volume = case.read_scan()
-            return Scan(case, self.preprocess.prepare(volume), volume.mask_suffix)
+            learnt = self._learnt.includes(case.name, volume) if self._learnt else None
+            return Scan(case, self.preprocess.prepare(volume), volume.mask_suffix, learnt)
 
     def output(self, prepared: Prepared) -> Output:
         """What the network makes of this scan; InputError if it cannot take it."""
@@ -89,7 +101,14 @@ class Setup:
         """Read a case, and make sure that the network can take it."""
         prepared = self.read(case).prepared
         with blamed_on(case):
+            check_reading(prepared, self.baseline)
             return prepared, self.output(prepared)
+
+    def class_names(self, prepared: Prepared) -> dict[int, str]:
+        """The config's, or else plain names for whatever the network draws."""
+        output = self.output(prepared)
+        drawn = prepared.legend.fitted(output.kind, output.channels).labels
+        return self.classes or {value: class_name(value) for value in drawn}
 
     def example(self, prepared: Prepared, label: Mask | None) -> SourceCase:
         """A scan and its label, as training reads them."""
@@ -151,6 +170,8 @@ class SourceCases(Sequence[SourceCase]):
             return SourceCases(self._setup, self.cases[index])
         case = self.cases[index]
         prepared = self._setup.read(case).prepared
-        label = case.read_label(prepared.grid, self._setup.classes) if case.label else None
+        with blamed_on(case):
+            names = self._setup.class_names(prepared)
+        label = case.read_label(prepared.grid, names) if case.label else None
         with blamed_on(case):
             return self._setup.example(prepared, label)

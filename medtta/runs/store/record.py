@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict
 
 from medtta.config.study import Extra, Precision
 from medtta.evaluation.tables import write_table
+from medtta.runs.plan.learnt import LabelLearnt
 from medtta.runs.plan.schedule import Slot, Visit
 from medtta.version import __version__
 
@@ -24,6 +25,8 @@ class Columns(BaseModel):
     estimates: dict[int, float] = {}
     """Of each label's Dice."""
     unsuitable: str | None = None
+    label_learnt: LabelLearnt | None = None
+    """Whether the model was fine-tuned on this scan's label, which then cannot score it."""
     decision: str | None = None
     reason: str | None = None
     seconds: float | None = None
@@ -34,13 +37,14 @@ class Columns(BaseModel):
     def cells(self, classes: Mapping[int, str]) -> dict[str, Any]:
         per_class = {"volumes": "volume", "estimates": "estimated_dice"}
         estimates = [self.estimates[value] for value in classes if value in self.estimates]
-        cells = self.model_dump(exclude={*per_class, "unsuitable"})
+        cells = self.model_dump(exclude={*per_class, "unsuitable", "label_learnt"})
         for field, prefix in per_class.items():
             cells |= {
                 f"{prefix}_{name}": getattr(self, field).get(v) for v, name in classes.items()
             }
         mean = fmean(estimates) if estimates else None
-        return cells | {"estimated_dice": mean, "unsuitable": self.unsuitable}
+        flags = self.model_dump(include={"unsuitable", "label_learnt"})
+        return cells | {"estimated_dice": mean} | flags
 
 
 class Record(BaseModel):

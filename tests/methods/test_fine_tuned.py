@@ -1,0 +1,51 @@
+import pytest
+import torch
+from tiny_networks import adapt
+from torch import nn
+
+from medtta.adapter.fine_tuned import FineTuned
+
+
+def reader(channel):
+    """A network whose logits are one channel of its input."""
+    network = nn.Conv2d(2, 1, 1, bias=False)
+    network.weight.data = torch.eye(2)[channel].view(1, 2, 1, 1)
+    return network
+
+
+def square(first, last, logit=6.0, slices=1):
+    logits = torch.full((slices, 1, 48, 48), -6.0)
+    logits[..., first:last, first:last] = logit
+    return logits
+
+
+def unsure(first, last, slices=1):
+    """A mask that is a fragment of where the network nearly draws."""
+    return square(first, last, 0.2, slices).maximum(square(12, 36, -0.2, slices))
+
+
+NOTHING, WHOLE = square(0, 0), square(12, 36)
+
+
+@pytest.mark.parametrize(
+    ("original", "tuned", "reliance", "taken"),
+    [
+        (unsure(18, 30), WHOLE, "low", True),  # a rescue
+        (square(15, 33), WHOLE, "medium", False),  # a sound mask stands
+        (unsure(18, 30), square(12, 36, 0.1), "low", False),  # no sounder
+        (NOTHING, WHOLE, "low", False),  # the patient may be healthy
+        (NOTHING, WHOLE, "medium", True),
+        (square(12, 22), square(26, 38), "medium", False),  # it has moved
+        (square(12, 22), square(26, 38), "high", True),
+        (square(15, 33, slices=6), square(12, 36, slices=6), "low", True),  # a tie, in a volume
+        (square(12, 36, slices=6), square(0, 0, slices=6), "medium", False),
+    ],
+)
+def test_the_guard_chooses_between_a_fine_tuned_network_and_its_original(
+    original, tuned, reliance, taken
+):
+    adapter = adapt(reader(1), FineTuned)
+    adapter.guard_with(reader(0), reliance)
+    logits = adapter.predict_volume(torch.cat([original, tuned], 1))
+    assert torch.equal(logits, tuned if taken else original)
+    assert adapter.outcome.decision == ("adapted" if taken else "fallback")
