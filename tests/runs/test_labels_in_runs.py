@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from tiny_study import SHAPE, TinyStudy, load, save
 
+from medtta.adapter.calibration import Calibration
 from medtta.config.loading import load_config
 from medtta.errors import InputError
 from medtta.runs.calibrating import write_calibration
@@ -54,3 +55,17 @@ def test_255_alone_is_no_structure_where_other_labels_have_it_beside_one(study):
     save(label, study.label("site_b", "case_a"))
     save(label * (label == 255), study.label("site_b", "case_b"))
     assert study.run(ONE_SITE).cases["status"].tolist() == ["unscored"] * 2
+
+
+def test_calibration_does_not_take_unlabelled_slices_for_background(study):
+    def share():
+        path = write_calibration(load_config(study.config), study.folder / "c.safetensors")
+        return float(Calibration.load(path)["prior"]["shares"][0, 1])
+
+    study.configure(source={"train": "site_b"})
+    whole = share()
+    for case in ("case_a", "case_b"):
+        label = load(study.label("site_b", case))
+        label[..., 1:] = 255
+        save(label, study.label("site_b", case))
+    assert share() == pytest.approx(whole, rel=0.25)
