@@ -12,7 +12,7 @@ Level = Literal["ok", "warning", "problem"]
 
 @dataclass
 class Topic:
-    """A problem would fail a run or a case. A warning may mean wrong masks."""
+    """A problem would stop a run, or fail a case. A warning is what sound data can show too."""
 
     entries: list[tuple[Level, str]] = field(default_factory=list)
 

@@ -10,6 +10,7 @@ from tqdm import tqdm
 from medtta.adapter.calibration import Calibration
 from medtta.checks.appearance import Appearance, compare
 from medtta.checks.findings import Findings, Topic
+from medtta.checks.labels import check_meaning
 from medtta.checks.reproduction import check_reproduction
 from medtta.config.evaluation import Evaluation
 from medtta.config.sites import SiteSpec
@@ -17,13 +18,16 @@ from medtta.config.study import Config, SetupSpec
 from medtta.data.cohorts.case import Case
 from medtta.data.cohorts.sites import survey
 from medtta.data.preprocessing.preprocess import Preprocess, Preprocessor
+from medtta.evaluation.doubts import check_labelled
 from medtta.names import some_of
 from medtta.runs.calibrating import calibration_for
 from medtta.runs.failures import blamed_on, reading
+from medtta.runs.plan.learnt import LearntLabels, check_not_learnt
 from medtta.runs.plan.preflight import Classes, classes_of, try_method
 from medtta.runs.plan.resolving import Plan, resolve_plan
 from medtta.runs.plan.schedule import Cohort
 from medtta.runs.plan.setup import Setup
+from medtta.segmentation import check_reading
 
 # Whether a method can run does not depend on how many scans calibrated it.
 TRIAL_CALIBRATION_SCANS = 3
@@ -38,6 +42,8 @@ class SiteCheck:
     preprocess: Preprocessor | None
     classes: Mapping[int, str] | None
     evaluation: Evaluation
+    learnt: LearntLabels | None
+    """For a site of a commissioned model: the labels that cannot score it."""
     usable: list[Case] = field(default_factory=list)
     appearances: dict[str, Appearance] = field(default_factory=dict)
     _drawn: Classes | None = None
@@ -56,6 +62,8 @@ class SiteCheck:
             self._summarise(len(found.cases))
             if self._drawn:
                 self._drawn.check_file_names(found.cases)
+            if self.setup and self._drawn:
+                check_meaning(self.setup, self.usable, self._drawn)
 
     def _check_case(self, case: Case) -> None:
         volume = case.read_scan()
@@ -64,13 +72,17 @@ class SiteCheck:
         if case.label:
             with self.topic.catching(), reading(case.label):
                 label = case.read_label(volume.grid, self.classes)
+                check_labelled(label, case.label)
                 self._label_values[case.name] = set(label.values())
+                if self.learnt:
+                    check_not_learnt(self.learnt.includes(case.name, volume), case.label)
         if self.preprocess is None:
             return
         prepared = self.preprocess.prepare(volume)
         self.appearances[case.name] = Appearance.of(prepared)
         if self.setup:
             with blamed_on(case):
+                check_reading(prepared, self.setup.baseline)
                 output = self.setup.output(prepared)
             self.usable.append(case)
             with self.topic.catching():
@@ -121,7 +133,9 @@ def check(config: Config, masks: Path | None = None) -> Findings:
     preprocess, classes = (setup.preprocess, setup.classes) if setup else (declared, config.classes)
 
     def check_site(name: str, spec: SiteSpec, title: str) -> SiteCheck:
-        site = SiteCheck(findings.about(title), setup, preprocess, classes, config.evaluation)
+        learnt = LearntLabels.of(config.model.path) if setup and name in plan.sites else None
+        topic = findings.about(title)
+        site = SiteCheck(topic, setup, preprocess, classes, config.evaluation, learnt)
         site.run(name, spec)
         return site
 

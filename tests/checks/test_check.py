@@ -6,6 +6,7 @@ from blob_study import SHAPE, write_case, write_nifti, write_study
 from monai.transforms import Compose, LoadImage, NormalizeIntensity, Orientation
 from PIL import Image
 from scan_files import noise, picture
+from tiny_study import TinyStudy, load, save
 from typer.testing import CliRunner
 
 from medtta.checks.study import check
@@ -145,3 +146,20 @@ def test_reproducing_masks_includes_the_configs_post_processing(study, tmp_path)
 def test_empty_masks_prove_nothing(study, tmp_path):
     write_nifti(np.zeros(SHAPE, np.uint8), tmp_path / "own" / "case3.nii.gz")
     assert matching(check(study(), tmp_path / "own").texts("problem"), "no usable mask")
+
+
+def test_labels_that_a_run_would_not_score_are_a_problem(tmp_path):
+    tiny = TinyStudy(tmp_path).create(channels=3)
+    tiny.configure(classes={1: "disc", 2: "core"}, sites={"a": "site_a"})
+    assert not check(load_config(tiny.config)).texts("problem")
+    for label in tmp_path.glob("site_a/labels/*"):
+        save(2 * load(label), label)
+    (problem,) = check(load_config(tiny.config)).texts("problem")
+    assert "numbered differently" in problem
+    assert problem in tiny.run(methods=["source"]).cases["error"][0]
+
+
+def test_a_network_whose_outputs_are_misread_is_a_problem(tmp_path):
+    tiny = TinyStudy(tmp_path).create(channels=2, output="sigmoid")
+    problems = check(load_config(tiny.config, {"model.output": "auto"})).texts("problem")
+    assert matching(problems, "Set `output`")

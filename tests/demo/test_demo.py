@@ -7,7 +7,8 @@ from medtta.demo import prepare_demo
 from medtta.errors import InputError
 
 
-def test_the_demo_trains_adapts_and_says_that_it_is_simulated(tmp_path):
+def test_the_demo_trains_adapts_and_says_that_it_is_simulated(tmp_path, gpu):
+    """On the pretend GPU, since the README's test runs it on the CPU."""
     result = CliRunner().invoke(app, ["demo", "--small", "--out", str(tmp_path)])
     assert result.exit_code == 0
     assert "simulated" in result.output
