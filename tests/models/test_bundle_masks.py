@@ -237,7 +237,8 @@ def test_a_command_saves_the_postprocessed_mask(scan, tmp_path, preprocess):
     bundle = Bundle(tmp_path, [ARGMAX, NEAREST, LARGEST], before, inferer)
     config = {"model": {"path": bundle.folder}, "device": "cpu"}
     config["preprocess"] = preprocess and preprocess | {"intensity": "none"}
-    segment_scans(config, [scan], tmp_path / "masks", "source")
+    [row] = segment_scans(config, [scan], tmp_path / "masks", "source")
+    assert row["status"] == "ok"
     assert_alike(nib.load(tmp_path / "masks" / scan.name).get_fdata(), bundle.own_result(scan))
 
 
@@ -250,6 +251,7 @@ def test_a_command_saves_the_postprocessed_mask(scan, tmp_path, preprocess):
         ({"after": [ARGMAX, step("MaskIntensityd", mask_key="image")]}, "needs 'image'"),
         ({"after": [SIGMOID, HALF, lambda_of("x.sum(0, True)")]}, "none of the network's channels"),
         ({"after": [ARGMAX, lambda_of("x / 4")]}, "does not end in labels"),
+        ({"after": [lambda_of("x") | {"overwrite": "b"}, step("SaveImaged", "b")]}, "saves 'b'"),
         ({"after": [], "inferer": {"_target_": "PatchInferer"}}, "its inferer, PatchInferer"),
     ],
 )

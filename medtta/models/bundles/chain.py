@@ -15,7 +15,7 @@ from medtta.errors import InputError
 from medtta.models.bundles.bundle import Bundle
 from medtta.models.bundles.transforms import built, monai_class
 
-_INPUT_KEYS = {"image", "label"}
+_INPUT_KEYS, _OUTPUT = {"image", "label"}, "pred"
 # They change neither a mask's values nor where it lies in the patient.
 _IDLE = re.compile(
     "(EnsureType|ToTensor|ToNumpy|ToDevice|FromMetaTensor|ToMetaTensor|Identity|Orientation"
@@ -52,7 +52,7 @@ class Step(NamedTuple):
         """The result, on the same voxels as the (channels, ...) `values`."""
         image = MetaTensor(values.clone(), affine)
         try:
-            keyed = isinstance(self.transform, monai.MapTransform)
+            keyed = isinstance(self.transform, monai.MapTransform) or self.name.startswith("own")
             result = self.transform({self.key: image})[self.key] if keyed else self.transform(image)
             result = torch.as_tensor(result).as_subclass(Tensor).float()
         except MemoryError:
@@ -79,6 +79,9 @@ class Chain(NamedTuple):
     def steps(self) -> tuple[Step, ...]:
         return (*self.early, *self.late)
 
+    def has(self, *names: str) -> bool:
+        return any(step.name.startswith(names) for step in self.steps)
+
     def setting(self, transform: str, name: str) -> Any:
         values = (step.setting(name) for step in self.steps if step.name == transform)
         return next((value for value in values if value is not None and value is not False), None)
@@ -99,28 +102,22 @@ class Chain(NamedTuple):
 
 def chain_of(bundle: Bundle) -> Chain:
     transforms = list(_transforms(bundle))
-    ends = [
-        (end, key, getattr(transform, "resample", False))
+    keys = [key for transform in transforms for key in getattr(transform, "keys", ())]
+    saved = [
+        (end, key, transform.resample)
         for end, transform in enumerate(transforms)
         if isinstance(transform, _Saving)
         for key in transform.keys
-    ]
-    keys = [key for transform in transforms for key in getattr(transform, "keys", ())]
-    ends = ends or [(len(transforms), key, False) for key in (*keys, "pred")]
-    chains = [
-        _chain(transforms[:end], key, resampled)
-        for end, key, resampled in ends
         if key not in _INPUT_KEYS
     ]
+    ends = saved or [(len(transforms), key, False) for key in (*keys, _OUTPUT)]
+    traced = [_chain(transforms[:end], key, resampled) for end, key, resampled in ends]
+    outputs = {_OUTPUT} if _OUTPUT in keys else {_OUTPUT, *keys} - _INPUT_KEYS
+    if strays := [origin for origin, _ in traced if saved and origin not in outputs]:
+        raise unrepeatable(f"it saves {strays[0]!r}, which is not a copy of the prediction")
+    chains = [chain for origin, chain in traced if origin in outputs]
     # A bundle may save its probabilities too. Of equals, `max` takes the first.
-    return max(
-        reversed(chains),
-        key=lambda chain: (
-            any(step.name == "AsDiscrete" for step in chain.steps),
-            len(chain.steps),
-        ),
-        default=Chain(),
-    )
+    return max(reversed(chains), key=lambda chain: (chain.has("AsDiscrete"), len(chain.steps)))
 
 
 def unrepeatable(why: str) -> InputError:
@@ -138,7 +135,7 @@ class _Saving(NamedTuple):
 def _transforms(bundle: Bundle) -> Iterator[Any]:
     """Invertd and SaveImaged are never run, so that what their arguments name is not needed."""
     for name, step in bundle.transforms("postprocessing"):
-        kind, keys = monai_class(step), step.get("keys", "pred")
+        kind, keys = monai_class(step), step.get("keys", _OUTPUT)
         keys = bundle.value("postprocessing", keys, _WAY_OUT)
         keys = tuple(keys) if isinstance(keys, list | tuple) else (keys,)
         if _INPUT_KEYS.issuperset(keys) or (kind and _IDLE.fullmatch(kind.__name__)):
@@ -162,8 +159,8 @@ def _transforms(bundle: Bundle) -> Iterator[Any]:
                     yield transform
 
 
-def _chain(transforms: list[Any], key: str, resampled: bool) -> Chain:
-    """Back from the key that is saved, to the network's output."""
+def _chain(transforms: list[Any], key: str, resampled: bool) -> tuple[str, Chain]:
+    """The key from which `key` was copied, and the steps that it has been through."""
     steps: list[Step] = []
     for transform in reversed(transforms):
         if isinstance(transform, monai.CopyItemsd):
@@ -174,6 +171,6 @@ def _chain(transforms: list[Any], key: str, resampled: bool) -> Chain:
             steps.insert(0, Step(transform, key))
     turn = next((n for n, step in enumerate(steps) if step.name == "Invert"), None)
     if turn is None:
-        return Chain(tuple(steps), resampled=resampled)
+        return key, Chain(tuple(steps), resampled=resampled)
     late = tuple(step for step in steps[turn:] if step.name != "Invert")
-    return Chain(tuple(steps[:turn]), late, bool(steps[turn].setting("nearest_interp")))
+    return key, Chain(tuple(steps[:turn]), late, bool(steps[turn].setting("nearest_interp")))

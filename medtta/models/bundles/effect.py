@@ -108,7 +108,7 @@ class _Trial(NamedTuple):
         for step in self.chain.steps:
             volume = volume if step.name in _TIDYING + _SMOOTHING else step(volume)
         _, *others = product((2, -3), repeat=self.dims)
-        if any(torch.equal(volume[:, *place], outcomes[drawn]) for place in others):
+        if any(torch.equal(_at(volume, place), outcomes[drawn]) for place in others):
             raise unrepeatable("one of its steps moves the mask, which only Invertd may do")
 
     def _filled(self, case: Tensor) -> Tensor:
@@ -116,7 +116,11 @@ class _Trial(NamedTuple):
         return values.view(-1, *[1] * self.dims).repeat(1, *_SIDES[: self.dims])
 
     def _middles(self, volumes: list[Tensor]) -> Tensor:
-        return torch.stack([volume[:, *(5,) * self.dims] for volume in volumes])
+        return torch.stack([_at(volume, (5,) * self.dims) for volume in volumes])
+
+
+def _at(volume: Tensor, place: tuple[int, ...]) -> Tensor:
+    return volume.movedim(0, -1)[place]
 
 
 def _only_erases(before: Tensor, after: Tensor) -> bool:

@@ -56,15 +56,15 @@ class Meaning:
     def interpolated(self) -> Interpolated:
         """What is resampled on the way back to the scan's grid."""
         chain, effect = self._chain, self._effect
-        decided = effect.decided_early if effect else _has(chain.early, "AsDiscrete")
+        early, late = Chain(chain.early), Chain(chain.late)
+        decided = effect.decided_early if effect else early.has("AsDiscrete")
         if chain.nearest:
             return "nearest"
         if chain.nearest is None and not (effect or (decided and chain.resampled)):
             return "logits"
         # Labels cannot be interpolated, though channels of 0 and 1 that are decided again can.
-        if chain.nearest is None or (decided and not (effect and _has(chain.late, "AsDiscrete"))):
+        if chain.nearest is None or (decided and not (effect and late.has("AsDiscrete"))):
             return "nothing"
-        early = Chain(chain.early)
         if early.setting("Activations", "sigmoid"):
             return "sigmoid"
         return "softmax" if early.setting("Activations", "softmax") else "logits"
@@ -141,11 +141,7 @@ def _output_of(chain: Chain) -> str | None:
 def _deciding(chain: Chain) -> Chain:
     """A bundle that saves probabilities leaves them to be decided in the usual way."""
     kind = _output_of(chain)
-    if kind is None or _has(chain.steps, "AsDiscrete") or _has(chain.steps, "Lambda", "own"):
+    if kind is None or chain.has("AsDiscrete", "Lambda", "own"):
         return chain
     step = monai.AsDiscrete(argmax=True) if kind == "softmax" else monai.AsDiscrete(threshold=0.5)
     return chain._replace(late=(*chain.late, Step(step, "pred")))
-
-
-def _has(steps: tuple[Step, ...], *names: str) -> bool:
-    return any(step.name.startswith(names) for step in steps)

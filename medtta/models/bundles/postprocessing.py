@@ -56,7 +56,7 @@ class Postprocessing:
         if self.effect.kind == "sigmoid" and legend.thresholds != self.legend.thresholds:
             shifts = torch.tensor(self.legend.thresholds) - torch.tensor(legend.thresholds)
             logits = logits + shifts.view(-1, 1, 1, 1)
-        if self.form == "logits" or any(step.name == "Activations" for step in self.chain.steps):
+        if self.form == "logits" or self.chain.has("Activations"):
             return logits
         probabilities = logits.softmax(0) if self.effect.kind == "softmax" else logits.sigmoid()
         return probabilities if self.form == "probabilities" else probabilities.log()
@@ -65,7 +65,7 @@ class Postprocessing:
         early = self.chain.early
         values = _on_whole(early, scan.as_result(values), scan.affine)
         # MONAI fills what was cropped with 0, which as a logit would pass a threshold of 0.5.
-        raw = not self.effect.decided_early and all(step.name != "Activations" for step in early)
+        raw = not self.effect.decided_early and not Chain(early).has("Activations")
         outside = legend.background if raw and len(values) == len(legend.drawn) else torch.zeros(1)
         kept = scan.kept
         for at, part in scan.way.slabs(values, scan.axes, scan.takes_nearest):
