@@ -12,6 +12,7 @@ from torch import Tensor
 from medtta.adapter.base import Adapter
 from medtta.config.model import MaskSettings
 from medtta.config.validation import validated
+from medtta.data.io.alignment import why_uncovered
 from medtta.data.io.mask import Mask
 from medtta.data.io.reading import ScanFiles, read_scan
 from medtta.data.preprocessing.legend import Legend
@@ -87,9 +88,14 @@ def predict(
     with _drawing(prepared, adapter) as prepared:
         if not (probabilities or entropy) and _decides_alone(prepared, adapter):
             mask = _postprocessed(prepared, _as_decided(prepared, adapter, names or {}))
-            return Prediction(mask, None, None)
-        logits = adapter.stream(prepared.slices)
-        return _from_logits(prepared, logits, adapter.output, names or {}, probabilities, entropy)
+            made = Prediction(mask, None, None)
+        else:
+            logits = adapter.stream(prepared.slices)
+            made = _from_logits(
+                prepared, logits, adapter.output, names or {}, probabilities, entropy
+            )
+    adapter.note_saved(made.mask.values(), why_uncovered(made.mask.stored, prepared.grid))
+    return made
 
 
 def check_reading(prepared: Prepared, adapter: Adapter) -> None:

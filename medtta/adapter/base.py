@@ -171,6 +171,11 @@ class Adapter(MethodInterface[S]):
         finally:
             self._drawing = None
 
+    def note_saved(self, labels: Sequence[int], flaw: str = "") -> None:
+        """Say which labels the last mask holds on its scan's grid, and any flaw that it has."""
+        if self._last:
+            self._last.saved = labels, flaw
+
     def idle_reason(self, case: TensorCase) -> str | None:
         """Why, straight after a reset, this case would get just the source's mask."""
         return None
@@ -311,7 +316,7 @@ class Adapter(MethodInterface[S]):
             last.rating = rate(
                 last.given, last.mask, stable, anatomy_of(last.mask.output, self.anatomy)
             )
-        return last.rating
+        return last.rating.as_saved(*last.saved) if last.saved else last.rating
 
     def _collect(self, volume: Tensor, batch_size: int | None = None) -> Tensor:
         indices, logits = zip(*self._checked(volume, batch_size), strict=True)
@@ -370,6 +375,7 @@ class _LastCase:
     mask: Tally
     stability: Tensor | None
     rating: Rating | None = None
+    saved: tuple[Sequence[int], str] | None = None
 
 
 class FrozenAdapter(Adapter[S]):

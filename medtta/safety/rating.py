@@ -1,5 +1,6 @@
 """What a user is told about a finished mask."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
@@ -15,21 +16,30 @@ from medtta.safety.signs import Signs
 class Rating(NamedTuple):
     estimates: dict[int, float]
     """Each structure's Dice, by its label in the mask."""
-    quality: float
     unsuitable: str
     signs: Signs
 
+    @property
+    def quality(self) -> float:
+        return float(torch.tensor([*self.estimates.values()]).mean())
+
+    def as_saved(self, labels: Collection[int], flaw: str) -> "Rating":
+        """Of a mask that holds these labels, as a tiny structure can vanish in resampling.
+
+        On an unsuitable scan the signs mean nothing, so its figures are 0.
+        """
+        flaw = self.unsuitable or flaw
+        kept = () if flaw else labels
+        estimates = {label: dice * (label in kept) for label, dice in self.estimates.items()}
+        return Rating(estimates, flaw, self.signs)
+
 
 def rate(case: TensorCase, mask: Tally, stability: Tensor, anatomy: Anatomy) -> Rating:
-    """On an unsuitable scan the signs mean nothing, so its figures are 0."""
     signs, glance = Signs.of(mask, stability, anatomy.cohesion), Glance(case)
     pairs = zip(mask.output.labels, signs.estimated_dice().flatten().tolist(), strict=True)
-    estimates = {label: estimate for label, estimate in pairs if label}
-    quality = float(torch.tensor([*estimates.values()]).mean())
-    flaw = anatomy.flaw_at_a_glance(glance) or anatomy.flaw_in_hindsight(glance, quality)
-    if flaw:
-        return Rating(dict.fromkeys(estimates, 0.0), 0.0, flaw, signs)
-    return Rating(estimates, quality, "", signs)
+    rating = Rating({label: estimate for label, estimate in pairs if label}, "", signs)
+    flaw = anatomy.flaw_at_a_glance(glance) or anatomy.flaw_in_hindsight(glance, rating.quality)
+    return rating.as_saved(rating.estimates, flaw)
 
 
 def anatomy_of(output: Output, anatomy: Anatomy) -> Anatomy:

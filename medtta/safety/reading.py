@@ -92,20 +92,15 @@ def _is_a_softmax(response: Response, _: Drawing | None) -> bool:
 
 def _is_cut_at_zero(response: Response, _: Drawing | None) -> bool:
     """Trained through a sigmoid, a network is sure of its background, far below a logit of 0."""
-    if _share(response.corner < -1) > _NEARLY_ALL or _share(response.sample < -1) > 1 - _MOST:
+    if _share(response.corner < -_SURE) > _NEARLY_ALL:
         return True
-    edges = torch.tensor([-1, -0.25, 0, 0.25, 0.5, 0.75, 1.25, _SURE])
-    counts = sum(
-        (torch.bucketize(x, edges).flatten().bincount(minlength=9) for x in response.whole()),
-        torch.zeros(9),
-    )
-    shares = counts / counts.sum()
-    unsure, near_zero, between, on = (
-        shares[a:b].sum() for a, b in ((1, 5), (2, 4), (3, 5), (5, 9))
-    )
-    zero_or_one = near_zero + shares[6] > 0.8 and shares[6] > on / 2
-    sure_only_when_on = unsure > _MOST and shares[8] > on / 2
-    if (zero_or_one or sure_only_when_on) and between > on / 50:
+    if _share(response.sample < -_SURE) > 1 - _MOST:
+        return True
+    shares = torch.stack([_shares_of_bands(logits) for logits in response.whole()]).mean(0)
+    unsure, near_zero, between_cuts, on, near_one, sure = shares.tolist()
+    zero_or_one = near_zero + near_one > 0.8 and near_one > on / 2
+    sure_only_when_on = unsure > _MOST and sure > on / 2
+    if (zero_or_one or sure_only_when_on) and between_cuts > on / 50:
         raise InputError(
             "The network's raw outputs stay near 0 in the background, as when it was trained "
             "without a sigmoid, so it is not known where to cut them. Set `thresholds` (under "
@@ -113,6 +108,11 @@ def _is_cut_at_zero(response: Response, _: Drawing | None) -> bool:
             "applies a sigmoid first."
         )
     return False
+
+
+def _shares_of_bands(logits: Tensor) -> Tensor:
+    bands = [(-1, 0.5), (-0.25, 0.25), (0, 0.5), (0.5, math.inf), (0.75, 1.25), (_SURE, math.inf)]
+    return torch.tensor([_share((low < logits) & (logits <= high)) for low, high in bands])
 
 
 def _has_no_background(response: Response, drawing: Drawing | None) -> bool:

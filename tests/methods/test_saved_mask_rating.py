@@ -156,6 +156,26 @@ def test_what_is_drawn_in_the_padding_is_no_part_of_the_mask(prepare):
     assert estimate(prepared) == 0
 
 
+def test_a_structure_that_vanishes_on_the_scans_coarser_grid_gets_zero(prepare):
+    prepared = prepare(logits(ORGAN & ~ORGAN), size=[160, 160])
+    prepared.slices[..., 83:85, 40:120] = 8
+    assert not predict(prepared, adapt(nn.Identity(), "source")).mask.values()
+    assert estimate(prepared) == 0
+
+
+def test_a_mask_where_a_channel_has_no_image_is_unsuitable(prepare):
+    prepared, adapter = prepare(logits(ORGAN)), adapt(nn.Identity(), "source")
+    predict(replace(prepared, grid=replace(prepared.grid, uncovered=LEFT)), adapter)
+    assert "has no image" in adapter.unsuitable()
+    assert adapter.estimated_dice() == adapter.quality() == 0
+
+
+def test_a_sheared_scans_volume_is_its_true_one(prepare):
+    grid, affine = prepare(logits(ORGAN)).grid, np.eye(4)
+    affine[1, 2] = 0.5
+    assert replace(grid, affine=affine).volume_of(ORGAN) == pytest.approx(ORGAN.sum() / 1000)
+
+
 class Swapping(Adapter):
     """Predicts the input's second channel, where the unadapted network predicts its first."""
 

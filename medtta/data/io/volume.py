@@ -65,7 +65,8 @@ class Grid:
         if self.spacing is None:
             return int(np.count_nonzero(inside))
         count = inside.sum(axis=(0, 1)) @ self.shares if self.shares else np.count_nonzero(inside)
-        return float(count) * (float(np.prod(self.spacing)) / 1000)
+        upright, sheared = np.prod(self.spacing), abs(np.linalg.det(self.affine[:3, :3]))
+        return float(count) * (float(upright if np.isclose(upright, sheared) else sheared) / 1000)
 
     def shares_sform(self, other: Self) -> bool:
         """Whether two NIfTI files state one grid, whatever their voxel sizes made of it."""

@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import permutations
 from typing import Self
 
 import numpy as np
@@ -16,7 +15,6 @@ from medtta.errors import InputError
 from medtta.names import folded
 from medtta.pixelwise import top_channel
 
-_NEARLY_ALL = 0.9
 _CERTAIN = 20.0  # a logit whose probability rounds to 1 in float32
 
 
@@ -77,7 +75,8 @@ class Legend:
         if self.thresholds and (not first or len(self.thresholds) not in (1, channels)):
             raise InputError(
                 f"`model.thresholds` has {len(self.thresholds)} value(s), and the network ends in "
-                f"a {kind} of {channels} channel(s). Give one, or one for each sigmoid channel."
+                f"a {kind} of {channels} channel(s). Give one, or one for each sigmoid channel. "
+                "If its channels are sigmoids, set `output: sigmoid`."
             )
         # A list of the mask's values, which is what some bundles give, fits either kind.
         counts_up = self.drawn == tuple(range(len(self.drawn)))
@@ -141,25 +140,10 @@ def check_regions(prediction: Mask, reference: Mask, names: Mapping[int, str]) -
     """For sigmoid channels that nothing describes: a label map cannot hold nested structures."""
     if reference.bits or not prediction.overlapping:
         return
-    if names_regions(names.values()) or _nested(prediction):
+    if names_regions(names.values()) or prediction.nested:
         raise InputError(
             "The network's sigmoid channels seem to be nested regions, but the label has one "
             "value for each voxel, so it is not known which values each channel is to be scored "
             "against. Under `model`, list them, as in `output_labels: [[1, 3], [1, 2, 3], 3]`. "
             f"If each channel is one label, set `output_labels: {sorted(names)}`."
         )
-
-
-def _nested(mask: Mask) -> bool:
-    # Only shared voxels need comparing pair by pair, and they are usually few.
-    seen, shared, sizes = np.zeros(mask.grid.shape, bool), np.zeros(mask.grid.shape, bool), {}
-    for value in mask.bits:
-        inside = mask.select(value)
-        shared |= seen & inside
-        seen |= inside
-        sizes[value] = np.count_nonzero(inside)
-    parts = {value: mask.select(value)[shared] for value in mask.bits}
-    return any(
-        np.count_nonzero(parts[inner] & parts[outer]) > _NEARLY_ALL * sizes[inner]
-        for inner, outer in permutations(mask.bits, 2)
-    )

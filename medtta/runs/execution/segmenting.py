@@ -10,7 +10,6 @@ from scipy import ndimage
 
 from medtta.adapter.base import Adapter
 from medtta.config.study import Extra
-from medtta.data.io.alignment import why_uncovered
 from medtta.data.io.mask import Mask
 from medtta.data.preprocessing.prepared import Prepared
 from medtta.runs.failures import blamed_on
@@ -55,10 +54,6 @@ def segment_scan(
     adapter.forget_case()
     made = {kind: array for kind, array in maps.items() if array is not None}
     mask = prediction.mask
-    if not unsuitable and (unsuitable := why_uncovered(mask.stored, mask.grid)):
-        quality, estimates = 0.0, dict.fromkeys(estimates, 0.0)
-    spacing = mask.grid.spacing
-    per_voxel = float(np.prod(spacing)) / 1000 if spacing else 1
     columns = Columns(
         quality=quality,
         estimates=estimates,
@@ -67,8 +62,8 @@ def segment_scan(
         decision=adapter.outcome.decision,
         reason=adapter.outcome.reason,
         seconds=seconds,
-        volume_unit="ml" if spacing else "voxels",
-        volumes={value: int(np.count_nonzero(mask.select(value))) * per_voxel for value in names},
+        volume_unit="ml" if mask.grid.spacing else "voxels",
+        volumes={value: mask.grid.volume_of(mask.select(value)) for value in names},
     )
     return Segmented(mask, scan.mask_suffix, made, columns)
 
