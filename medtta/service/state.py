@@ -51,6 +51,7 @@ class StateFolder:
                     f"{file}: is missing or damaged. Restore it, or move its folder away to "
                     "start afresh."
                 )
+            _keep_private(file)
 
     def __len__(self) -> int:
         return len(self._ledger.seen)
@@ -76,8 +77,7 @@ class StateFolder:
         old, now = self._ledger, ""
         if adapter:
             adapter.save(new := self._adapter_file("new"))
-            with suppress(OSError):  # it is made from patients' scans
-                new.chmod(0o600)
+            _keep_private(new)
             new.replace(self._adapter_file(now := digest_files([new])))
         ledger = Ledger(
             inputs=old.inputs,
@@ -102,6 +102,12 @@ class StateFolder:
                 f"{self._file}: cannot be read, or was written by a newer medtta. Restore it, "
                 "upgrade medtta, or move its folder away to start afresh."
             ) from error
+
+
+def _keep_private(file: Path) -> None:
+    """It is made from patients' scans, and 0.2.0's may hold their slices."""
+    with suppress(OSError):
+        file.chmod(0o600)
 
 
 def digest_voxels(scan: Prepared) -> str:

@@ -103,6 +103,18 @@ def test_half_a_correction_costs_no_mask_and_the_whole_one_revises_it(node, vers
     assert "revised" in node.archive.received[-1].SeriesDescription
 
 
+def test_unchanged_slices_count_only_if_they_come_with_the_correction(node):
+    node.start().receive(first := box_series("a", counted=True))
+    changed = box_series("a", 7, counted=True)[2:]
+    node.outcome("a")
+    node.receive(first[:2])
+    node.receive(changed)
+    assert node.outcome("a") == [box(4)]
+    node.receive(first := box_series("b"))
+    node.receive(first[:2] + box_series("b", 7)[2:])
+    assert node.outcome("b") == [[4, 4, 7, 7, 7]]
+
+
 @pytest.mark.parametrize("lost_bytes", [100, 600])
 def test_a_file_that_is_cut_short_fails_its_series_until_it_comes_whole(node, lost_bytes):
     files = box_series("a")

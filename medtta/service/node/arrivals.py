@@ -57,7 +57,8 @@ _FORMATS = (
     CREATE INDEX by_claim ON arrivals (claim);
     -- Each time that a file came, in order.
     CREATE TABLE received (
-        number INTEGER PRIMARY KEY, key TEXT, name TEXT, instance TEXT, place TEXT, size INTEGER
+        number INTEGER PRIMARY KEY, key TEXT,
+        name TEXT, instance TEXT, place TEXT, transfer TEXT, size INTEGER
     );
     CREATE INDEX by_key ON received (key);
     -- Transfers that brought new files and have not ended properly, with the time of the last.

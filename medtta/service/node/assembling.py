@@ -7,7 +7,7 @@ from medtta.data.cohorts.case import Case
 from medtta.data.io.dicom.channels import choose_channels
 from medtta.data.io.dicom.sorting import SortedSeries, sort_series
 from medtta.data.io.sources import Series
-from medtta.service.node.inbox import Delivery
+from medtta.service.node.inbox import Delivery, Received
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,10 +30,16 @@ class Candidate:
         return self.series.description
 
     @property
+    def used(self) -> list[Received]:
+        """The files of its volume."""
+        received = {file.path: file for file in self.delivery.files}
+        return [received[path] for path in self.series.files]
+
+    @property
     def source(self) -> Series:
         """In the order of the instances' digests, on which a kept mask's receipt depends."""
-        files = sorted(self.series.files, key=self.delivery.instances.__getitem__)
-        return Series(tuple(files), sorted=True)
+        files = sorted(self.used, key=lambda file: file.instance)
+        return Series(tuple(file.path for file in files), sorted=True)
 
     @property
     def is_scan(self) -> bool:
@@ -59,21 +65,24 @@ class Candidate:
 
 
 def candidates_of(deliveries: Sequence[Delivery]) -> list[Candidate]:
-    return [Candidate(one, _sorted(one)) for one in deliveries]
+    return [Candidate(one, _sorted(one.files)) for one in deliveries]
 
 
-def _sorted(delivery: Delivery) -> SortedSeries:
+def _sorted(files: list[Received]) -> SortedSeries:
     """A damaged file is left out once another has come in its stead."""
-    files = delivery.files
     while files:
-        series = sort_series(files, by_arrival=True)
-        if (bad := series.culprit) is None:
+        paths, transfers = [file.path for file in files], [file.transfer for file in files]
+        series = sort_series(paths, by_arrival=True, transfers=transfers)
+        if series.culprit is None:
             return series
-        later = set(files[files.index(bad) :]) - {bad}
-        marks = delivery.instances, delivery.places
-        if not any(mark[file] == mark[bad] != "" for file in later for mark in marks):
+        bad, *later = files[paths.index(series.culprit) :]
+        if not any(
+            file.instance == bad.instance or file.place == bad.place != ""
+            for file in later
+            if file.path != bad.path
+        ):
             return series
-        files = [file for file in files if file != bad]
+        files = [file for file in files if file.path != bad.path]
     return SortedSeries("incomplete")
 
 

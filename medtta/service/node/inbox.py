@@ -10,6 +10,7 @@ from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 from uuid import uuid4
 
 from medtta.atomic import written_whole
@@ -46,15 +47,20 @@ class Transfer:
     """Whether it held a file whose series could not be told."""
 
 
+class Received(NamedTuple):
+    path: Path
+    instance: str
+    place: str
+    transfer: str
+
+
 @dataclass(frozen=True)
 class Delivery:
     """A series as it stood at one moment."""
 
     arrival: Arrival
-    files: list[Path]
+    files: list[Received]
     """In the order of arrival. One that came twice is listed twice."""
-    instances: dict[Path, str]
-    places: dict[Path, str]
     is_arriving: bool
     refusal: str
     """Why some of its files were not stored."""
@@ -107,9 +113,7 @@ class Inbox:
             self._record_refusals()
             with self._arrivals.transaction():
                 found = [*self._arrivals.where("key = ?", key), *self._partners(key)]
-                received = (
-                    "SELECT name, instance, place FROM received WHERE key = ? ORDER BY number"
-                )
+                received = "SELECT * FROM received WHERE key = ? ORDER BY number"
                 logs = [self._arrivals.query(received, arrival["key"]) for arrival in found]
             return [self._delivery(arrival, log) for arrival, log in zip(found, logs, strict=True)]
 
@@ -164,8 +168,8 @@ class Inbox:
                 self._check_size(key, len(content))
                 query("REPLACE INTO unfinished VALUES (?, ?, ?)", key, transfer.name, time.time())
                 self._arrivals.update(key, vouched=False)
-            entry = key, file.name, instance.name, instance.place, len(content)
-            query("INSERT INTO received VALUES (NULL, ?, ?, ?, ?, ?)", *entry)
+            entry = key, file.name, instance.name, instance.place, transfer.name, len(content)
+            query("INSERT INTO received VALUES (NULL, ?, ?, ?, ?, ?, ?)", *entry)
             for partner in self._partners(key):
                 self._arrivals.add(partner["key"], self._settings.quiet_seconds)
         if is_new:
@@ -184,15 +188,16 @@ class Inbox:
     def _delivery(self, arrival: Arrival, log: list[Arrival]) -> Delivery:
         key = arrival["key"]
         present = {file.name: file for file in (self._root / key).glob("*.dcm")}
-        entries = [(present[name], *rest) for name, *rest in log if name in present]
-        files = [file for file, _, _ in entries]
-        instances = {file: instance for file, instance, _ in entries}
-        places = {file: place for file, _, place in entries}
+        files = [
+            Received(present[one["name"]], one["instance"], one["place"], one["transfer"])
+            for one in log
+            if one["name"] in present
+        ]
         is_arriving = any(key in one.series and one.thread.is_alive() for one in self._transfers)
         refused = self._arrivals.query("SELECT reason FROM refused WHERE key = ?", key)
         refusal = _LACKING.format(len(refused), refused[0]["reason"]) if refused else ""
-        doubt = refusal or self._doubt(arrival, places)
-        return Delivery(arrival, files, instances, places, is_arriving, refusal, doubt)
+        doubt = refusal or self._doubt(arrival, {file.path: file.place for file in files})
+        return Delivery(arrival, files, is_arriving, refusal, doubt)
 
     def _doubt(self, arrival: Arrival, places: dict[Path, str]) -> str:
         if not places:

@@ -31,7 +31,7 @@ def list_older_files(root: Path, arrivals: Arrivals, settings: ServeSpec) -> Non
         with arrivals.transaction():
             for file in files:
                 entry = key, file.name, file.stem, file.stat().st_size
-                arrivals.query("INSERT INTO received VALUES (NULL, ?, ?, ?, '', ?)", *entry)
+                arrivals.query("INSERT INTO received VALUES (NULL, ?, ?, ?, '', '', ?)", *entry)
             if broken_off and not arrival["instances"]:
                 arrivals.query("INSERT INTO unfinished VALUES (?, '', ?)", key, arrival["arrived"])
             arrivals.update(key, study=study)

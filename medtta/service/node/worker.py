@@ -129,7 +129,7 @@ class Worker:
         if row["status"] == "failed":
             return row
         for channel in channels:
-            places = {channel.delivery.places[file] for file in channel.series.files}
+            places = {file.place for file in channel.used}
             self.arrivals.update(
                 channel.key, instances=len(channel.series.files), places=" ".join(sorted(places))
             )
