@@ -27,7 +27,8 @@ def check_meaning(setup: Setup, cases: Sequence[Case], classes: Classes) -> None
     if not labelled or labelled[0].label_map:
         return
     with suppress(InputError):
-        return check_site_labels(labelled, rows, classes.scored)
+        check_site_labels(labelled, rows, classes.scored)
+        return
     rows += [
         row for case in labelled if case not in sample for row in _scores(setup, case, classes)
     ]
