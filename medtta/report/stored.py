@@ -36,7 +36,7 @@ def read_saved_mask(
 ) -> Mask:
     """What `Mask.save(path)` wrote: one file, or one for each overlapping class."""
     if not overlapping:
-        return read_mask(path, grid, classes=classes)
+        return read_mask(path, grid, classes=classes, predicted=True)
     files = {value: structure_path(path, name) for value, name in classes.items()}
     grid = grid or read_mask(next(iter(files.values()))).grid
     structures = ((value, read_mask(file, grid).select(1)) for value, file in files.items())
