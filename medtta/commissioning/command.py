@@ -119,8 +119,8 @@ def _check_possible(plan: Plan, out: Path) -> None:
     model = plan.setup.model.path.resolve()
     if plan.setup.model.original or LearntLabels.of(model):
         raise InputError(
-            f"{model}: was fine-tuned, and could be scored against labels that it has learnt. "
-            "Commission again from the original config."
+            f"{model}: was fine-tuned on labels or masks, and could be scored against the same "
+            "ones. Commission again from the original config."
         )
     for site in plan.sites:
         if REVIEW.format(site).casefold() in map(str.casefold, plan.sites):

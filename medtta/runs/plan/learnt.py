@@ -1,4 +1,4 @@
-"""Which scans' labels a commissioned network has learnt, so that none of them scores it."""
+"""What a run reads of a commissioned folder: above all, the labels that cannot score it."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel, ValidationError
 
+from medtta.config.model import ModelSpec
 from medtta.data.cohorts.copies import Signature, signs_of
 from medtta.data.io.volume import Volume
 from medtta.errors import InputError
@@ -42,6 +43,17 @@ def record_in(folder: Path, kind: type[Stored]) -> Stored | None:
         ) from error
 
 
+def as_commissioned(spec: ModelSpec) -> ModelSpec:
+    """An nnU-Net of format 1 was tried and accepted as its plans build it, whatever its trainer."""
+    record = _record_of(spec.path) if (spec.path / "plans.json").is_file() else None
+    planned = record is not None and record.format == 1 and not spec.trainer
+    return spec.model_copy(update={"trainer": "nnUNetTrainer"}) if planned else spec
+
+
+def _record_of(model: Path) -> TrainingRecord | None:
+    return record_in(model.resolve().parent, TrainingRecord) if model.stem == MODEL else None
+
+
 @dataclass(frozen=True)
 class LearntLabels:
     signs: np.ndarray
@@ -51,14 +63,13 @@ class LearntLabels:
     @classmethod
     def of(cls, model: Path) -> Self | None:
         """None unless this is the model of a commissioned folder, and it has learnt labels."""
-        folder = model.resolve().parent
-        record = record_in(folder, TrainingRecord) if model.stem == MODEL else None
+        record = _record_of(model)
         if record is None or not (record.labels_learnt or record.learnt_scans):
             return None
         signs = signs_of(record.learnt_scans)
         if record.format > 1:
             return cls(signs)
-        evidence = folder.with_name(REVIEW.format(record.site)) / EVIDENCE
+        evidence = model.resolve().parent.with_name(REVIEW.format(record.site)) / EVIDENCE
         if not evidence.is_file():
             return cls(signs, None)
         rows = pd.read_csv(evidence, dtype=str, keep_default_na=False)

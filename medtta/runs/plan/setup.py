@@ -24,7 +24,7 @@ from medtta.models.outputs import Output
 from medtta.models.probe import spatial_dims
 from medtta.names import BASELINE, class_name
 from medtta.runs.failures import blamed_on, reading
-from medtta.runs.plan.learnt import LabelLearnt, LearntLabels
+from medtta.runs.plan.learnt import LabelLearnt, LearntLabels, as_commissioned
 from medtta.runs.plan.resolving import Method
 from medtta.segmentation import check_reading
 from medtta.source.cases import SourceCase
@@ -45,7 +45,7 @@ class Setup:
     """Loads the config's model, unless it is given one."""
 
     def __init__(self, spec: SetupSpec, model: LoadedModel | None = None) -> None:
-        self.spec = spec
+        self.spec = spec = spec.model_copy(update={"model": as_commissioned(spec.model)})
         self.model = model or _load(spec.model, own_preprocess=spec.preprocess is None)
         self.classes = spec.classes or self.model.classes
         self._learnt = LearntLabels.of(spec.model.path)
