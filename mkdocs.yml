@@ -18,6 +18,8 @@ nav:
       - Writing and checking a config: checking.md
       - The config: config.md
       - Models: models.md
+      - nnU-Net: nnunet.md
+      - MONAI bundles: bundles.md
       - Preprocessing: preprocessing.md
       - Scans: scans.md
       - Labels: labels.md
