@@ -20,7 +20,7 @@ import numpy as np
 import pandas as pd
 import torch
 from filelock import FileLock, Timeout
-from studies import HARM, print_table
+from studies import HARM, PANEL, print_table
 
 from medtta.commissioning import command
 from medtta.config.loading import load_config
@@ -171,7 +171,7 @@ def main() -> None:
     torch.set_num_threads(1)
     out, networks = arguments.out.resolve(), arguments.networks.resolve()
     data = Path(os.environ["MEDTTA_DATA"])
-    panel = {file.stem: file for file in sorted(data.glob("studies/*.yaml"))}
+    panel = {name: data / "studies" / f"{name}.yaml" for name in PANEL}
 
     def config_of(study):
         if study in fresh_networks.NETWORKS:

@@ -9,6 +9,7 @@ from pathlib import Path
 import fresh_networks
 import lesions
 import numpy as np
+from studies import PANEL
 
 from medtta.config.loading import load_config
 from medtta.data.cohorts.sites import find_cases
@@ -34,7 +35,7 @@ class Study:
 
 
 def all_studies(data: Path, networks: Path) -> list[Study]:
-    files = {file.stem: file for file in sorted(data.glob("studies/*.yaml"))}
+    files = {name: data / "studies" / f"{name}.yaml" for name in PANEL}
 
     def of_panel(group, names, sites, *methods):
         return [

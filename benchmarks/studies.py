@@ -13,6 +13,10 @@ ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benchmarks" / "results"
 BENCHMARKS = ("prostate", "prostate_monai", "cord", "breast")
 HARM = 2  # Dice points
+PANEL = (
+    *("abdomen_strong", "abdomen_unet", "breast", "cord", "heart_dynunet", "heart_strong"),
+    *("heart_unet", "polyp_smp", "prostate", "prostate_monai", "prostate_strong"),
+)
 
 
 def run(benchmark: str, methods: Sequence[Any], out: Path, **overrides: Any) -> Results:

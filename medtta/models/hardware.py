@@ -44,9 +44,3 @@ def uses_bfloat16(precision: str) -> bool:
     if precision not in ("auto", "fp32", "bf16"):
         raise InputError(f"precision is {precision!r}; expected auto, fp32 or bf16.")
     return precision == "bf16"
-
-
-def has_native_bfloat16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()

@@ -52,7 +52,7 @@ def _no_rescue(referee: Referee, tuned: Candidate) -> Outcome | None:
     which. So it must turn a poor mask into a good and clearly different one.
     """
     original = referee.plain
-    masks = (one.logits.decisions for one in (original, tuned))
-    agreement = overlap(*masks, original.logits.output.classes).nanmean()
+    ours, theirs = tuned.logits, original.logits
+    agreement = overlap(ours.decisions, theirs.decisions, ours.output.classes).nanmean()
     rescued = referee.score(original) < _GOOD_DICE <= referee.score(tuned) and agreement < _ALIKE
     return None if rescued else Outcome("fallback", "Fine-tuning brings no clear rescue here.")

@@ -15,7 +15,6 @@ import nibabel as nib
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 
 import medtta
 
@@ -27,8 +26,6 @@ from record_daily_use import SITES, STREAMS, commissioning, segmenting  # noqa: 
 from record_node import carry_on_node, series_name  # noqa: E402
 
 RELEASES = [path for path in sorted(Path(__file__).parent.glob("*.zip")) if path.stem != "0.1.0"]
-# The release was recorded in float32. Default settings may choose another precision here.
-MAY_BE_HALF = torch.cuda.is_available() or torch.cpu._is_avx512_bf16_supported()
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.stem, autouse=True)
@@ -67,13 +64,13 @@ def assert_rows_kept(before, folder):
     pd.testing.assert_frame_equal(rows_in(folder).loc[before.index, before.columns], before)
 
 
-def assert_as_released(folder, case, released, released_case=None, exactly=True):
+def assert_as_released(folder, case, released, released_case=None):
     """The case has the mask, the probabilities and the row that the release gave it."""
     released_case = released_case or case
     ours, theirs = nib.load(folder / f"{case}.nii.gz"), released / f"{released_case}.nii.gz"
     np.testing.assert_allclose(ours.affine, nib.load(theirs).affine)
     differing = np.sum(ours.get_fdata() != nib.load(theirs).get_fdata())
-    assert differing <= (0 if exactly else 10), case
+    assert differing == 0, case
     if (theirs := released / "probabilities" / theirs.name).exists():
         ours = nib.load(folder / f"probabilities/{case}.nii.gz").get_fdata()
         np.testing.assert_allclose(ours, nib.load(theirs).get_fdata(), atol=1e-3, err_msg=case)
@@ -81,7 +78,7 @@ def assert_as_released(folder, case, released, released_case=None, exactly=True)
     same = ["method", "site", "status", "position", "decision", "unsuitable"]
     assert row[same].to_dict() == expected[same].to_dict()
     # That model keeps the largest piece, and the release rated the mask as it was before that.
-    alike = exactly and released.name != "one_label"
+    alike = released.name != "one_label"
     estimate = pytest.approx(float(expected["estimated_dice"]), abs=1e-3 if alike else 0.02)
     assert float(row["estimated_dice"]) == estimate
 
@@ -96,8 +93,7 @@ def test_segment_keeps_its_masks_and_rows_and_learns_each_scan_once(succeeds, st
     assert_rows_kept(rows, folder)
     assert list(rows_in(folder).index) == ["a", "b", "c"]
     assert not list(folder.glob("cases.edited*"))
-    exactly = stream in ("learner", "one_label") or not MAY_BE_HALF
-    assert_as_released(folder, "c", Path("carried_on", stream), exactly=exactly)
+    assert_as_released(folder, "c", Path("carried_on", stream))
 
 
 def test_a_state_knows_its_scans_by_their_voxels(succeeds):
@@ -139,7 +135,7 @@ def test_a_run_under_default_settings_keeps_its_masks_and_rows_and_carries_on():
         pd.testing.assert_frame_equal(now[then.columns].reset_index(drop=True), then)
     ours = nib.load(folder / "masks/auto/shaded/c.nii.gz").get_fdata()
     theirs = nib.load("carried_on/defaults/c.nii.gz").get_fdata()
-    assert np.sum(ours != theirs) <= 10 * MAY_BE_HALF
+    np.testing.assert_array_equal(ours, theirs)
 
 
 @pytest.mark.parametrize("site", SITES)

@@ -14,7 +14,6 @@ from medtta.data.io.formats.suffixes import stem_of
 from medtta.data.io.reading import read_image
 from medtta.data.preprocessing.prepared import Prepared
 from medtta.errors import InputError
-from medtta.models.hardware import choose_device, has_native_bfloat16
 from medtta.names import file_safe, some_of
 from medtta.runs.failures import reading
 from medtta.runs.plan.fingerprints import Fingerprints, digest
@@ -26,7 +25,6 @@ from medtta.runs.store.witness import Witness, witnesses
 logger = logging.getLogger(__name__)
 
 _HISTORY = "what the method learnt beforehand (the earlier cases, their order or `reset`)"
-_OLD_DEFAULT = "the default precision, which was bfloat16 here (`precision: bf16` carries on in it)"
 _PREPROCESSING = "what your code in `preprocess` does, perhaps through a file that it reads"
 _USE_SEGMENT = "For scans that come and go, `medtta segment --state DIR` keeps what was learnt."
 
@@ -48,17 +46,12 @@ class Changes:
     def find_in_precision(self, spec: SetupSpec, fingerprints: Fingerprints) -> None:
         """By what was used, since one precision has several spellings in a config."""
         words = {digest(word): word for word in get_args(Precision)}
-        # Up to 0.2.0, `auto` chose by the hardware, and nothing recorded its choice.
-        native = has_native_bfloat16(choose_device(spec.device))
-        meant = {"auto": "bf16" if native else "fp32"}
         fingerprints.spell_precision(spec.number_format)
         for slot, record in self._made.items():
             word = words.get(record.inputs.get("`precision`", ""), spec.precision)
-            used = record.precision or meant.get(word, word)
-            if used == spec.number_format:
+            # Up to 0.2.0, `auto` chose by the hardware, and nothing recorded its choice.
+            if (record.precision or word) in ("auto", spec.number_format):
                 fingerprints.spell_precision(word)
-            elif (word, used) == ("auto", "bf16"):
-                self._outdated[slot] = _OLD_DEFAULT
             else:
                 self._outdated[slot] = "`precision`"
 
