@@ -12,6 +12,7 @@ from medtta.models.outputs import Output, OutputKind
 
 _MOST_CHANNELS = 256  # masks are uint8
 _OVERSHOOT = 0.5  # probabilities that were resized by cubic splines leave 0 to 1
+_FEWEST_PIXELS = 256  # fewer could stay in a range by chance, even on noise
 _NEAR_ZERO = 1e-3
 _ROUNDING = 0.03  # of a sum of probabilities in bfloat16
 _WEIGHTED = ("conv1d", "conv2d", "conv3d", "conv_transpose", "linear", "baddbmm")
@@ -75,13 +76,14 @@ def find_ending(run: Callable[[Tensor], Tensor], example: Tensor, result: Tensor
     """
     if result.min() < -_OVERSHOOT and result.max() > _NEAR_ZERO:
         return Ending()
+    copies = -(-_FEWEST_PIXELS // result[:, 0].numel())
     try:
         with _WildLayers() as wild:
-            values = run(wild.like(example))
+            values = run(wild.like(torch.cat([example] * copies)))
     except torch.OutOfMemoryError:
         raise
     except Exception:  # the user's own code may check its values
-        values = result
+        return Ending()
     pixels = values.float().cpu().movedim(1, -1).flatten(0, -2)
     pixels = pixels[~(pixels.isnan() | pixels.isposinf()).any(1)]
     if not len(pixels):

@@ -277,6 +277,12 @@ def test_logits_that_stay_within_0_and_1_on_the_first_scan_are_still_logits():
     assert_near(network(X), Gate()(head(X)))
 
 
+@pytest.mark.parametrize("width", [1, 2, 3])
+def test_a_tiny_input_is_enough_to_tell_logits_from_probabilities(width):
+    x = torch.full((1, 1, 1, width), 0.3)
+    assert_near(view(nn.Identity())(x), x)
+
+
 class Gate(nn.Module):
     def forward(self, y):
         return y * y.sigmoid() - 0.1 * y

@@ -81,7 +81,8 @@ def test_labels_and_class_names_are_optional(study):
 
 def test_overlapping_classes_get_a_file_each(tmp_path):
     study = TinyStudy(tmp_path).create(channels=2, output="sigmoid")
-    results = study.run({"classes": {1: "disc", 2: "core"}}, methods=["source"])
+    stated = {"model.output_labels": [1, 2]}  # one lies within the other, but they are no regions
+    results = study.run(stated | {"classes": {1: "disc", 2: "core"}}, methods=["source"])
     disc, core = (
         load(study.out / f"masks/source/site_a/case_a_{n}.nii.gz") for n in ("disc", "core")
     )
@@ -90,7 +91,7 @@ def test_overlapping_classes_get_a_file_each(tmp_path):
     dice = 2 * (disc & label).sum() / (disc.sum() + label.sum())
     assert list(results.scores["dice"][:2]) == pytest.approx([dice, 0])
 
-    study.run({"classes": {1: "disc", 2: "centre"}}, methods=["source"])
+    study.run(stated | {"classes": {1: "disc", 2: "centre"}}, methods=["source"])
     names = {file.name for file in study.out.glob("masks/source/site_a/case_a*")}
     assert names == {"case_a_disc.nii.gz", "case_a_centre.nii.gz"}
 
