@@ -136,7 +136,7 @@ def retry(
         typer.Argument(metavar="CASE...", help="As on status.html. By default, all that failed."),
     ] = None,
     whole: Annotated[
-        bool, typer.Option("--whole", help="They are whole, though their transfer broke off.")
+        bool, typer.Option("--whole", help="They are whole scans, whatever the node made of them.")
     ] = False,
     discard: Annotated[
         bool, typer.Option("--discard", help="Give them up, and delete the node's copies.")

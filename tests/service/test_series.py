@@ -43,7 +43,7 @@ def test_a_series_that_its_headers_show_to_be_partial_waits_for_the_rest(node):
     assert node.outcome("a") == []
     assert "3 of the 5 images" in node.page()
     assert read_table(node.out / "cases.csv")["status"].tolist() == ["failed"]
-    retry(node.out, [key_of(files)], whole=True)
+    retry(node.out, [key_of(files)])
     assert node.outcome("a") == []
     node.receive(files[3:], end="abort")
     assert node.outcome("a") == [box(4)]
@@ -64,6 +64,17 @@ def test_without_a_count_a_transfer_must_end_properly_or_be_vouched_for(node, co
     assert command("retry", "--out", node.out, "--whole", "unknown")[0] == 2
     assert command("retry", "--out", node.out, "--whole", key_of(files))[0] == 0
     assert node.outcome("a") == [box(4)]
+
+
+@pytest.mark.parametrize(("name", "first"), [("a", 2), ("survey", 0)])
+def test_a_person_can_release_a_series_whose_headers_mislead(node, name, first):
+    files = box_series(name, slices=first + SLICES + 1)[first:]
+    node.start().receive(files[:-1])
+    assert node.outcome(name) == []
+    retry(node.out, [key_of(files)], whole=True)
+    assert node.outcome(name) == [box(4)]
+    node.receive(files[-1:])
+    assert node.outcome(name) == [box(4)]
 
 
 def test_an_unsent_result_is_held_back_once_a_late_file_shows_it_to_be_partial(node):

@@ -55,24 +55,28 @@ class Candidate:
 
     @property
     def flaw(self) -> str:
-        """Why it must not be segmented. No person's word overrules its headers."""
+        """Why it must not be segmented. A person's word overrules signs that it is incomplete."""
+        state, vouched = self.series.state, self.delivery.arrival["vouched"]
         if not self.delivery.files:
             return self.delivery.doubt
-        if self.series.state != "whole":
+        if vouched and state in ("whole", "incomplete") and self.series.frames:
+            return ""
+        if state != "whole":
             return f"{self.series.reason} {self.delivery.refusal}".strip()
-        trusted = self.is_proved_whole or self.delivery.arrival["vouched"]
-        return "" if trusted else self.delivery.doubt
+        return "" if self.is_proved_whole else self.delivery.doubt
 
 
 def candidates_of(deliveries: Sequence[Delivery]) -> list[Candidate]:
-    return [Candidate(one, _sorted(one.files)) for one in deliveries]
+    return [Candidate(one, _sorted(one.files, one.arrival["vouched"])) for one in deliveries]
 
 
-def _sorted(files: list[Received]) -> SortedSeries:
+def _sorted(files: list[Received], vouched: bool) -> SortedSeries:
     """A damaged file is left out once another has come in its stead."""
     while files:
         paths, transfers = [file.path for file in files], [file.transfer for file in files]
         series = sort_series(paths, by_arrival=True, transfers=transfers)
+        if vouched and series.state == "not a scan":
+            return sort_series(paths)  # which takes whatever it is given for a scan
         if series.culprit is None:
             return series
         bad, *later = files[paths.index(series.culprit) :]

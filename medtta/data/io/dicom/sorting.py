@@ -120,7 +120,8 @@ def _sort(
             "unusable", "some slices have no position. Export the original series."
         )
     if vouched:
-        series.frames = _in_order(images)
+        series.frames = frames = _in_order(images)
+        _check_one_stack(frames, Completeness(frames, (), as_sent=False))
         return
     versions = Versions(images, [own for _, own in log]) if by_arrival else _by_creation(images)
     replaced = {one for version in versions.earlier for one in version}
