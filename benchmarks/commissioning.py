@@ -137,7 +137,8 @@ def show(rows: pd.DataFrame) -> None:
         + [cell(own[own["labels"] == count]) for count in LABELS]
         for (study, kept), own in curves.groupby(["study", "with_source"])
     ]
-    print_table(["Labels at each site", *map(str, LABELS)], lines, "commissioning_curves")
+    if (curves["labels"] == LABELS[-1]).any():
+        print_table(["Labels at each site", *map(str, LABELS)], lines, "commissioning_curves")
 
     case = ["study", "site", "case"]
     for group, other in (("suggested", "first by name"), ("later", "seen unlabelled")):
@@ -153,7 +154,8 @@ def show(rows: pd.DataFrame) -> None:
             ]
             for study, own in both.groupby("study")
         ]
-        print_table(["Study (cases)", "`auto`", other, group], lines, f"commissioning_{group}")
+        if lines:
+            print_table(["Study (cases)", "`auto`", other, group], lines, f"commissioning_{group}")
 
     sites = rows.query("chosen == 'fine-tuned' and labels < 3").groupby(["trial", "site"])
     error = sites["expected"].first() - sites["commissioned"].mean()

@@ -71,8 +71,6 @@ def has_something_to_learn(evidence: pd.DataFrame) -> bool:
 def reliance_from(evidence: pd.DataFrame) -> Reliance:
     """How far the guard should rely on a network that has learnt these cases' labels."""
     rows = evidence[evidence["contender"] == BASELINE].dropna(subset="dice")
-    if rows.empty:
-        return "low"
     overrated = (rows["estimate"] - rows["dice"]).where(rows["volume"] > 0).groupby(rows["patient"])
     by_chance = max(_ESTIMATE_SPREAD / rows["patient"].nunique() ** 0.5, _NOISE)
     return "high" if overrated.mean().mean() > by_chance else "medium"

@@ -160,7 +160,9 @@ class Contest:
         rows = rows[rows["case"].isin([case.name for case in cases])]
         auto_dice = rows.loc[rows["contender"] == DEFAULT, "dice"].mean()
         student = self.teacher.tuned(cases, auto_dice, steps, self._budget)
-        return self.teacher.guarded(student, reliance_from(rows))
+        # Blank labels teach nothing about what a true lesion looks like.
+        reliance = reliance_from(rows) if self.labels.drawn_in(cases) else "low"
+        return self.teacher.guarded(student, reliance)
 
     def _affordable(self, steps: int, trainings: float) -> int:
         """Halved until they fit. The answer is kept, so that resuming does not change it."""

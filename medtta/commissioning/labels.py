@@ -1,6 +1,6 @@
 """A site's labels, which may be wrong, or drawn on only some slices or for only some structures."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from statistics import median
 
@@ -35,7 +35,7 @@ class SiteLabels:
     def __init__(self, site: SiteScans, masks: TrialMasks, organs: Collection[int]) -> None:
         self._site, self._masks, self._organs = site, masks, set(organs)
         self._structures = set(site.classes.names)
-        self._drawn = self.drawn_in([case for case in masks.columns if case.label])
+        self._drawn = self.drawn_in(masks.columns)
         rows = masks.columns.values()
         self._usual = self._organs | {
             value
@@ -47,8 +47,9 @@ class SiteLabels:
         self.key = sorted(self._usual), sorted(self._drawn)
         """What decides how a label is read, besides the label and its scan's mask."""
 
-    def drawn_in(self, cases: Sequence[Case]) -> set[int]:
-        return {value for case in cases for value in self._site.surveyed[case.name].label_values}
+    def drawn_in(self, cases: Iterable[Case]) -> set[int]:
+        labelled = (self._site.surveyed[case.name] for case in cases if case.label)
+        return {value for surveyed in labelled for value in surveyed.label_values}
 
     def read(self, case: Case) -> Label:
         """A blank label is a healthy patient's, unless every structure is an organ."""

@@ -57,7 +57,6 @@ def test_without_labels_a_lesion_that_one_contender_alone_draws_counts_against_i
 @pytest.mark.parametrize(
     ("dice", "reliance"),
     [
-        (NAN, "low"),
         ([-0.2, NAN, NAN, NAN], "medium"),
         ([-0.4, NAN, NAN, NAN], "high"),
         (-0.2, "high"),
