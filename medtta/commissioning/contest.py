@@ -171,7 +171,8 @@ class Contest:
         key = digest(first.folder.name, [c.name for c in self.labelled], steps, self._budget.asked)
         file = self.trials.place(key) / "steps"
         if not file.exists():
-            sample = self.labelled[:1] or trusted(first, self.cases)[:1]
+            drawn = [case for case in self.labelled if self.labels.drawn_in([case])]
+            sample = (drawn or trusted(first, [c for c in self.cases if not c.label]))[:1]
             pace, fitting = self.teacher.seconds_per_step(sample), steps
             while fitting * trainings * pace > 0.6 * self._budget.left:
                 if (fitting := fitting // 2) < _FEWEST_STEPS:

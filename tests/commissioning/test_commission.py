@@ -274,13 +274,14 @@ def test_a_scan_that_fails_midway_fails_alone(hospital, monkeypatch, method):
 def test_a_false_lesion_in_a_labelled_healthy_patient_scores_0_and_none_scores_1(hospital):
     hospital(scans=3, labels=3, gain=1.0, source=None, methods=["bn"])
     quiet = np.random.default_rng(0).normal(0, 0.1, (24, 20, 8)).astype(np.float32)
-    write_nifti(quiet, Path("north/images/healthy.nii.gz"))
-    write_nifti(np.zeros(quiet.shape, np.uint8), Path("north/labels/healthy.nii.gz"))
+    write_nifti(quiet, Path("north/images/Healthy.nii.gz"))
+    write_nifti(np.zeros(quiet.shape, np.uint8), Path("north/labels/Healthy.nii.gz"))
     config = yaml.safe_load(Path("study.yaml").read_text())
     config["preprocess"]["intensity"] = {"mean": 0.3, "std": 0.47}
     Path("study.yaml").write_text(yaml.safe_dump(config))
-    assert commission(steps=4).record.chosen != "bn"
-    evidence = pd.read_csv("out/north-review/evidence.csv").query("case == 'healthy'")
+    result = commission(steps=4)
+    assert (result.record.chosen != "bn", result.problems) == (True, [])
+    evidence = pd.read_csv("out/north-review/evidence.csv").query("case == 'Healthy'")
     assert evidence.set_index("contender")["dice"][["source", "bn"]].tolist() == [1, 0]
 
 
