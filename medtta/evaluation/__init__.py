@@ -1,5 +1,5 @@
 """Metrics, paired statistics and their tables. Nothing here needs torch."""
 
-from medtta.moved import submodules_of
+import lazy_loader
 
-__getattr__ = submodules_of(__name__)
+__getattr__, __dir__, __all__ = lazy_loader.attach(__name__, ["comparison", "folders"])

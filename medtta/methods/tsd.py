@@ -34,7 +34,7 @@ class TSDSettings(GradientSettings):
     consistency_filter: bool = True
     """Distil only where the network and the prototypes agree."""
     steady: bool = True
-    """Keep it from drifting on a long stream. False is medtta 0.1.0's behaviour."""
+    """Keep it from drifting on a long stream. False is the paper's algorithm."""
 
     @model_validator(mode="after")
     def _has_a_loss(self) -> Self:

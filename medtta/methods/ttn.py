@@ -22,6 +22,3 @@ class TTNAdapter(Adapter[TTNSettings]):
 
     def setup(self) -> None:
         self.notes += use_ttn(self.network.module, self.calibration, self.settings.alpha)
-
-
-TTN = TTNAdapter  # its name in 0.1.0

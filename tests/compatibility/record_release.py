@@ -1,12 +1,12 @@
 """Records what a release offers and stores, for every later release to be tested against.
 
 Run it once, with that release installed: python tests/compatibility/record_release.py
-With --files-only, it leaves out the interface.
 """
 
 import inspect
 import json
 import pkgutil
+import re
 import runpy
 import shutil
 import sys
@@ -28,21 +28,19 @@ from medtta.adapter.registry import METHODS
 
 HERE = Path(__file__).resolve().parent
 
-# Every import path that the README, the manual, the notebooks or an `__all__` names.
+# Every import path that the README, the manual or the notebooks name.
 DOCUMENTED = {
-    "medtta": ["InputError", "Preprocess", "adapt", "load_results", "run", "segment"],
-    "medtta.data.reading": ["read_scan"],
-    "medtta.data.sites": ["Case", "SiteSpec", "Survey", "find_cases", "sites_in", "survey"],
+    "medtta": medtta.__all__,
+    "medtta.adapter": ["Adapter", "GradientAdapter", "GradientSettings", "Settings"],
+    "medtta.adapter.registry": ["METHODS"],
+    "medtta.data.io.reading": ["read_scan"],
     "medtta.demo": ["prepare_demo"],
     "medtta.evaluation.comparison": ["metrics_table", "statistics_table"],
     "medtta.evaluation.folders": ["evaluate"],
-    "medtta.methods.base": ["Adapter"],
-    "medtta.methods.gradient": ["GradientAdapter"],
-    "medtta.methods.registry": ["METHODS"],
-    "medtta.methods.settings": ["GradientSettings", "Settings"],
     "medtta.norms": ["IABN", "TTN"],
     "medtta.report.overlays": ["plot_overlay", "view_slices"],
     "medtta.report.plots": ["plot_paired", "plot_stream"],
+    "medtta.report.sensitivity": ["plot_sensitivity"],
 }
 # So that even a short, small case brings updates and random draws.
 EAGER = {"batch_size": 2, "every": 2, "capacity": 3, "pixels": 16, "bank_size": 20}
@@ -95,6 +93,18 @@ def interface():
             for name in names
         },
     }
+
+
+def write_interface(file):
+    """Of a class, only the members that the release's manual shows."""
+    manual = Path(medtta.__file__).parents[1] / "docs"
+    text = "".join(page.read_text("utf-8") for page in manual.rglob("*.md"))
+    offered = interface()
+    for name, members in offered["imports"].items():
+        if isinstance(members, dict):
+            shown = [member for member in members if re.search(rf"[`.]{member}\b", text)]
+            offered["imports"][name] = {member: members[member] for member in shown}
+    file.write_text(json.dumps(offered, indent=1) + "\n")
 
 
 def _keys(annotation, prefix=""):
@@ -219,8 +229,7 @@ if __name__ == "__main__":
     from record_node import write_node
 
     stem = HERE / medtta.__version__
-    if "--files-only" not in sys.argv:
-        Path(f"{stem}.json").write_text(json.dumps(interface(), indent=1) + "\n")
+    write_interface(Path(f"{stem}.json"))
     with TemporaryDirectory() as scratch, chdir(scratch):
         write_study()
         write_daily_use()

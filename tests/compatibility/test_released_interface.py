@@ -3,14 +3,10 @@
 import json
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
-import torch
 from record_release import interface
-
-import medtta
 
 RELEASES = sorted(Path(__file__).parent.glob("*.json"))
 
@@ -55,20 +51,8 @@ def test_import_medtta_alone_reaches_what_the_manual_spells_out():
         "norms.IABN",
         "demo.prepare_demo",
         "evaluation.folders.evaluate",
-        "methods.base.Adapter",
+        "adapter.Adapter",
+        "report.sensitivity.plot_sensitivity",
     ]
     program = "import medtta; " + "; ".join(f"medtta.{path}" for path in paths)
     subprocess.run([sys.executable, "-c", program], check=True)
-
-
-def test_a_method_written_for_the_old_paths_runs_under_the_name_that_it_is_given(monkeypatch):
-    from medtta.dense.case import Case
-    from medtta.methods.base import Adapter
-    from medtta.methods.registry import METHODS
-
-    class Doubling(Adapter):
-        def look(self, case: Case) -> Case:
-            return replace(case, volume=2 * case.volume)
-
-    monkeypatch.setitem(METHODS, "doubling", Doubling)
-    assert medtta.adapt(torch.nn.Identity(), "doubling")(torch.ones(1, 1, 2, 2)).mean() == 2

@@ -11,8 +11,7 @@ from medtta.config.loading import load_config
 from medtta.methods.tent import Tent
 
 MINE = """
-from medtta.methods.base import Adapter
-from medtta.methods.settings import Settings
+from medtta.adapter import Adapter, Settings
 
 class MineSettings(Settings):
     gain: float = 1.0
