@@ -25,7 +25,7 @@ from medtta.config.loading import load_config
 from medtta.runs.plan.resolving import Method
 from medtta.runs.plan.setup import Setup
 from medtta.segmentation import predict
-from medtta.source.calibration import calibrate
+from medtta.training.calibration import calibrate
 
 
 def rows_of(study: Study, out: Path) -> pd.DataFrame:

@@ -30,8 +30,8 @@ from medtta.data.cohorts.sites import find_cases
 from medtta.models.hardware import choose_device, has_native_bfloat16
 from medtta.runs.execution import streaming
 from medtta.runs.plan.setup import Setup
-from medtta.source.calibration import calibrate
-from medtta.source.cases import SourceCase
+from medtta.training.calibration import calibrate
+from medtta.training.cases import SourceCase
 
 BATCH = 8
 PROSTATE = ROOT / "configs" / "prostate.yaml"

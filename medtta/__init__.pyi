@@ -6,8 +6,8 @@ from . import report as report
 from .adapter.registry import adapt as adapt
 from .checks.contract import check_adapter as check_adapter
 from .commissioning.command import commission as commission
-from .data.preprocessing.preprocess import Preprocess as Preprocess
 from .errors import InputError as InputError
+from .preprocessing.preprocess import Preprocess as Preprocess
 from .report.paper.comparison import compare as compare
 from .report.results import load_results as load_results
 from .runs.study import run as run

@@ -15,15 +15,15 @@ from medtta.config.validation import validated
 from medtta.data.io.alignment import why_uncovered
 from medtta.data.io.mask import Mask
 from medtta.data.io.reading import ScanFiles, read_scan
-from medtta.data.preprocessing.legend import Legend
-from medtta.data.preprocessing.phantom import check_calibrated
-from medtta.data.preprocessing.prepared import Prepared
-from medtta.data.preprocessing.preprocess import Preprocess, Preprocessor
-from medtta.data.preprocessing.resizing import Batch, joined
 from medtta.errors import InputError
 from medtta.models.finishing import drawing_of
-from medtta.models.loaded import WithLegend
+from medtta.models.loaded import WithChannelLabels
 from medtta.models.outputs import Output
+from medtta.preprocessing.channel_labels import ChannelLabels
+from medtta.preprocessing.phantom import check_calibrated
+from medtta.preprocessing.prepared import Prepared
+from medtta.preprocessing.preprocess import Preprocess, Preprocessor
+from medtta.preprocessing.resizing import Batch, joined
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,8 +65,8 @@ def segment(
         preprocess = preprocess.for_network(adapter.network.spatial_dims)
     keys = {"output_labels": output_labels, "thresholds": thresholds}
     given = validated(MaskSettings, keys, "segment")
-    legend = Legend.of_regions(given.output_labels) if given.output_labels else None
-    preprocess = WithLegend(preprocess, legend, given.thresholds)
+    channel_labels = ChannelLabels.of_regions(given.output_labels) if given.output_labels else None
+    preprocess = WithChannelLabels(preprocess, channel_labels, given.thresholds)
     volume = read_scan(scan)
     path, prepared = volume.path, preprocess.prepare(volume)
     del volume
@@ -127,21 +127,21 @@ def _from_logits(
     entropy: bool = False,
 ) -> Prediction:
     labels, probability_map, entropy_map = (_Canvas(prepared) for _ in range(3))
-    legend = prepared.legend.fitted(output.kind, output.channels)
+    channel_labels = prepared.channel_labels.fitted(output.kind, output.channels)
     if prepared.decider:
         whole = joined(batches, len(prepared.slices))
         decided = prepared.decider(prepared, whole)
         labels.put(torch.arange(decided.shape[1]), decided.swapaxes(0, 1))
         batches = [(torch.arange(whole.shape[1]), whole.transpose(0, 1))]
     wanted = probabilities or entropy or not prepared.decider
-    for indices, logits in prepared.restore(batches, legend.background) if wanted else ():
+    for indices, logits in prepared.restore(batches, channel_labels.background) if wanted else ():
         if not prepared.decider:
-            labels.put(indices, legend.decide(logits, output.kind))
+            labels.put(indices, channel_labels.decide(logits, output.kind))
         if probabilities:
             probability_map.put(indices, output.probabilities(logits).numpy())
         if entropy:
             entropy_map.put(indices, output.entropy(logits).numpy())
-    bits = tuple(legend.labels) if legend.overlapping(output.kind) else ()
+    bits = tuple(channel_labels.labels) if channel_labels.overlapping(output.kind) else ()
     mask = Mask(labels.on_grid() if bits else labels.on_grid()[0], prepared.grid, names, bits)
     return Prediction(
         _postprocessed(prepared, mask),
@@ -166,7 +166,7 @@ def _decides_alone(prepared: Prepared, adapter: Adapter) -> bool:
 
 
 def _as_decided(prepared: Prepared, adapter: Adapter, names: Mapping[int, str]) -> Mask:
-    labels = prepared.legend.fitted("softmax", adapter.output.channels).labels
+    labels = prepared.channel_labels.fitted("softmax", adapter.output.channels).labels
     drawn = np.array([0, *labels], np.uint8)  # as the adapter's `Drawing` numbers them
     decisions = adapter.decide_volume(prepared.slices)[:, 0].numpy()
     return Mask(prepared.on_grid(drawn[decisions]), prepared.grid, names)

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 import medtta
-from medtta.source.calibration import calibrate
-from medtta.source.cases import SourceCase
+from medtta.training.calibration import calibrate
+from medtta.training.cases import SourceCase
 
 EXACT = {"precision": "fp32", "device": "cpu"}
 NORMS = {

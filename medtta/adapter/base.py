@@ -28,11 +28,11 @@ from medtta.models.network import Network
 from medtta.models.outputs import Output
 from medtta.models.precision import in_full_float32
 from medtta.norms.convert import mixes_windows
-from medtta.safety.anatomy import Anatomy, Glance
-from medtta.safety.guard import NOT_FINITE, Candidate, Decision, Outcome, Referee
-from medtta.safety.rating import Rating, anatomy_of, rate
-from medtta.safety.reading import Check, Response, checks_for
-from medtta.safety.signs import stability
+from medtta.quality.anatomy import Anatomy, Appearance
+from medtta.quality.guard import NOT_FINITE, Candidate, Decision, Guard, Outcome
+from medtta.quality.rating import Rating, anatomy_of, rate
+from medtta.quality.reading import Check, Response, checks_for
+from medtta.quality.signs import stability
 
 
 @dataclass(frozen=True)
@@ -219,7 +219,7 @@ class Adapter(MethodInterface[S]):
         """A function that puts back the present state."""
         return partial(self._restore, state.capture(self, self._initial))
 
-    def candidates(self, case: TensorCase, seen: TensorCase, referee: Referee) -> list[Candidate]:
+    def candidates(self, case: TensorCase, seen: TensorCase, guard: Guard) -> list[Candidate]:
         """What the guard may choose from, for a case that `look` returned as `seen`."""
         predictions = partial(seen.predictions, self.step)
         logits = HeldLogits(seen, self._judged, predictions, self.bookmark)
@@ -279,7 +279,7 @@ class Adapter(MethodInterface[S]):
     ) -> Generator[tuple[Tensor, Tensor], None, tuple[TensorCase, Tensor | None]]:
         """Stream the sounder logits. Returns the input behind them, and their stability."""
         anatomy = anatomy_of(tally.output, self.anatomy) if self._heeds_anatomy else Anatomy({})
-        if self._heeds_anatomy and anatomy.flaw_at_a_glance(Glance(case)):
+        if self._heeds_anatomy and anatomy.flaw_in_appearance(Appearance(case)):
             self.outcome = Outcome("source", "It seems unsuitable, so it was left alone.")
             yield from tally.counting(case.predictions(plain))
             return case, stability(case, tally, plain)
@@ -291,8 +291,8 @@ class Adapter(MethodInterface[S]):
                 self.record("rolled back", NOT_FINITE)
             return case, None
         unadapted = self.candidate("unadapted", case, plain, self._shared.counts(case))
-        referee = Referee(unadapted, anatomy)
-        outcome, logits, seen, stable = referee.judge(self.candidates(case, seen, referee))
+        guard = Guard(unadapted, anatomy)
+        outcome, logits, seen, stable = guard.judge(self.candidates(case, seen, guard))
         if outcome.decision == "rolled back":
             state.restore(before)
         failed = outcome.decision == "rolled back" and not self.learns

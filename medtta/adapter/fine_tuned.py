@@ -11,8 +11,8 @@ from medtta.adapter.settings import Settings
 from medtta.adapter.sharing import Shared
 from medtta.dense.tensor_case import Predict, Tally, TensorCase
 from medtta.models.folding import FoldedNetwork
-from medtta.safety.fine_tuned import FineTunedReferee, Reliance
-from medtta.safety.rating import anatomy_of
+from medtta.quality.fine_tuned import FineTunedGuard, Reliance
+from medtta.quality.rating import anatomy_of
 
 
 class FineTuned(FrozenAdapter[Settings]):
@@ -37,7 +37,7 @@ class FineTuned(FrozenAdapter[Settings]):
         original = self.candidate("unadapted", case, plain)
         tuned = self.candidate("fine-tuned", case, self.predict)
         anatomy = anatomy_of(tally.output, self.anatomy)
-        verdict = FineTunedReferee(original, tuned, anatomy, self._reliance).judge([tuned])
+        verdict = FineTunedGuard(original, tuned, anatomy, self._reliance).judge([tuned])
         used = verdict.outcome.decision == "adapted"
         self.record("adapted" if used else "fallback", verdict.outcome.reason)
         yield from tally.counting(iter(verdict.logits))

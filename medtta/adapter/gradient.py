@@ -15,7 +15,7 @@ from medtta.dense.tensor_case import TensorCase
 from medtta.errors import InputError
 from medtta.norms.base import Norm
 from medtta.norms.ttn import TTN
-from medtta.safety.guard import Outcome
+from medtta.quality.guard import Outcome
 
 G = TypeVar("G", bound=GradientSettings)
 

@@ -14,7 +14,7 @@ from medtta.adapter.state import capture
 from medtta.dense.windows import Sliding
 from medtta.errors import InputError
 from medtta.models.network import Network, weights_hash
-from medtta.safety.anatomy import Anatomy
+from medtta.quality.anatomy import Anatomy
 from medtta.user_code import resolve
 
 ENTRY_POINTS = "medtta.methods"

@@ -8,8 +8,8 @@ import numpy as np
 
 from medtta.adapter.calibration import Calibration
 from medtta.checks.findings import Topic
-from medtta.data.preprocessing.prepared import Prepared
 from medtta.names import some_of
+from medtta.preprocessing.prepared import Prepared
 
 QUANTILES = (0.01, 0.5, 0.99)
 SAMPLED_VOXELS = 100_000

@@ -16,8 +16,8 @@ from medtta.adapter.registry import adapt, method_class
 from medtta.adapter.state_file import UnsavableError
 from medtta.errors import InputError
 from medtta.models.network import weights_hash
-from medtta.source.calibration import calibrate
-from medtta.source.cases import SourceCase
+from medtta.training.calibration import calibrate
+from medtta.training.cases import SourceCase
 
 _NORMS: dict[str, Callable[[int], nn.Module]] = {
     "batch": nn.BatchNorm2d,

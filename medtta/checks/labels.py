@@ -6,9 +6,9 @@ from typing import Any
 
 from medtta.config.evaluation import Evaluation
 from medtta.data.cohorts.case import Case
-from medtta.data.preprocessing.legend import check_regions
 from medtta.errors import InputError
 from medtta.evaluation.metrics import score_masks
+from medtta.preprocessing.channel_labels import check_regions
 from medtta.runs.execution.misread import check_site_labels
 from medtta.runs.failures import blamed_on
 from medtta.runs.plan.preflight import Classes

@@ -17,15 +17,15 @@ from medtta.data.io.listing import Entry, list_images
 from medtta.data.io.mask import Mask
 from medtta.data.io.sources import files_of
 from medtta.data.io.volume import Volume
-from medtta.data.preprocessing.preprocess import Preprocess, Preprocessor
 from medtta.errors import InputError
 from medtta.models.nnunet.folder import results_folder
 from medtta.names import some_of
+from medtta.preprocessing.preprocess import Preprocess, Preprocessor
 from medtta.runs.execution.segmenting import with_largest_components
 from medtta.runs.plan.setup import Setup
 from medtta.segmentation import predict
-from medtta.source.cases import SourceCase, case_dice
-from medtta.source.tuning import mask_dice
+from medtta.training.cases import SourceCase, case_dice
+from medtta.training.tuning import mask_dice
 
 # Two libraries' resampling moves a few voxels at a mask's edge, and no more.
 REPRODUCED = 0.98
@@ -148,7 +148,7 @@ def _best(
     for candidate in candidates:
         with suppress(InputError):
             sliced = candidate.for_network(setup.baseline.network.spatial_dims)
-            preprocess = setup.model.with_legend(sliced, setup.spec.model)
+            preprocess = setup.model.with_channel_labels(sliced, setup.spec.model)
             scored.append((min(_agreement(setup, preprocess, pair) for pair in pairs), candidate))
     return max(scored, key=lambda pair: pair[0])
 
@@ -161,7 +161,7 @@ def _shortlist(setup: Setup, declared: Preprocess, volume: Volume, mask: Mask) -
     rough = []
     for candidate in tqdm(list(_arrangements(declared)), "Orientations", disable=None, leave=False):
         with suppress(InputError):
-            preprocess = setup.model.with_legend(candidate, setup.spec.model)
+            preprocess = setup.model.with_channel_labels(candidate, setup.spec.model)
             rough.append((_slab_dice(setup.baseline, preprocess, volume, mask), candidate))
     return [candidate for _, candidate in sorted(rough, key=lambda scored: -scored[0])[:SHORTLIST]]
 

@@ -17,9 +17,9 @@ from medtta.config.sites import SiteSpec
 from medtta.config.study import Config, SetupSpec
 from medtta.data.cohorts.case import Case
 from medtta.data.cohorts.sites import survey
-from medtta.data.preprocessing.preprocess import Preprocess, Preprocessor
 from medtta.evaluation.doubts import check_labelled
 from medtta.names import some_of
+from medtta.preprocessing.preprocess import Preprocess, Preprocessor
 from medtta.runs.calibrating import calibration_for
 from medtta.runs.failures import blamed_on, reading
 from medtta.runs.plan.learnt import LearntLabels, check_not_learnt

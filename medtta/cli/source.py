@@ -35,7 +35,7 @@ def train(
     study = load_config(config, parse_assignments(assignments or []))
 
     from medtta.runs.training import train_model
-    from medtta.source.training import Recipe
+    from medtta.training.fitting import Recipe
 
     recipe = Recipe(steps, batch_size, lr, flips, study.seeds[0])
     dice = train_model(study, recipe, augment=augment, iabn=iabn, overwrite=overwrite)

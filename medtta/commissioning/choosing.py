@@ -1,8 +1,8 @@
-"""Choosing a contender from the evidence, and what that evidence lets one expect of it.
+"""Choosing a candidate from the evidence, and what that evidence lets one expect of it.
 
-The evidence has a row for each contender, case and structure, with the columns `patient`,
-`estimate`, `volume` and `dice`. `dice` is NaN unless the case has a label that the network
-behind the row did not learn from, and that says where the structure is or that it is absent.
+The evidence has a row for each candidate, case and structure. Its columns are `contender`, `case`,
+`structure`, `patient`, `estimate`, `volume` and `dice`. `dice` is NaN unless the case has a label
+that the row's network did not learn from, and that does not leave the structure out.
 """
 
 from dataclasses import dataclass
@@ -12,11 +12,11 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from medtta.commissioning.fine_tuning import TUNED
 from medtta.commissioning.roles import FOLDS
-from medtta.commissioning.teaching import TUNED
 from medtta.names import BASELINE
+from medtta.quality.fine_tuned import Reliance
 from medtta.report.answer import counted
-from medtta.safety.fine_tuned import Reliance
 
 DEFAULT = "auto"
 _CONFIDENCE = 0.9  # one-sided, that a gain on labels is no accident of these patients
@@ -32,12 +32,12 @@ class Choice(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Comparison:
-    """One contender against another, patient by patient."""
+class PairedGains:
+    """One candidate against another, patient by patient."""
 
     by_labels: pd.Series
     by_estimate: pd.Series
-    flattery: float
+    estimate_bias: float
     """How far the other's estimate lies above its Dice, where there are labels; 0 if nowhere."""
     resized: bool
     """Whether a structure's total volume over the site was halved or doubled."""
@@ -45,7 +45,7 @@ class Comparison:
     @classmethod
     def of(
         cls, evidence: pd.DataFrame, label: str, other: str = DEFAULT, *, taught: bool = False
-    ) -> "Comparison":
+    ) -> "PairedGains":
         """Unless labels `taught` it, a structure that it alone draws counts against it.
 
         An absent structure's estimate is 0, so a false lesion would otherwise be a large gain.
@@ -59,13 +59,13 @@ class Comparison:
         volumes = [one.groupby("structure")["volume"].sum() for one in (ours, theirs)]
         resized = (np.maximum(*volumes) > _MOST_RESIZED * np.minimum(*volumes)).any()
         drawn = rows.loc[other].query("volume > 0 or dice < 1")
-        flattery = np.fmax((drawn["estimate"] - drawn["dice"]).mean(), 0)
-        return cls(gains["dice"].dropna(), gains["estimate"].dropna(), flattery, bool(resized))
+        estimate_bias = np.fmax((drawn["estimate"] - drawn["dice"]).mean(), 0)
+        return cls(gains["dice"].dropna(), gains["estimate"].dropna(), estimate_bias, bool(resized))
 
 
 def has_something_to_learn(evidence: pd.DataFrame) -> bool:
     """A network that learns from its own masks only hardens its mistakes."""
-    return bool(Comparison.of(evidence, DEFAULT, BASELINE).by_estimate.mean() > _LEAST_GAIN)
+    return bool(PairedGains.of(evidence, DEFAULT, BASELINE).by_estimate.mean() > _LEAST_GAIN)
 
 
 def reliance_from(evidence: pd.DataFrame) -> Reliance:
@@ -80,7 +80,7 @@ def choose(evidence: pd.DataFrame, labels_learnt: int, pictures: bool) -> Choice
     """`auto` stays unless there is clear evidence for another."""
     supported = []
     for label in evidence["contender"].unique():
-        against = Comparison.of(evidence, label, taught=label == TUNED and labels_learnt > 0)
+        against = PairedGains.of(evidence, label, taught=label == TUNED and labels_learnt > 0)
         if label != DEFAULT and (reason := _support(label, against, labels_learnt, pictures)):
             measured = len(against.by_labels) >= FOLDS
             rank = against.by_labels.mean() if measured else against.by_estimate.mean()
@@ -90,8 +90,8 @@ def choose(evidence: pd.DataFrame, labels_learnt: int, pictures: bool) -> Choice
     return Choice(DEFAULT, "There was no clear evidence that anything does better, so auto stays.")
 
 
-def _support(label: str, against: Comparison, labels_learnt: int, pictures: bool) -> str:
-    """Why a contender should replace `auto`, or nothing."""
+def _support(label: str, against: PairedGains, labels_learnt: int, pictures: bool) -> str:
+    """Why a candidate should replace `auto`, or nothing."""
     measured, estimated = against.by_labels, against.by_estimate
     # It is adapting that must earn its place, and one false lesion is enough to lose it.
     if label == BASELINE and measured.mean() > (_LEAST_GAIN if len(measured) >= FOLDS else _NOISE):
@@ -118,7 +118,7 @@ def _support(label: str, against: Comparison, labels_learnt: int, pictures: bool
     )
     if label == TUNED and labels_learnt:
         learnt = f"It learnt from {counted(labels_learnt, 'label')}, too few to cross-validate."
-        return f"{learnt} {said}" if estimated.mean() + against.flattery > -_NOISE else ""
+        return f"{learnt} {said}" if estimated.mean() + against.estimate_bias > -_NOISE else ""
     if against.resized or len(estimated) < FOLDS:
         return ""
     if label == TUNED:

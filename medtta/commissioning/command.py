@@ -10,17 +10,17 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from medtta.commissioning.budget import Budget
+from medtta.commissioning.candidates import StartingPoint
 from medtta.commissioning.choosing import choose
-from medtta.commissioning.contenders import StartingPoint
-from medtta.commissioning.contest import Contest
-from medtta.commissioning.handover import folder as site_folder
-from medtta.commissioning.handover.expectations import expectations
-from medtta.commissioning.handover.folder import CommissionRecord
-from medtta.commissioning.handover.next_labels import worth_labelling, write_drafts
-from medtta.commissioning.handover.patient_names import PatientNames
-from medtta.commissioning.handover.review import Review, expected_table
+from medtta.commissioning.comparison import Comparison
+from medtta.commissioning.export import folder as site_folder
+from medtta.commissioning.export.expectations import expectations
+from medtta.commissioning.export.folder import CommissionRecord
+from medtta.commissioning.export.next_labels import worth_labelling, write_drafts
+from medtta.commissioning.export.patient_names import PatientNames
+from medtta.commissioning.export.review import Review, expected_table
+from medtta.commissioning.fine_tuning import TUNED
 from medtta.commissioning.site import SiteScans
-from medtta.commissioning.teaching import TUNED
 from medtta.config.loading import ConfigSource, load_config
 from medtta.config.study import Config
 from medtta.data.cohorts.case import Case
@@ -136,21 +136,21 @@ def _commission_site(
     name, seed = cases[0].site, start.seed
     folder, review, work = order.out / name, order.out / REVIEW.format(name), order.out / ".work"
     site = SiteScans(start.setup, cases, lambda: start.source_signs, order.keep_aside, seed)
-    contenders, cache = start.contenders(work / "calibration"), review / ".work"
+    candidates, cache = start.candidates(work / "calibration"), review / ".work"
     daily = order.config.model_dump(mode="json", include={"save", "serve"}, exclude_defaults=True)
     settings, staging = {"seeds": [seed]} | daily, cache / "staging"
     # So that a model which cannot be shared is refused before hours of work.
-    for contender in [one for one in contenders if not one.method.built_in] or contenders[:1]:
-        site_folder.stage(contender, settings, order.patients, staging)
+    for candidate in [one for one in candidates if not one.method.built_in] or candidates[:1]:
+        site_folder.stage(candidate, settings, order.patients, staging)
     shutil.rmtree(staging)
     trials, source = cache / "trials", start.rehearsal
-    contest = Contest(site, contenders, source, trials, seed, budget, order.trust_labels)
-    contest.try_the_rest(order.steps)
-    evidence = contest.evidence
-    label, reason = choose(evidence, len(contest.labelled), site.pictures)
-    chosen, aside = contest.finalist(label), contest.score_kept_aside(label)
+    comparison = Comparison(site, candidates, source, trials, seed, budget, order.trust_labels)
+    comparison.try_the_rest(order.steps)
+    evidence = comparison.evidence
+    label, reason = choose(evidence, len(comparison.labelled), site.pictures)
+    chosen, aside = comparison.finalist(label), comparison.score_kept_aside(label)
     tuned, surveyed = label == TUNED, site.surveyed.values()
-    learnt = [str(site.surveyed[case.name].signature) for case in contest.labelled]
+    learnt = [str(site.surveyed[case.name].signature) for case in comparison.labelled]
     learnt += [start.source_signatures[case] for case in source[0].cases if tuned]
     record = CommissionRecord(
         site=name,
@@ -158,11 +158,11 @@ def _commission_site(
         reason=reason,
         expected_dice=expectations(evidence[evidence["contender"] == label], aside),
         seed=seed,
-        steps=contest.steps * tuned,
+        steps=comparison.steps * tuned,
         scans_found=len(cases),
-        scans_used=len(contest.cases),
+        scans_used=len(comparison.cases),
         source_scans_learnt=len(source[0]) * tuned,
-        labels_learnt=len(contest.labelled) * tuned,
+        labels_learnt=len(comparison.labelled) * tuned,
         learnt_scans=sorted(learnt) if tuned else [],
         patients_kept_aside=aside["patient"].nunique(),
         original_weights=weights_hash(start.setup.model.network),
@@ -171,12 +171,12 @@ def _commission_site(
     site_folder.stage(chosen, settings, order.patients, staging)
     # So that an earlier report is never taken for that of the new folder.
     (report := review / "report.html").unlink(missing_ok=True)
-    record = site_folder.hand_over(record, staging, folder)
-    suggested = worth_labelling(contest.masks[label], contest.cases)
-    write_drafts(contest.masks[label], suggested, review / "to_label", cache / "drafts.json")
+    record = site_folder.move_in(record, staging, folder)
+    suggested = worth_labelling(comparison.masks[label], comparison.cases)
+    write_drafts(comparison.masks[label], suggested, review / "to_label", cache / "drafts.json")
     write_table(evidence, review / EVIDENCE)
     write_table(aside, review / "kept_aside.csv")
-    Review(contest, record, suggested).write(report, order.config.report.pictures)
-    contest.trials.discard_unused()
+    Review(comparison, record, suggested).write(report, order.config.report.pictures)
+    comparison.trials.discard_unused()
     names = [case.name for case in suggested]
     return Commissioned(folder / site_folder.CONFIG, report, record, names, site.problems)

@@ -12,7 +12,7 @@ from itertools import combinations
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from medtta.safety.edges import edge_contrast
+from medtta.quality.edges import edge_contrast
 
 _MOST_COMPARED = 2**21  # voxels
 _AGREES = 0.6  # in Dice, with the network's mask

@@ -50,7 +50,7 @@ class SiteScans:
         probe, self.output = preflight.first_usable(setup, {"": list(cases)})
         self.classes = preflight.classes_of(setup, probe, self.output)
         self.classes.check_file_names(cases)
-        self.legend = probe.legend.fitted(self.output.kind, self.output.channels)
+        self.channel_labels = probe.channel_labels.fitted(self.output.kind, self.output.channels)
         self.pictures = setup.baseline.as_case(probe.slices).is_picture
         self._content = cache(digest_scan)
         distinct = without_copies(cases, self._content)

@@ -1,4 +1,4 @@
-"""Each contender's masks of a site's scans, cached on disk under a digest of what decided them."""
+"""Each candidate's masks of a site's scans, cached on disk under a digest of what decided them."""
 
 import shutil
 from collections.abc import Mapping, Sequence
@@ -16,18 +16,18 @@ from medtta.commissioning.site import SiteScans
 from medtta.data.cohorts.case import Case
 from medtta.data.io.mask import Mask
 from medtta.errors import InputError
+from medtta.quality.anatomy import Anatomy
 from medtta.runs.plan.fingerprints import ChangedError, digest
 from medtta.runs.plan.resolving import Method
 from medtta.runs.plan.setup import Setup
 from medtta.runs.store.record import Columns
-from medtta.safety.anatomy import Anatomy
 from medtta.service.stream import Stream
 
 _ROWS = TypeAdapter(list[Columns | str])  # a text says why the scan failed
 
 
 @dataclass(frozen=True)
-class Contender:
+class CandidateModel:
     """A network and a method, which the site could end up with."""
 
     method: Method
@@ -72,16 +72,16 @@ class Trials:
         return self._cache / key
 
     def run(
-        self, contender: Contender, cases: Sequence[Case], budget: Budget | None = None
+        self, candidate: CandidateModel, cases: Sequence[Case], budget: Budget | None = None
     ) -> TrialMasks:
         """The cases are one stream. Once `budget` is spent, the rest of them are left out."""
-        site, method, setup = self._site, contender.method, contender.setup
+        site, method, setup = self._site, candidate.method, candidate.setup
         scans = [site.surveyed[case.name].scan_digest for case in cases]
-        folder = self.place(digest(contender.key, method.reset, scans))
+        folder = self.place(digest(candidate.key, method.reset, scans))
         table = folder / "columns.json"
         rows = _ROWS.validate_json(table.read_bytes()) if table.exists() else []
         if len(rows) < len(cases) or any(isinstance(row, str) for row in rows):
-            adapter = setup.adapter(method, self._seed, contender.calibration)
+            adapter = setup.adapter(method, self._seed, candidate.calibration)
             largest = setup.spec.largest_component
             stream, rows = Stream(adapter, method.reset, site.classes.names, (), largest), []
             progress = tqdm(cases, method.label, unit="scan", disable=None, leave=False)

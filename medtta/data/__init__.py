@@ -1,1 +1,1 @@
-"""Scans and labels: reading, pairing, preprocessing, and writing masks back."""
+"""Scans and labels: reading, pairing, and writing masks back."""

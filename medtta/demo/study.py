@@ -49,7 +49,7 @@ def prepare_demo(folder: str | Path, *, small: bool = False) -> Path:
     config = load_config(config_file)
     if not config.model.path.exists():
         from medtta.runs.training import train_model
-        from medtta.source.training import Recipe
+        from medtta.training.fitting import Recipe
 
         train_model(config, Recipe(size.steps, batch_size=8, lr=2e-2))
     return config_file

@@ -3,7 +3,7 @@ from torch import Tensor
 from medtta.adapter.base import FrozenAdapter
 from medtta.adapter.settings import Settings
 from medtta.dense.tensor_case import TensorCase
-from medtta.safety.guard import Outcome
+from medtta.quality.guard import Outcome
 
 
 class Source(FrozenAdapter[Settings]):

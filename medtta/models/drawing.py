@@ -13,7 +13,7 @@ _CERTAIN = 20.0  # a logit whose probability rounds to 1 in float32
 
 @dataclass(frozen=True, kw_only=True)
 class Drawing(Output):
-    """Decides as a `Legend` does, so that the guard and the estimate judge the saved mask.
+    """Decides as a `ChannelLabels` does, so that the guard and the estimate judge the saved mask.
 
     A label map is one choice among the background and its labels. Channels that may overlap stay
     one choice each. `scores` and `choices` remain the network's own, channel for channel.

@@ -10,26 +10,26 @@ from scipy import ndimage
 from torch import Tensor
 
 from medtta.data.io.mask import Mask
-from medtta.data.preprocessing.prepared import Prepared
-from medtta.data.preprocessing.resizing import Batch
 from medtta.models.drawing import Drawing
 from medtta.models.outputs import Output
+from medtta.preprocessing.prepared import Prepared
+from medtta.preprocessing.resizing import Batch
 
 MaskOf = Callable[[Prepared, Iterator[Batch]], Mask]
 
 
 def drawing_of(prepared: Prepared, output: Output, mask_of: MaskOf) -> Drawing:
     """How this scan's mask follows from the logits. `mask_of` makes it, post-processing and all."""
-    legend = prepared.legend.fitted(output.kind, output.channels)
+    channel_labels = prepared.channel_labels.fitted(output.kind, output.channels)
     drawing = Drawing(
         output.kind,
         output.channels,
-        drawn=legend.drawn,
-        competing=legend.competing(output.kind),
-        order=legend.order,
-        regions=legend.regions,
-        thresholds=legend.thresholds,
-        labels_assumed=not prepared.legend.drawn,
+        drawn=channel_labels.drawn,
+        competing=channel_labels.competing(output.kind),
+        order=channel_labels.order,
+        regions=channel_labels.regions,
+        thresholds=channel_labels.thresholds,
+        labels_assumed=not prepared.channel_labels.drawn,
     )
     finish = _Finish(prepared, drawing, mask_of)
     changes = prepared.is_postprocessed or finish.padding is not None

@@ -9,10 +9,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from medtta.config.model import ModelSpec
-from medtta.data.preprocessing.legend import Legend
-from medtta.data.preprocessing.preprocess import Preprocess
 from medtta.errors import InputError
 from medtta.models.loaded import LoadedModel, read_description
+from medtta.preprocessing.channel_labels import ChannelLabels
+from medtta.preprocessing.preprocess import Preprocess
 
 CONFIG, PROCESSOR = "config.json", "preprocessor_config.json"
 _BILINEAR = 2  # Pillow's number for it
@@ -91,7 +91,7 @@ def load(spec: ModelSpec, own_preprocess: bool) -> LoadedModel:
         options={"output": "softmax"} if len(names) > 1 and described else {},
         preprocess=_preprocess(processor, folder, model) if own_preprocess and processor else None,
         classes={n: name for n, name in zip(labels, names, strict=True) if n and described} or None,
-        legend=Legend(tuple(labels)) if reduced and described else None,
+        channel_labels=ChannelLabels(tuple(labels)) if reduced and described else None,
     )
 
 

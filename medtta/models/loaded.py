@@ -10,10 +10,10 @@ from torch import nn
 
 from medtta.config.model import SLIDING_OPTIONS, ModelSpec
 from medtta.data.io.volume import Volume
-from medtta.data.preprocessing.legend import Legend
-from medtta.data.preprocessing.prepared import Decider, Prepared
-from medtta.data.preprocessing.preprocess import Preprocessor
 from medtta.errors import InputError
+from medtta.preprocessing.channel_labels import ChannelLabels
+from medtta.preprocessing.prepared import Decider, Prepared
+from medtta.preprocessing.preprocess import Preprocessor
 
 
 @dataclass(frozen=True)
@@ -25,15 +25,17 @@ class LoadedModel:
     options: dict[str, Any] = field(default_factory=dict)
     preprocess: Preprocessor | None = None
     classes: dict[int, str] | None = None
-    legend: Legend | None = None
+    channel_labels: ChannelLabels | None = None
     decider: Decider | None = None
     original: nn.Module | None = None
     """The network before it was fine-tuned for a site."""
 
-    def with_legend(self, preprocess: Preprocessor, spec: ModelSpec) -> Preprocessor:
+    def with_channel_labels(self, preprocess: Preprocessor, spec: ModelSpec) -> Preprocessor:
         """`preprocess`, whose scans also know which labels the network's channels stand for."""
-        legend = self.legend or (spec.output_labels and Legend.of_regions(spec.output_labels))
-        return WithLegend(preprocess, legend or None, spec.thresholds, self.decider)
+        channel_labels = self.channel_labels or (
+            spec.output_labels and ChannelLabels.of_regions(spec.output_labels)
+        )
+        return WithChannelLabels(preprocess, channel_labels or None, spec.thresholds, self.decider)
 
     @property
     def source_options(self) -> dict[str, Any]:
@@ -42,16 +44,20 @@ class LoadedModel:
 
 
 @dataclass(frozen=True)
-class WithLegend:
+class WithChannelLabels:
     preprocess: Preprocessor
-    legend: Legend | None
+    channel_labels: ChannelLabels | None
     probabilities: tuple[float, ...]
     decider: Decider | None = None
 
     def prepare(self, volume: Volume) -> Prepared:
         prepared = self.preprocess.prepare(volume)
-        legend = (self.legend or prepared.legend).with_thresholds(self.probabilities)
-        return replace(prepared, legend=legend, decider=self.decider or prepared.decider)
+        channel_labels = (self.channel_labels or prepared.channel_labels).with_thresholds(
+            self.probabilities
+        )
+        return replace(
+            prepared, channel_labels=channel_labels, decider=self.decider or prepared.decider
+        )
 
 
 def read_description(file: Path) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from medtta.runs.plan.fingerprints import Fingerprints, check_unchanged, with_co
 from medtta.runs.plan.origin import checked_calibration, with_origin
 from medtta.runs.plan.resolving import Method
 from medtta.runs.plan.setup import Setup
-from medtta.source.calibration import calibrate
+from medtta.training.calibration import calibrate
 
 logger = logging.getLogger(__name__)
 

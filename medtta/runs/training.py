@@ -16,8 +16,8 @@ from medtta.models.loaded import LoadedModel
 from medtta.norms.convert import batch_norm_layers, with_iabn
 from medtta.runs.failures import memory_explained
 from medtta.runs.plan.setup import Setup
-from medtta.source.cases import case_dice
-from medtta.source.training import Augment, Lesson, Recipe, train
+from medtta.training.cases import case_dice
+from medtta.training.fitting import Augment, Lesson, Recipe, train
 
 logger = logging.getLogger(__name__)
 

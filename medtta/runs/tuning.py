@@ -17,16 +17,16 @@ from medtta.atomic import write_text
 from medtta.config.study import Config
 from medtta.data.cohorts.case import Case
 from medtta.data.io.mask import Mask
-from medtta.data.preprocessing.prepared import Prepared
 from medtta.errors import InputError
 from medtta.evaluation.doubts import check_reference
+from medtta.preprocessing.prepared import Prepared
 from medtta.runs.calibrating import calibration_for
 from medtta.runs.execution.misread import check_source_labels
 from medtta.runs.execution.segmenting import with_largest_components
 from medtta.runs.failures import memory_explained
 from medtta.runs.plan.resolving import Method, resolve_plan
 from medtta.runs.plan.setup import Setup
-from medtta.source.tuning import CONDITIONS, candidates, dice_under_shifts
+from medtta.training.tuning import CONDITIONS, candidates, dice_under_shifts
 
 logger = logging.getLogger(__name__)
 
@@ -119,7 +119,9 @@ def _labelled(setup: Setup, cases: Sequence[Case]) -> Iterator[tuple[Prepared, M
     for case in cases:
         scan, output = setup.probe(case)
         label = case.read_label(scan.grid, setup.classes).ignoring(scan.ignored)
-        check_reference(label, case.label, scan.legend.fitted(output.kind, output.channels).labels)
+        check_reference(
+            label, case.label, scan.channel_labels.fitted(output.kind, output.channels).labels
+        )
         yield with_largest_components(scan) if setup.spec.largest_component else scan, label
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from medtta.config.loading import ConfigSource
 from medtta.data.cohorts.case import Case
-from medtta.data.preprocessing.prepared import Prepared
 from medtta.errors import InputError
+from medtta.preprocessing.prepared import Prepared
 from medtta.runs.failures import memory_explained
 from medtta.runs.plan import preflight
 from medtta.service.mask_folder import opened, output_test

@@ -11,8 +11,8 @@ from typing import Any
 from medtta.config.loading import ConfigSource, load_config
 from medtta.config.study import Config
 from medtta.data.cohorts.case import Case
-from medtta.data.preprocessing.prepared import Prepared
 from medtta.errors import InputError
+from medtta.preprocessing.prepared import Prepared
 from medtta.runs.calibrating import calibration_files
 from medtta.runs.execution.saving import ResultFiles
 from medtta.runs.execution.workbench import load_calibration

@@ -12,8 +12,8 @@ from pydantic import BaseModel
 
 from medtta.adapter.base import Adapter
 from medtta.atomic import write_text
-from medtta.data.preprocessing.prepared import Prepared
 from medtta.errors import InputError
+from medtta.preprocessing.prepared import Prepared
 from medtta.runs.plan.fingerprints import digest, digest_files
 
 logger = logging.getLogger(__name__)

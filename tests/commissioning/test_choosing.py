@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from medtta.commissioning.choosing import choose, reliance_from
-from medtta.commissioning.handover.expectations import conformal_bound
+from medtta.commissioning.export.expectations import conformal_bound
 from medtta.commissioning.labels import with_gaps_marked
 from medtta.commissioning.roles import bounded_sample
 from medtta.data.io.mask import Mask

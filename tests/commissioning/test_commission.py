@@ -14,12 +14,12 @@ from models.nnunet_folders import REGIONS, write_results
 from monai.networks.nets import UNet
 
 import medtta
-from medtta.commissioning import teaching
+from medtta.commissioning import fine_tuning
 from medtta.errors import InputError
 from medtta.runs.training import train_model
 from medtta.service.batch import segment_scans
 from medtta.service.stream import Stream
-from medtta.source.training import Recipe
+from medtta.training.fitting import Recipe
 
 STEPS = 60
 
@@ -35,7 +35,7 @@ def trained(tmp_path_factory):
 @pytest.fixture
 def hospital(trained, tmp_path, monkeypatch):
     """Makes a config for a site whose contrast is the source's reversed, unless `gain` is 1."""
-    monkeypatch.setattr(teaching, "_LR", 2e-2)  # so that a few steps do
+    monkeypatch.setattr(fine_tuning, "_LR", 2e-2)  # so that a few steps do
     shutil.copytree(trained, tmp_path / "study")
     monkeypatch.chdir(tmp_path / "study")
 
@@ -73,14 +73,14 @@ def voxels(path):
 @pytest.fixture
 def lessons(monkeypatch):
     """The slices of every case that each training was given, with its unlabelled voxels."""
-    seen, train = [], teaching.train
+    seen, train = [], fine_tuning.train
 
     def spy(network, given, *args, **options):
         given = [lesson._replace(cases=list(lesson.cases)) for lesson in given]
         seen.append([lesson.cases for lesson in given])
         train(network, given, *args, **options)
 
-    monkeypatch.setattr(teaching, "train", spy)
+    monkeypatch.setattr(fine_tuning, "train", spy)
     return seen
 
 
@@ -136,14 +136,14 @@ def test_no_network_is_scored_against_a_patient_that_it_learnt_from(hospital, mo
     for number in range(26):  # two scans of each patient
         for file in Path("north").glob(f"*/Smith{number:02}*"):
             file.rename(file.with_name(f"Smith{'ABCDEFGHIJKLM'[number // 2]}{number}.nii.gz"))
-    taught, learnt, scored = teaching.Teacher.tuned, {}, []
+    taught, learnt, scored = fine_tuning.FineTuner.tuned, {}, []
 
     def tuned(self, cases, *args):
         student = taught(self, cases, *args)
         learnt[student.key] = {case.patient for case in cases}
         return student
 
-    run = teaching.Trials.run
+    run = fine_tuning.Trials.run
 
     def spy(self, contender, cases, *args):
         scored.append((contender.key, {case.patient for case in cases if case.label}))
@@ -154,10 +154,10 @@ def test_no_network_is_scored_against_a_patient_that_it_learnt_from(hospital, mo
         learnt[handed.key] = learnt[student.key]
         return handed
 
-    guard = teaching.Teacher.guarded
-    monkeypatch.setattr(teaching.Teacher, "guarded", guarded)
-    monkeypatch.setattr(teaching.Teacher, "tuned", tuned)
-    monkeypatch.setattr(teaching.Trials, "run", spy)
+    guard = fine_tuning.FineTuner.guarded
+    monkeypatch.setattr(fine_tuning.FineTuner, "guarded", guarded)
+    monkeypatch.setattr(fine_tuning.FineTuner, "tuned", tuned)
+    monkeypatch.setattr(fine_tuning.Trials, "run", spy)
     record = commission().record
     pairs = [(learnt[key], patients) for key, patients in scored if key in learnt and patients]
     assert [len(patients) for _, patients in pairs] == [1, 1, 1, 9]
@@ -171,14 +171,14 @@ def test_no_network_is_scored_against_a_patient_that_it_learnt_from(hospital, mo
 def test_a_kill_and_a_second_folder_give_the_same_model(hospital, monkeypatch, lessons):
     hospital()
     commission("whole", steps=8)
-    train, calls = teaching.train, iter(range(9))
+    train, calls = fine_tuning.train, iter(range(9))
 
     def killed_in_the_second_round(*args, **options):
         if next(calls) == 2:  # the first call only times a few steps
             raise KeyboardInterrupt
         train(*args, **options)
 
-    monkeypatch.setattr(teaching, "train", killed_in_the_second_round)
+    monkeypatch.setattr(fine_tuning, "train", killed_in_the_second_round)
     with pytest.raises(KeyboardInterrupt):
         commission(steps=8)
     assert not Path("out/north").exists()
@@ -299,7 +299,7 @@ def test_another_scans_label_is_named_and_left_out_unless_trusted(hospital, comm
 
 def test_a_structure_that_the_label_leaves_out_is_not_unlearnt(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(teaching, "_LR", 5e-2)
+    monkeypatch.setattr(fine_tuning, "_LR", 5e-2)
     network = torch.nn.Conv2d(1, 3, 1)
     network.weight.data[:, 0, 0, 0] = torch.tensor([0.0, 6, -6])
     network.bias.data[:] = torch.tensor([0.0, -5, -3])  # so that it misses part of the first
@@ -334,7 +334,7 @@ def test_a_spent_budget_still_leaves_a_working_folder(hospital, lessons):
 
 def test_a_tight_budget_halves_the_steps(hospital, monkeypatch):
     hospital()
-    monkeypatch.setattr(teaching.Teacher, "seconds_per_step", lambda *_: 10.0)
+    monkeypatch.setattr(fine_tuning.FineTuner, "seconds_per_step", lambda *_: 10.0)
     assert commission(steps=128, minutes=10).record.steps == 32
 
 

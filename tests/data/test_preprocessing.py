@@ -17,7 +17,7 @@ from medtta import InputError, Preprocess
 from medtta.data.io.mask import Mask
 from medtta.data.io.reading import read_scan
 from medtta.data.io.volume import Grid, Volume
-from medtta.data.preprocessing import resizing
+from medtta.preprocessing import resizing
 
 LAYOUTS = ["".join(axes) for axes in permutations("xyz")]
 PLAIN = {"orientation": "LPS", "layout": "zyx", "intensity": "none"}

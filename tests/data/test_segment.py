@@ -11,9 +11,9 @@ from torch import nn
 
 import medtta
 from medtta.data.io.reading import read_scan
-from medtta.data.preprocessing.legend import Legend
-from medtta.data.preprocessing.preprocess import Preprocess
 from medtta.methods.source import Source
+from medtta.preprocessing.channel_labels import ChannelLabels
+from medtta.preprocessing.preprocess import Preprocess
 from medtta.segmentation import predict
 
 RECIPE = {"orientation": "LPS", "layout": "zyx", "intensity": "zscore"}
@@ -86,7 +86,7 @@ def test_asking_for_maps_changes_no_mask_of_a_large_scan(tmp_path, monkeypatch, 
         tmp_path / "a.nii"
     )
     prepared = Preprocess.parse(RECIPE | recipe).prepare(read_scan(tmp_path / "a.nii"))
-    prepared = replace(prepared, legend=Legend((0, 7, 4)))
+    prepared = replace(prepared, channel_labels=ChannelLabels((0, 7, 4)))
 
     def two_visits(**maps):
         adapter = medtta.adapt(network, method, guard=True, batch_size=2)

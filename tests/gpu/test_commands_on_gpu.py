@@ -15,7 +15,7 @@ from medtta.cli.main import app
 from medtta.evaluation.tables import read_table
 from medtta.runs.training import train_model
 from medtta.service.node.server import serve
-from medtta.source.training import Recipe
+from medtta.training.fitting import Recipe
 
 WITHOUT_A_NETWORK = {"init", "evaluate", "report", "compare", "methods", "cord", "retry"}
 ELSEWHERE = {"demo", "commission", "segment", "serve"}  # in tests/demo, and below
@@ -42,7 +42,7 @@ def trained(tmp_path_factory):
 @pytest.fixture
 def folder(trained, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(trained, tmp_path / "study"))
-    monkeypatch.setattr("medtta.source.ttn_training._STEPS", 2)
+    monkeypatch.setattr("medtta.training.ttn_training._STEPS", 2)
     configure(tmp_path / "study")
     return tmp_path / "study"
 

@@ -15,8 +15,8 @@ from medtta.adapter import Adapter
 from medtta.adapter.calibration import Calibration
 from medtta.adapter.registry import METHODS
 from medtta.models import hardware
-from medtta.source.calibration import PARTS, calibrate
-from medtta.source.cases import SourceCase
+from medtta.training.calibration import PARTS, calibrate
+from medtta.training.cases import SourceCase
 
 EAGER = {"batch_size": 2, "every": 2, "capacity": 3, "pixels": 16, "steps": 1, "gate": False}
 FIRST, SECOND = shifted_scan(1), shifted_scan(2)
@@ -109,7 +109,7 @@ def test_other_networks_run_without_a_calibration(gpu, method, shape, options):
 
 @pytest.mark.parametrize("output", ["softmax", "multilabel"])
 def test_a_calibration_from_a_gpu_equals_a_cpus(gpu, output, tmp_path, monkeypatch):
-    monkeypatch.setattr("medtta.source.ttn_training._STEPS", 3)
+    monkeypatch.setattr("medtta.training.ttn_training._STEPS", 3)
     channels, kind = OUTPUTS[output]
     network, cases = tiny("batch", channels), []
     for image in map(scan, (100, 101, 102)):

@@ -6,8 +6,8 @@ import torch
 from tiny_networks import EXACT
 from torch import nn
 
-from medtta.source.calibration import calibrate
-from medtta.source.cases import SourceCase
+from medtta.training.calibration import calibrate
+from medtta.training.cases import SourceCase
 
 SIZE, SLICES = 32, 8
 ROWS, COLUMNS = torch.meshgrid([torch.linspace(-1, 1, SIZE)] * 2, indexing="ij")

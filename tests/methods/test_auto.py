@@ -11,8 +11,8 @@ from medtta.adapter.reference import Gap, Reference
 from medtta.methods.auto.site import RecentGaps
 from medtta.methods.harmonize import RecentFits
 from medtta.models.network import Network
-from medtta.source.calibration import calibrate
-from medtta.source.cases import SourceCase
+from medtta.training.calibration import calibrate
+from medtta.training.cases import SourceCase
 
 CPU = torch.device("cpu")
 

@@ -8,9 +8,9 @@ from torch.nn.functional import one_hot
 
 from medtta.adapter.base import Adapter
 from medtta.adapter.registry import METHODS
-from medtta.safety import guard
-from medtta.safety.anatomy import Anatomy
-from medtta.safety.structures import strays
+from medtta.quality import guard
+from medtta.quality.anatomy import Anatomy
+from medtta.quality.structures import strays
 
 
 class Scripted(Adapter):
@@ -101,13 +101,13 @@ def test_nothing_is_added_to_an_empty_mask():
 
 
 def invented(source, adapted, image):
-    """How many voxels of two organs, each usually 16 by 16, the referee takes for made up."""
+    """How many voxels of two organs, each usually 16 by 16, the guard takes for made up."""
     adapter = adapt(nn.Identity(), "source")
     adapter.inspect(logits := 8.0 * one_hot(source[:, 0].long(), 3).movedim(-1, 1))
     plain = adapter.candidate("unadapted", adapter.as_case(logits), adapter.predict)
     plain.stability, plain.case = torch.ones(1, 2), replace(plain.case, volume=image)
     known = {"organs": torch.tensor([[True, True]]), "shares": torch.full((1, 2), 0.16)}
-    return int(guard.Referee(plain, Anatomy(known)).invented(adapted).sum())
+    return int(guard.Guard(plain, Anatomy(known)).invented(adapted).sum())
 
 
 @pytest.mark.parametrize(

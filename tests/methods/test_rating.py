@@ -8,10 +8,10 @@ from torch import nn
 
 from medtta import InputError
 from medtta.models.outputs import Output
-from medtta.safety.anatomy import Anatomy, Glance
-from medtta.safety.structures import largest_shares, new_structures, strays
-from medtta.source.calibration import calibrate
-from medtta.source.cases import SourceCase
+from medtta.quality.anatomy import Anatomy, Appearance
+from medtta.quality.structures import largest_shares, new_structures, strays
+from medtta.training.calibration import calibrate
+from medtta.training.cases import SourceCase
 
 
 def row(*values):
@@ -138,6 +138,6 @@ def test_a_few_source_scans_with_no_common_layout_flag_nothing(seed):
     as_case = adapt(nn.Conv2d(1, 2, 1), "source").as_case
     cases = [as_case(scan[None]) for scan in scans]
     anatomy = Anatomy(Anatomy.measure([(case, None) for case in cases[:3]], 2))
-    for glance in map(Glance, cases[3:]):
-        assert not anatomy.flaw_at_a_glance(glance)
+    for glance in map(Appearance, cases[3:]):
+        assert not anatomy.flaw_in_appearance(glance)
         assert not anatomy.flaw_in_hindsight(glance, 0.5)

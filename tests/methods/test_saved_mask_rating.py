@@ -14,12 +14,12 @@ from torch import nn
 import medtta
 from medtta.adapter import Adapter
 from medtta.data.io.reading import read_scan
-from medtta.data.preprocessing.legend import Legend
 from medtta.models.finishing import drawing_of
 from medtta.models.outputs import Output
+from medtta.preprocessing.channel_labels import ChannelLabels
+from medtta.quality.anatomy import Anatomy
+from medtta.quality.rating import anatomy_of
 from medtta.runs.execution.segmenting import with_largest_components
-from medtta.safety.anatomy import Anatomy
-from medtta.safety.rating import anatomy_of
 from medtta.segmentation import predict
 
 RECIPE = {"orientation": "RAS", "layout": "zxy", "intensity": "none"}
@@ -114,9 +114,9 @@ def test_each_label_is_rated_as_if_it_had_a_channel_of_its_own(
     ],
 )
 def test_the_adapter_decides_as_the_mask_is_drawn(prepare, kind, regions, thresholds):
-    legend = Legend.of_regions(regions).with_thresholds(thresholds)
+    channel_labels = ChannelLabels.of_regions(regions).with_thresholds(thresholds)
     values = torch.randn(4, 4, 40, 40, generator=torch.Generator().manual_seed(0))
-    prepared = replace(prepare(logits(*[ORGAN] * 4)), slices=values, legend=legend)
+    prepared = replace(prepare(logits(*[ORGAN] * 4)), slices=values, channel_labels=channel_labels)
     mask = predict(prepared, adapt(nn.Identity(), "source", output=kind), entropy=True).mask
     drawing = drawing_of(prepared, Output(kind, 4), mask_of=None)
     decisions = drawing.decide(values)
@@ -124,7 +124,7 @@ def test_the_adapter_decides_as_the_mask_is_drawn(prepare, kind, regions, thresh
     for label, inside in zip(drawing.labels, structures, strict=True):
         assert torch.equal(inside, prepared.resampled(mask.select([label] if label else [])) > 0)
     assert torch.equal(drawing.decide(drawing.logits_for(decisions)), decisions)
-    if 0 in legend.drawn:
+    if 0 in channel_labels.drawn:
         where = (torch.arange(40) < 9).expand_as(decisions)
         assert torch.equal(drawing.decide(drawing.erased(values, where)), decisions * ~where)
 
@@ -192,8 +192,8 @@ def guarded(prepared):
 
 def test_the_guard_sees_a_collapse_that_only_the_threshold_shows(prepare):
     scan = np.concatenate([logits(ORGAN), np.minimum(logits(ORGAN) - 6, 3)], -1)
-    legend = Legend().with_thresholds([0.99])
-    mask, decision = guarded(replace(prepare(scan), legend=legend))
+    channel_labels = ChannelLabels().with_thresholds([0.99])
+    mask, decision = guarded(replace(prepare(scan), channel_labels=channel_labels))
     assert decision == "fallback" and np.array_equal(mask, ORGAN)
 
 
@@ -209,7 +209,9 @@ def test_the_guard_sees_that_the_largest_piece_would_be_another(prepare):
 def test_the_sources_anatomy_follows_the_labels(prepare):
     known = {"organs": [[True], [True]], "shares": [[0.1], [0.3]], "cohesion": [[0.5], [0.25]]}
     anatomy = Anatomy({key: torch.tensor(values) for key, values in known.items()})
-    prepared = replace(prepare(logits(CORE, ORGAN)), legend=Legend.of_regions([[2], [1, 2]]))
+    prepared = replace(
+        prepare(logits(CORE, ORGAN)), channel_labels=ChannelLabels.of_regions([[2], [1, 2]])
+    )
     found = anatomy_of(drawing_of(prepared, Output("sigmoid", 2), mask_of=None), anatomy)
     assert found.organs.tolist() == [[False, True]]  # the rim may well be in pieces
     assert found.cohesion.tolist() == [[0.25, 0.5]]

@@ -94,7 +94,7 @@ class Bundle:
         spec = ModelSpec(path=self.folder, **settings)
         model = load_model(spec, own_preprocess=True)
         adapter = medtta.adapt(model.network, "source", device="cpu", **model.options)
-        prepared = model.with_legend(model.preprocess, spec).prepare(read_scan(scan))
+        prepared = model.with_channel_labels(model.preprocess, spec).prepare(read_scan(scan))
         return predict(prepared, adapter, probabilities=True)
 
 

@@ -10,8 +10,8 @@ from nnunetv2.utilities.get_network_from_plans import get_network_from_plans
 import medtta
 from medtta.adapter.registry import METHODS
 from medtta.models.nnunet.averaging import Ensemble, Mirrored
-from medtta.source.calibration import calibrate
-from medtta.source.cases import SourceCase
+from medtta.training.calibration import calibrate
+from medtta.training.cases import SourceCase
 
 SMP = {"encoder_name": "tu-test_resnet", "encoder_weights": None, "in_channels": 1, "classes": 2}
 MONAI = {"spatial_dims": 2, "in_channels": 1, "out_channels": 2}

@@ -10,9 +10,9 @@ import torch
 import medtta
 from medtta.data.io.mask import Mask
 from medtta.data.io.reading import read_scan
-from medtta.data.preprocessing.legend import Legend
-from medtta.data.preprocessing.prepared import Prepared
 from medtta.errors import InputError
+from medtta.preprocessing.channel_labels import ChannelLabels
+from medtta.preprocessing.prepared import Prepared
 
 # Four tissues, one inside another. The scan has a channel for each.
 TISSUE = np.zeros((14, 14, 2), np.uint8)
@@ -136,7 +136,9 @@ def test_training_targets_follow_the_channels(tmp_path, kind, regions):
     nibabel.Nifti1Image(TISSUE, np.eye(4)).to_filename(tmp_path / "a.nii")
     volume = read_scan(tmp_path / "a.nii")
     plain = medtta.Preprocess(orientation="RAS", layout="zxy", intensity="none").prepare(volume)
-    prepared = Prepared(plain.slices, plain.grid, plain.axes, legend=Legend.of_regions(regions))
+    prepared = Prepared(
+        plain.slices, plain.grid, plain.axes, channel_labels=ChannelLabels.of_regions(regions)
+    )
     targets = prepared.targets(Mask(TISSUE, volume.grid), kind, len(regions))[0].numpy()
     expected = np.stack([np.isin(TISSUE[..., 0], region) for region in regions])
     np.testing.assert_array_equal(targets, expected if kind == "sigmoid" else [expected.argmax(0)])

@@ -10,7 +10,7 @@ from torch import nn
 
 import medtta
 from medtta.data.io.reading import read_scan
-from medtta.data.preprocessing.legend import Legend
+from medtta.preprocessing.channel_labels import ChannelLabels
 from medtta.segmentation import predict
 
 RECIPE = {"orientation": "RAS", "layout": "zxy", "intensity": "none"}
@@ -117,5 +117,5 @@ def test_a_cut_of_the_networks_own_output_depends_on_its_activation(tmp_path, la
     array = (X[..., None] / 10 - 1.55).astype("f4")
     nibabel.Nifti1Image(array, np.eye(4)).to_filename(tmp_path / "scan.nii")
     prepared = medtta.Preprocess(**RECIPE).prepare(read_scan(tmp_path / "scan.nii"))
-    prepared = replace(prepared, legend=Legend(thresholds=(0.5,), cuts_output=True))
+    prepared = replace(prepared, channel_labels=ChannelLabels(thresholds=(0.5,), cuts_output=True))
     assert np.array_equal(predict(prepared, adapt(last, "source")).mask.array, array[..., 0] > cut)

@@ -18,8 +18,8 @@ from medtta.norms.convert import (
     with_iabn,
     with_own_instance_norm,
 )
-from medtta.source.calibration import calibrate
-from medtta.source.cases import SourceCase
+from medtta.training.calibration import calibrate
+from medtta.training.cases import SourceCase
 
 
 def test_a_batch_norm_checkpoint_loads_into_a_network_with_iabn():

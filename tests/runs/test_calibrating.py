@@ -9,7 +9,7 @@ from medtta.adapter.calibration import Calibration
 from medtta.config.loading import load_config
 from medtta.runs import calibrating
 from medtta.runs.calibrating import write_calibration
-from medtta.source.calibration import PARTS
+from medtta.training.calibration import PARTS
 
 SOURCE = {"source.train": "site_b", "sites": {"site_a": "site_a"}}
 

@@ -19,7 +19,7 @@ from medtta.runs import study as study_module
 from medtta.runs.execution import scoring, streaming
 from medtta.runs.plan import setup
 from medtta.runs.plan.live_code import digest_live
-from medtta.source.calibration import calibrate
+from medtta.training.calibration import calibrate
 from medtta.user_code import resolve
 
 SMALL = {"sites": {"site_b": "site_b"}, "methods": "source"}

@@ -10,7 +10,7 @@ from medtta.methods.auto.site import RecentGaps
 from medtta.methods.harmonize import Harmonize, HarmonizeSettings, InputFit
 from medtta.methods.tsd import TSD, TSDSettings
 from medtta.norms.convert import batch_norm_layers
-from medtta.safety.guard import Candidate, Decision, Outcome, Referee
+from medtta.quality.guard import Candidate, Decision, Guard, Outcome
 
 _LEAST_CLOSED = 0.2  # the share of the gap that a real correction closes
 
@@ -24,14 +24,14 @@ class AutoSettings(HarmonizeSettings):
 
 
 class Auto(FrozenAdapter[AutoSettings]):
-    """Leaves a scan alone unless it is shifted. Then it offers the guard's referee candidates:
+    """Leaves a scan alone unless it is shifted. Then it offers the guard candidates:
 
     the scan's own statistics mixed into batch norm, as by `ttn`;
     its input corrected, as by `harmonize`, with that mixing too if mixing helped;
     or, where no source statistics are known at all, the prediction of `tsd`.
     """
 
-    summary = "The default: adapts shifted scans in several ways, and lets a referee choose"
+    summary = "The default: adapts shifted scans in several ways, and lets the guard choose"
     Settings = AutoSettings
     search_space = Harmonize.search_space
     untracked = frozenset({"_mixed", "_mixing"})
@@ -86,13 +86,13 @@ class Auto(FrozenAdapter[AutoSettings]):
             self._mixing = self._mix(seen)
         return seen
 
-    def candidates(self, case: TensorCase, seen: TensorCase, referee: Referee) -> list[Candidate]:
+    def candidates(self, case: TensorCase, seen: TensorCase, guard: Guard) -> list[Candidate]:
         if self.learner:
-            return super().candidates(case, seen, referee)
+            return super().candidates(case, seen, guard)
         found, mixing_helps = [], False
         if self._may_mix(case):
             found.append(self.candidate("with mixed statistics", case, self._mix(case)))
-            mixing_helps = found[0].logits.finite and referee.gain(found[0]) > 0
+            mixing_helps = found[0].logits.finite and guard.gain(found[0]) > 0
         if seen is not case and mixing_helps:
             found.append(self.candidate("corrected and mixed", seen, self._mix(seen)))
         elif seen is not case:
@@ -115,7 +115,7 @@ class Auto(FrozenAdapter[AutoSettings]):
     def _corrected_if_shifted(self, case: TensorCase, fit: InputFit) -> TensorCase:
         only_mixes = case.is_picture and self._mixed is not None
         if only_mixes and self.recent.limit is None:
-            return case  # one picture's gap is mostly its anatomy, so only the referee can judge
+            return case  # one picture's gap is mostly its anatomy, so only the guard can judge
         gap = fit.reference.gap_of(case)
         shifted, evidence = self.recent.judge(gap)
         if self.settings.gate and not shifted:
@@ -126,7 +126,7 @@ class Auto(FrozenAdapter[AutoSettings]):
             return case
         corrected = fit.corrected(case, gap)
         if self.settings.guard and self.anatomy.organs is not None and self.anatomy.organs.all():
-            return corrected  # there is no lesion to invent, so the referee can judge it
+            return corrected  # there is no lesion to invent, so the guard can judge it
         closed = gap.closed_by(fit.reference.gap_of(corrected))
         if self.settings.gate and not closed >= _LEAST_CLOSED:
             decision: Decision = "adapted" if self._may_mix(case) else "source"

@@ -9,11 +9,11 @@ from monai import transforms as monai
 from monai.data import MetaTensor
 from torch import Tensor
 
-from medtta.data.preprocessing.pipelines.moves import name_of
-from medtta.data.preprocessing.pipelines.steps import steps_of
 from medtta.errors import InputError
 from medtta.models.bundles.bundle import Bundle
 from medtta.models.bundles.transforms import built, monai_class
+from medtta.preprocessing.pipelines.moves import name_of
+from medtta.preprocessing.pipelines.steps import steps_of
 
 _INPUT_KEYS, _OUTPUT = {"image", "label"}, "pred"
 # They change neither a mask's values nor where it lies in the patient.

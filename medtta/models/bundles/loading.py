@@ -4,8 +4,6 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from medtta.data.preprocessing.legend import Legend
-from medtta.data.preprocessing.pipelines.pipeline import Pipeline
 from medtta.errors import InputError
 from medtta.models.bundles.bundle import Bundle
 from medtta.models.bundles.inferer import inferer_of
@@ -15,6 +13,8 @@ from medtta.models.checkpoints import read_checkpoint
 from medtta.models.loaded import LoadedModel
 from medtta.models.probe import spatial_dims
 from medtta.models.weights import load_weights
+from medtta.preprocessing.channel_labels import ChannelLabels
+from medtta.preprocessing.pipelines.pipeline import Pipeline
 
 
 def load_bundle(bundle: Bundle, own_preprocess: bool) -> LoadedModel:
@@ -35,10 +35,10 @@ def load_bundle(bundle: Bundle, own_preprocess: bool) -> LoadedModel:
     if own_preprocess and bundle.transforms("preprocessing"):
         compose, back = preprocessing_of(bundle), meaning.interpolated()
         pipeline = Pipeline(compose, dims, layout, spec.pet, back, key="image", section="model")
-    legend = meaning.legend if meaning.legend != Legend() else None
+    channel_labels = meaning.channel_labels if meaning.channel_labels != ChannelLabels() else None
     classes = meaning.classes() or None
     return LoadedModel(
-        network, bundle.files, options, pipeline, classes, legend, meaning.postprocessing()
+        network, bundle.files, options, pipeline, classes, channel_labels, meaning.postprocessing()
     )
 
 

@@ -6,13 +6,13 @@ from typing import Any
 
 from monai import transforms as monai
 
-from medtta.data.preprocessing.legend import Legend, names_background, names_regions
-from medtta.data.preprocessing.prepared import Interpolated
 from medtta.errors import InputError
 from medtta.models.bundles.bundle import Bundle
 from medtta.models.bundles.chain import Chain, Step, chain_of, unrepeatable
 from medtta.models.bundles.effect import effect_of
 from medtta.models.bundles.postprocessing import Postprocessing
+from medtta.preprocessing.channel_labels import ChannelLabels, names_background, names_regions
+from medtta.preprocessing.prepared import Interpolated
 
 
 class Meaning:
@@ -31,27 +31,31 @@ class Meaning:
         if self._effect and self._kind != self.output:
             raise unrepeatable(f"it is for a {self.output}, and the config asks for a {self._kind}")
         self._channel_names = self._by_channel()
-        self.legend = replace(self._numbering(), **self._threshold())
+        self.channel_labels = replace(self._numbering(), **self._threshold())
 
     def classes(self) -> dict[int, str]:
-        names, legend, by_channel = self._names(), self.legend, self._channel_names
-        if by_channel and len(by_channel) == len(legend.drawn):
-            regions = legend.regions or [(label,) for label in legend.drawn]
+        names, channel_labels, by_channel = self._names(), self.channel_labels, self._channel_names
+        if by_channel and len(by_channel) == len(channel_labels.drawn):
+            regions = channel_labels.regions or [(label,) for label in channel_labels.drawn]
             # As for nnU-Net, a label keeps a channel's name only where they cover the same.
             names = {
-                label: name if len(region) == legend.drawn.count(label) == 1 else f"label_{label}"
-                for label, region, name in zip(legend.drawn, regions, by_channel, strict=True)
+                label: name
+                if len(region) == channel_labels.drawn.count(label) == 1
+                else f"label_{label}"
+                for label, region, name in zip(
+                    channel_labels.drawn, regions, by_channel, strict=True
+                )
             }
         elif by_channel:
             names = dict(
                 enumerate(by_channel, int(self._kind == "sigmoid" or len(by_channel) == 1))
             )
-        elif self._effect and legend.drawn and not set(names) <= {0, *legend.drawn}:
+        elif self._effect and channel_labels.drawn and not set(names) <= {0, *channel_labels.drawn}:
             names = {}  # they name values that the mask does not hold
         return {label: names[label] for label in sorted(names) if label}
 
     def postprocessing(self) -> Postprocessing | None:
-        return self._effect and Postprocessing(self._chain, self._effect, self.legend)
+        return self._effect and Postprocessing(self._chain, self._effect, self.channel_labels)
 
     def interpolated(self) -> Interpolated:
         """What is resampled on the way back to the scan's grid."""
@@ -69,23 +73,25 @@ class Meaning:
             return "sigmoid"
         return "softmax" if early.setting("Activations", "softmax") else "logits"
 
-    def _numbering(self) -> Legend:
+    def _numbering(self) -> ChannelLabels:
         effect, names = self._effect, self._channel_names
         if self._labels:
-            return Legend.of_regions(self._labels)
+            return ChannelLabels.of_regions(self._labels)
         if effect and effect.order:
             labels = [effect.drawn[channel] for channel in effect.order]
             covered = {channel: tuple(labels[turn:]) for turn, channel in enumerate(effect.order)}
             regions = tuple(covered.get(channel, (0,)) for channel in range(len(effect.drawn)))
-            return Legend(effect.drawn, regions if names_regions(names) else (), effect.order)
+            return ChannelLabels(
+                effect.drawn, regions if names_regions(names) else (), effect.order
+            )
         first = int(self._kind == "sigmoid")
         if effect and effect.drawn != tuple(range(first, first + len(effect.drawn))):
-            return Legend(effect.drawn)
+            return ChannelLabels(effect.drawn)
         backgrounds = [names_background(name) for name in names]
         if any(backgrounds) and len(names) > 1:
             labels = list(range(1, len(names)))
             labels.insert(backgrounds.index(True), 0)
-            return Legend(tuple(labels))
+            return ChannelLabels(tuple(labels))
         if len(names) > 1 and self._kind is None:
             raise InputError(
                 f"{self._path}: it names no activation, and its first channel, {names[0]!r}, may "
@@ -96,7 +102,11 @@ class Meaning:
         listed = sorted(self._names())
         gaps = listed and listed[-1] - listed[0] >= len(listed) and listed[-1] < 256
         whole = len(listed) == self._described.get("num_channels")
-        return Legend(tuple(listed)) if gaps and whole and (first or listed[0] == 0) else Legend()
+        return (
+            ChannelLabels(tuple(listed))
+            if gaps and whole and (first or listed[0] == 0)
+            else ChannelLabels()
+        )
 
     def _threshold(self) -> dict[str, Any]:
         """Without an activation, it cuts whatever the network returns."""

@@ -9,37 +9,37 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from medtta.data.preprocessing.legend import Legend
-from medtta.data.preprocessing.pipelines.way_back import PipedScan
-from medtta.data.preprocessing.prepared import Prepared
-from medtta.data.preprocessing.resizing import Batch, joined, slices_at_once
 from medtta.models.bundles.chain import Chain, Step, unrepeatable
 from medtta.models.bundles.effect import Effect, is_decided
+from medtta.preprocessing.channel_labels import ChannelLabels
+from medtta.preprocessing.pipelines.way_back import PipedScan
+from medtta.preprocessing.prepared import Prepared
+from medtta.preprocessing.resizing import Batch, joined, slices_at_once
 
-_SURE = 40.0  # above `Legend.background`
+_SURE = 40.0  # above `ChannelLabels.background`
 
 
 @dataclass(frozen=True)
 class Postprocessing:
     chain: Chain
     effect: Effect
-    legend: Legend
+    channel_labels: ChannelLabels
     """With the bundle's own threshold, which the config may replace."""
     form: str = "logits"
 
     def for_output(self, form: str) -> Self:
-        return replace(self, legend=self.legend.for_output(form), form=form)
+        return replace(self, channel_labels=self.channel_labels.for_output(form), form=form)
 
     def __call__(self, prepared: Prepared, logits: Tensor) -> np.ndarray:
         if len(logits) != len(self.effect.drawn):
             raise unrepeatable(f"the network's last layer does not have its {len(logits)} channels")
-        legend = prepared.legend.fitted(self.effect.kind, len(logits))
-        values = self._as_returned(logits, legend)
+        channel_labels = prepared.channel_labels.fitted(self.effect.kind, len(logits))
+        values = self._as_returned(logits, channel_labels)
         if isinstance(prepared, PipedScan):
-            slabs, late = self._through_pipeline(prepared, values, legend), self.chain.late
+            slabs, late = self._through_pipeline(prepared, values, channel_labels), self.chain.late
         else:  # a config's own `preprocess` interpolates the network's output
             everything = [(torch.arange(values.shape[1]), values.transpose(0, 1))]
-            slabs, late = prepared.restore(everything, legend.background), self.chain.steps
+            slabs, late = prepared.restore(everything, channel_labels.background), self.chain.steps
         # Deciding a few slices at a time spares the memory of all classes at the scan's size.
         first = tuple(takewhile(lambda step: step.is_voxelwise, late))
         slabs = ((at, _applied(first, part.transpose(0, 1)).transpose(0, 1)) for at, part in slabs)
@@ -49,36 +49,47 @@ class Postprocessing:
             result = _on_whole(rest, on_grid, torch.from_numpy(prepared.grid.affine))
             values = torch.from_numpy(prepared.axes.apply(result.numpy()).copy())
         kept = prepared.kept
-        return self._stored(values.where(kept, 0), legend) * kept.numpy()
+        return self._stored(values.where(kept, 0), channel_labels) * kept.numpy()
 
-    def _as_returned(self, logits: Tensor, legend: Legend) -> Tensor:
+    def _as_returned(self, logits: Tensor, channel_labels: ChannelLabels) -> Tensor:
         """What the network gave, before medtta undid an activation of its own."""
-        if self.effect.kind == "sigmoid" and legend.thresholds != self.legend.thresholds:
-            shifts = torch.tensor(self.legend.thresholds) - torch.tensor(legend.thresholds)
+        if (
+            self.effect.kind == "sigmoid"
+            and channel_labels.thresholds != self.channel_labels.thresholds
+        ):
+            shifts = torch.tensor(self.channel_labels.thresholds) - torch.tensor(
+                channel_labels.thresholds
+            )
             logits = logits + shifts.view(-1, 1, 1, 1)
         if self.form == "logits" or self.chain.has("Activations"):
             return logits
         probabilities = logits.softmax(0) if self.effect.kind == "softmax" else logits.sigmoid()
         return probabilities if self.form == "probabilities" else probabilities.log()
 
-    def _through_pipeline(self, scan: PipedScan, values: Tensor, legend: Legend) -> Iterator[Batch]:
+    def _through_pipeline(
+        self, scan: PipedScan, values: Tensor, channel_labels: ChannelLabels
+    ) -> Iterator[Batch]:
         early = self.chain.early
         values = _on_whole(early, scan.as_result(values), scan.affine)
         # MONAI fills what was cropped with 0, which as a logit would pass a threshold of 0.5.
         raw = not self.effect.decided_early and not Chain(early).has("Activations")
-        outside = legend.background if raw and len(values) == len(legend.drawn) else torch.zeros(1)
+        outside = (
+            channel_labels.background
+            if raw and len(values) == len(channel_labels.drawn)
+            else torch.zeros(1)
+        )
         kept = scan.kept
         for at, part in scan.way.slabs(values, scan.axes, scan.takes_nearest):
             yield at, part.where(kept[at, None], outside.view(-1, 1, 1))
 
-    def _stored(self, values: Tensor, legend: Legend) -> np.ndarray:
-        """The result is read as the network's channels, to which `legend` gives their labels."""
-        effect, channels = self.effect, len(legend.drawn)
-        drawing = torch.tensor(legend.drawn) > 0
+    def _stored(self, values: Tensor, channel_labels: ChannelLabels) -> np.ndarray:
+        """The result is read as the network's channels, each with the label that it draws."""
+        effect, channels = self.effect, len(channel_labels.drawn)
+        drawing = torch.tensor(channel_labels.drawn) > 0
 
         def decided(on: Tensor) -> np.ndarray:
-            logits = torch.where(on & drawing, _SURE, legend.background).movedim(-1, 1)
-            return legend.decide(logits, effect.kind).swapaxes(0, 1)
+            logits = torch.where(on & drawing, _SURE, channel_labels.background).movedim(-1, 1)
+            return channel_labels.decide(logits, effect.kind).swapaxes(0, 1)
 
         if effect.planes:
             parts = []

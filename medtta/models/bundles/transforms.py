@@ -5,11 +5,11 @@ from typing import Any
 
 from monai import transforms as monai
 
-from medtta.data.preprocessing.pipelines.loading import NamedReader
 from medtta.errors import InputError
 from medtta.models.bundles.bundle import EXPRESSION, Bundle
 from medtta.models.bundles.lambdas import function_of
 from medtta.models.bundles.values import NeedsCode, linked
+from medtta.preprocessing.pipelines.loading import NamedReader
 
 # They take numbers and words, and neither import what an argument names nor write files.
 _HARMLESS_MODULES = tuple(

@@ -46,9 +46,9 @@ class PreviousStage(nn.Module):
             image = prepared.slices.transpose(0, 1)
             logits = self._predictor.predict_sliding_window_return_logits(image).transpose(0, 1)
         kind = "sigmoid" if self._preprocess.labels.has_regions else "softmax"
-        legend = prepared.legend.fitted(kind, logits.shape[1])
+        channel_labels = prepared.channel_labels.fitted(kind, logits.shape[1])
         batches = ((at, logits[at].float()) for at in torch.arange(len(logits)).split(8))
         labels = np.zeros(prepared.shape, np.uint8)
-        for indices, part in prepared.restore(batches, legend.background):
-            labels[indices.numpy()] = legend.decide(part, kind)[:, 0]
+        for indices, part in prepared.restore(batches, channel_labels.background):
+            labels[indices.numpy()] = channel_labels.decide(part, kind)[:, 0]
         return prepared.on_grid(labels)

@@ -14,14 +14,14 @@ from torch import Tensor
 
 from medtta.data.io.formats.checks import MOST_VALUES
 from medtta.data.io.volume import Axes, Shape, Volume
-from medtta.data.preprocessing.legend import Legend
-from medtta.data.preprocessing.prepared import Prepared
-from medtta.data.preprocessing.resizing import Batch, resized_batches
 from medtta.errors import InputError
 from medtta.models.loaded import read_description
 from medtta.models.nnunet.folder import ResultsFolder
 from medtta.models.nnunet.readers import Reader, ReadScan
 from medtta.models.nnunet.units import in_training_units
+from medtta.preprocessing.channel_labels import ChannelLabels
+from medtta.preprocessing.prepared import Prepared
+from medtta.preprocessing.resizing import Batch, resized_batches
 
 _MOST_SHRINKING = 100  # Beyond this, the scan and the plans are in different units.
 # The ways back that nnU-Net's planners choose.
@@ -115,7 +115,7 @@ class PlannedPreprocess:
             torch.as_tensor(data, dtype=torch.float32).transpose(0, 1).contiguous(),
             volume.grid,
             Axes(tuple(scan.axes.order[axis] for axis in forward), scan.axes.flipped),
-            legend=Legend(
+            channel_labels=ChannelLabels(
                 drawn=tuple(self.labels.regions_class_order) if regions else (),
                 regions=tuple(tuple(np.atleast_1d(region).tolist()) for region in regions),
                 order=tuple(range(len(regions))),

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from medtta.data.io.volume import Activity, Volume
-from medtta.data.preprocessing.pet import in_units
 from medtta.errors import InputError
+from medtta.preprocessing.pet import in_units
 
 _SCALE_FREE = ("ZScoreNormalization", "RescaleTo01Normalization")
 # A tissue's mean uptake is a few standardised uptake values (SUV), or thousands of Bq/ml.

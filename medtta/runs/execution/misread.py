@@ -58,7 +58,7 @@ def check_source_labels(setup: Setup, cases: Sequence[Case]) -> None:
     rows, classes = [], {}
     for case in labelled[:: -(-len(labelled) // _SOURCE_SCANS_TRIED) or 1]:
         prepared, output = setup.probe(case)
-        drawn = prepared.legend.fitted(output.kind, output.channels).labels
+        drawn = prepared.channel_labels.fitted(output.kind, output.channels).labels
         classes = {value: (setup.classes or {}).get(value, class_name(value)) for value in drawn}
         label = case.read_label(prepared.grid, classes).ignoring(prepared.ignored)
         scores = score_masks(predict(prepared, setup.baseline).mask, label, classes, Evaluation())

@@ -10,10 +10,10 @@ from medtta.data.io.labels import ignored_by_dataset
 from medtta.data.io.mask import Mask
 from medtta.data.io.sources import Structures
 from medtta.data.io.volume import Grid
-from medtta.data.preprocessing.legend import check_regions
 from medtta.errors import InputError
 from medtta.evaluation.doubts import check_reference
 from medtta.evaluation.metrics import score_masks
+from medtta.preprocessing.channel_labels import check_regions
 from medtta.report.stored import read_saved_mask
 from medtta.runs.execution.executors import Task, Tick
 from medtta.runs.execution.workbench import Job, Workbench

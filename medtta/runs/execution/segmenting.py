@@ -11,7 +11,7 @@ from scipy import ndimage
 from medtta.adapter.base import Adapter
 from medtta.config.study import Extra
 from medtta.data.io.mask import Mask
-from medtta.data.preprocessing.prepared import Prepared
+from medtta.preprocessing.prepared import Prepared
 from medtta.runs.failures import blamed_on
 from medtta.runs.plan.setup import Scan
 from medtta.runs.store.record import Columns

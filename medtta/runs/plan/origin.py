@@ -9,13 +9,13 @@ from pydantic import BaseModel, ValidationError
 
 from medtta.adapter.calibration import Calibration
 from medtta.data.cohorts.case import Case
-from medtta.data.preprocessing.phantom import Phantom, PreprocessingRecord, Sample
-from medtta.data.preprocessing.prepared import Prepared
 from medtta.errors import InputError
 from medtta.models.network import Network, weights_hash
+from medtta.preprocessing.phantom import Phantom, PreprocessingRecord, Sample
+from medtta.preprocessing.prepared import Prepared
 from medtta.runs.failures import reading
 from medtta.runs.plan.setup import Setup
-from medtta.source.cases import SourceCase, SourceData
+from medtta.training.cases import SourceCase, SourceData
 
 
 class NetworkRecord(BaseModel):
@@ -41,7 +41,9 @@ class NetworkRecord(BaseModel):
         return cls(
             window=tuple(window.shape[1:]),
             kind=network.output.kind,
-            labels=phantom.legend.fitted(network.output.kind, network.output.channels).drawn,
+            labels=phantom.channel_labels.fitted(
+                network.output.kind, network.output.channels
+            ).drawn,
             classes=setup.classes or {},
             logits=Sample.of(logits),
             weights=weights_hash(setup.model.network),

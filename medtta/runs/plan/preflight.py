@@ -12,10 +12,10 @@ from medtta.adapter.base import Adapter
 from medtta.adapter.calibration import Calibration
 from medtta.config.study import Reset
 from medtta.data.cohorts.case import Case
-from medtta.data.preprocessing.prepared import Prepared
 from medtta.errors import InputError
 from medtta.models.outputs import Output
 from medtta.names import class_name, file_safe
+from medtta.preprocessing.prepared import Prepared
 from medtta.runs.plan.resolving import Method
 from medtta.runs.plan.schedule import Cohort
 from medtta.runs.plan.setup import Setup
@@ -77,8 +77,8 @@ def first_usable(setup: Setup, cohort: Cohort) -> tuple[Prepared, Output]:
 
 
 def classes_of(setup: Setup, prepared: Prepared, output: Output) -> Classes:
-    legend = prepared.legend.fitted(output.kind, output.channels)
-    values = legend.labels
+    channel_labels = prepared.channel_labels.fitted(output.kind, output.channels)
+    values = channel_labels.labels
     given = setup.classes or {}
     if impossible := sorted(set(given) - set(values)):
         raise InputError(
@@ -89,8 +89,8 @@ def classes_of(setup: Setup, prepared: Prepared, output: Output) -> Classes:
     return Classes(
         names,
         given or names,
-        legend.overlapping(output.kind),
-        not prepared.legend.drawn,
+        channel_labels.overlapping(output.kind),
+        not prepared.channel_labels.drawn,
         prepared.ignored,
     )
 

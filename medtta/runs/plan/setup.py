@@ -15,19 +15,19 @@ from medtta.config.study import SetupSpec
 from medtta.data.cohorts.case import Case
 from medtta.data.cohorts.sites import find_cases
 from medtta.data.io.mask import Mask
-from medtta.data.preprocessing.prepared import Prepared
-from medtta.data.preprocessing.preprocess import Preprocess, Preprocessor
 from medtta.errors import InputError
 from medtta.models.loaded import LoadedModel
 from medtta.models.loading import load_model
 from medtta.models.outputs import Output
 from medtta.models.probe import spatial_dims
 from medtta.names import BASELINE, class_name
+from medtta.preprocessing.prepared import Prepared
+from medtta.preprocessing.preprocess import Preprocess, Preprocessor
 from medtta.runs.failures import blamed_on, reading
 from medtta.runs.plan.learnt import LabelLearnt, LearntLabels, as_commissioned
 from medtta.runs.plan.resolving import Method
 from medtta.segmentation import check_reading
-from medtta.source.cases import SourceCase
+from medtta.training.cases import SourceCase
 from medtta.user_code import is_own_module, refresh
 
 
@@ -66,7 +66,7 @@ class Setup:
                 "training scans were prepared, as in {orientation: LPS, layout: zyx, intensity: "
                 "zscore}: a guess would give wrong masks without any sign."
             )
-        self.preprocess: Preprocessor = self.model.with_legend(preprocess, spec.model)
+        self.preprocess: Preprocessor = self.model.with_channel_labels(preprocess, spec.model)
 
     def adapter(
         self, method: Method, seed: int = 0, calibration: Path | Calibration | None = None
@@ -107,7 +107,7 @@ class Setup:
     def class_names(self, prepared: Prepared) -> dict[int, str]:
         """The config's, or else plain names for whatever the network draws."""
         output = self.output(prepared)
-        drawn = prepared.legend.fitted(output.kind, output.channels).labels
+        drawn = prepared.channel_labels.fitted(output.kind, output.channels).labels
         return self.classes or {value: class_name(value) for value in drawn}
 
     def example(self, prepared: Prepared, label: Mask | None) -> SourceCase:

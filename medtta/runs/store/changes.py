@@ -12,9 +12,9 @@ from medtta.config.study import Precision, SetupSpec
 from medtta.data.cohorts.case import Case
 from medtta.data.io.formats.suffixes import stem_of
 from medtta.data.io.reading import read_image
-from medtta.data.preprocessing.prepared import Prepared
 from medtta.errors import InputError
 from medtta.names import file_safe, some_of
+from medtta.preprocessing.prepared import Prepared
 from medtta.runs.failures import reading
 from medtta.runs.plan.fingerprints import Fingerprints, digest
 from medtta.runs.plan.schedule import Cohort, Lane, Slot, Visit, streams_of

@@ -11,7 +11,7 @@ from medtta.service.node.inbox import Delivery, Received
 
 
 @dataclass(frozen=True, eq=False)
-class Candidate:
+class ReceivedSeries:
     """A series, judged by its headers and by how it came."""
 
     delivery: Delivery
@@ -66,8 +66,8 @@ class Candidate:
         return "" if self.is_proved_whole else self.delivery.doubt
 
 
-def candidates_of(deliveries: Sequence[Delivery]) -> list[Candidate]:
-    return [Candidate(one, _sorted(one.files, one.arrival["vouched"])) for one in deliveries]
+def candidates_of(deliveries: Sequence[Delivery]) -> list[ReceivedSeries]:
+    return [ReceivedSeries(one, _sorted(one.files, one.arrival["vouched"])) for one in deliveries]
 
 
 def _sorted(files: list[Received], vouched: bool) -> SortedSeries:
@@ -90,7 +90,9 @@ def _sorted(files: list[Received], vouched: bool) -> SortedSeries:
     return SortedSeries("incomplete")
 
 
-def channels_among(candidates: Sequence[Candidate], wanted: Sequence[str]) -> list[Candidate]:
+def channels_among(
+    candidates: Sequence[ReceivedSeries], wanted: Sequence[str]
+) -> list[ReceivedSeries]:
     """The series that make the network's input, in order."""
     if len(wanted) < 2:
         return list(candidates)
@@ -100,12 +102,12 @@ def channels_among(candidates: Sequence[Candidate], wanted: Sequence[str]) -> li
     return choose_channels(wanted, list(newest.values()))
 
 
-def flaw_of(channels: Sequence[Candidate]) -> str:
+def flaw_of(channels: Sequence[ReceivedSeries]) -> str:
     flaws = [(channel.number, channel.flaw) for channel in channels if channel.flaw]
     return " ".join(f"Series {number}: " * (len(channels) > 1) + flaw for number, flaw in flaws)
 
 
-def case_of(channels: Sequence[Candidate]) -> Case:
+def case_of(channels: Sequence[ReceivedSeries]) -> Case:
     """Named after its first channel, to which its results refer."""
     first = channels[0]
     images = tuple(channel.source for channel in channels)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.stats import mannwhitneyu
 
-from medtta.data.preprocessing.prepared import Prepared
+from medtta.preprocessing.prepared import Prepared
 
 LATEST = 8
 HISTORY = 200

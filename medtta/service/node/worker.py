@@ -18,7 +18,7 @@ from medtta.service.mask_folder import MaskFolder
 from medtta.service.node import resuming
 from medtta.service.node.arrivals import FILE, Arrival, Arrivals
 from medtta.service.node.assembling import (
-    Candidate,
+    ReceivedSeries,
     candidates_of,
     case_of,
     channels_among,
@@ -103,7 +103,7 @@ class Worker:
             message = "%s: estimated Dice %.2f, decision: %s"
             logger.info(message, row["case"], row["estimated_dice"], row["decision"])
 
-    def _channels(self, arrival: Arrival) -> list[Candidate]:
+    def _channels(self, arrival: Arrival) -> list[ReceivedSeries]:
         """The scans that may make this arrival's case; none while more of them is coming."""
         candidates = candidates_of(self.inbox.deliveries(arrival["key"]))
         if any(candidate.may_grow for candidate in candidates):
@@ -114,13 +114,13 @@ class Worker:
                 self._finish([other.delivery.arrival], "skipped", other.series.reason)
         return [candidate for candidate in candidates if candidate.is_scan]
 
-    def _chosen(self, candidates: list[Candidate]) -> list[Candidate]:
+    def _chosen(self, candidates: list[ReceivedSeries]) -> list[ReceivedSeries]:
         channels = channels_among(candidates, self._settings.series)
         if spare := [other.delivery.arrival for other in candidates if other not in channels]:
             self._finish(spare, "skipped", "Another series of its study is that channel.")
         return channels
 
-    def _segment_series(self, channels: Sequence[Candidate]) -> dict[str, Any]:
+    def _segment_series(self, channels: Sequence[ReceivedSeries]) -> dict[str, Any]:
         case, arrival = case_of(channels), channels[0].delivery.arrival
         visit = self._segmenter.visit(case)
         if flaw := flaw_of(channels):

@@ -1,0 +1,126 @@
+"""The page on which somebody accepts a site's model. It shows patients, so stays behind."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from medtta.commissioning.choosing import DEFAULT
+from medtta.commissioning.comparison import Comparison
+from medtta.commissioning.export.expectations import Expectation
+from medtta.commissioning.export.folder import CommissionRecord
+from medtta.commissioning.fine_tuning import TUNED
+from medtta.data.cohorts.case import Case
+from medtta.evaluation.comparison import GAP, figure
+from medtta.evaluation.display import Table
+from medtta.evaluation.summary import MARGIN
+from medtta.names import BASELINE
+from medtta.report.estimates import RANGE_RULE
+from medtta.report.overlays import Overlay
+from medtta.report.page import pictured, write_page
+from medtta.report.slices import Projection
+
+_BASES = {
+    "kept aside": "Kept aside: these patients had no part in training or in the choice. The range "
+    "is from the lowest patient to the highest.",
+    "labels": "Labels: each patient was scored by a network that had not learnt from them. The "
+    "same scores made the choice, which flatters them a little. The range is from the lowest "
+    "patient to the highest.",
+    "estimate": f"Estimate: the range is for the site's mean, and was measured on means over all "
+    f"structures. {RANGE_RULE}",
+}
+
+
+@dataclass(frozen=True)
+class Review:
+    comparison: Comparison
+    record: CommissionRecord
+    suggested: Sequence[Case]
+
+    def write(self, path: Path, pictures: bool) -> None:
+        site = self.comparison.site
+        write_page(
+            path,
+            "commission.html",
+            record=self.record,
+            expected=expected_table(self.record.expected_dice),
+            tried=_tried_table(self.comparison.evidence),
+            notes=site.notes,
+            problems=site.problems,
+            partly_labelled=sorted(self.comparison.partly_labelled),
+            on_estimates=any(one.basis == "estimate" for one in self.record.expected_dice),
+            has_bound=any(one.bound is not None for one in self.record.expected_dice),
+            examples=self._examples() if pictures else [],
+            suggested=[case.name for case in self.suggested],
+        )
+
+    def _examples(self) -> list[tuple[str, str, str]]:
+        """Only scans whose labels the chosen network has not learnt, if there are any."""
+        comparison, chosen = self.comparison, self.record.chosen
+        masks = comparison.masks[chosen]
+        if not masks.columns:
+            masks = comparison.trials.run(comparison.candidates[chosen], comparison.cases)
+        cases = [case for case in masks.columns if case in comparison.cases]
+        cases.sort(key=lambda case: sum(masks.columns[case].estimates.values()))
+        titles = {cases[len(cases) // 2]: "A typical scan", cases[0]: "The lowest estimate"}
+        examples = []
+        for case, title in titles.items():
+            scan = case.read_scan()
+            view = Projection.of(scan.grid)
+            panels = {"Unadapted": comparison.masks[BASELINE].mask(case)}
+            panels |= {} if chosen == BASELINE else {f"Chosen ({chosen})": masks.mask(case)}
+            label = comparison.labels.read(case).mask if case.label else None
+            classes = comparison.site.classes.scored
+            overlay = Overlay(view.axes.apply(scan.array[0]), view, panels, label, classes, False)
+            learnt = ", whose label the network has learnt" * bool(label and chosen == TUNED)
+            examples.append((f"{title}: {case.name}{learnt}", *pictured(overlay)))
+        return examples
+
+
+def expected_table(expectations: Sequence[Expectation]) -> Table:
+    header = ["structure", "evidence", "patients", "Dice", "range"]
+    rows = [
+        [
+            e.structure,
+            e.basis,
+            str(e.patients),
+            figure(e.mean),
+            f"{figure(e.low)} to {figure(e.high)}",
+        ]
+        for e in expectations
+    ]
+    notes = [_BASES[basis] for basis in dict.fromkeys(one.basis for one in expectations)]
+    if any(one.bound is not None for one in expectations):
+        header.append("lower bound")
+        for row, e in zip(rows, expectations, strict=True):
+            row.append(GAP if e.bound is None else f"{figure(e.bound)} ({e.bound_level:.0%})")
+        notes.append(
+            "Lower bound: a new patient, drawn like those kept aside, reaches it with at least "
+            "that probability (a conformal bound, for each structure by itself)."
+        )
+    return Table("Expected Dice (%)", header, rows, notes, labels=2)
+
+
+def _tried_table(evidence: pd.DataFrame) -> Table:
+    cases = evidence.groupby(["contender", "patient", "case"], sort=False)[["estimate", "dice"]]
+    by_case = cases.mean().unstack("contender").dropna(subset=[("estimate", DEFAULT)])
+    # Over the same scans for every candidate, or the rows could not be compared.
+    estimates = by_case["estimate"].dropna().groupby("patient").mean().mean()
+    dice = by_case["dice"]
+    harmed = dice.sub(dice[BASELINE], axis=0).lt(-MARGIN).sum()
+    rows = [
+        [
+            label,
+            figure(estimates[label]),
+            figure(dice[label].groupby("patient").mean().mean()),
+            f"{harmed[label]} of {count}" if (count := dice[label].count()) else GAP,
+        ]
+        for label in evidence["contender"].unique()
+    ]
+    note = (
+        "No network is scored against a label that it learnt from. A scan is harmed if it falls "
+        f"over {100 * MARGIN:.0f} points below source, the unadapted network."
+    )
+    header = ["", "estimated Dice", "Dice against labels", "scans harmed"]
+    return Table("What was tried (%)", header, rows, [note])

@@ -1,0 +1,170 @@
+"""Fine-tuning a network on a site's labels, its trusted masks and the source's scans."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from itertools import count
+from statistics import fmean, median
+
+import torch
+
+from medtta.atomic import written_whole
+from medtta.commissioning.budget import Budget, OutOfTimeError
+from medtta.commissioning.labels import SiteLabels
+from medtta.commissioning.site import SiteScans
+from medtta.commissioning.trials import CandidateModel, TrialMasks, Trials
+from medtta.data.cohorts.case import Case
+from medtta.models.loaded import LoadedModel
+from medtta.models.network import weights_hash
+from medtta.models.nnunet.averaging import unmirrored
+from medtta.quality.fine_tuned import Reliance
+from medtta.quality.structures import strays
+from medtta.runs.plan.fingerprints import digest
+from medtta.runs.plan.setup import Setup
+from medtta.training.cases import SourceCase
+from medtta.training.fitting import Lesson, Recipe, train
+
+TUNED = "fine-tuned"
+ROUNDS = 2
+_LR = 1e-3
+_BATCH_SIZES = {2: 8, 3: 2}  # by the network's spatial dimensions
+_LEAST_TRUST = 0.75  # of the site's median estimate
+_GOOD_DICE = 0.8
+_TIMED_STEPS = 3
+
+
+@dataclass(frozen=True)
+class FineTuner:
+    site: SiteScans
+    labels: SiteLabels
+    trials: Trials
+    unadapted: CandidateModel
+    first_masks: TrialMasks
+    """Those of `auto`."""
+    source: Sequence[SourceCase]
+    source_key: str
+    seed: int
+
+    def tuned(
+        self, cases: Sequence[Case], auto_dice: float, steps: int, budget: Budget
+    ) -> CandidateModel:
+        """The first round learns from `auto`'s masks, and the second from the first's.
+
+        `auto_dice` is against these cases' labels, or NaN. If it is poor, the labels teach alone
+        at first, since many wrong masks would outvote them; but not if they leave a structure out,
+        which the network would then forget.
+        """
+        unlabelled = [case for case in cases if not case.label]
+        labelled = [case for case in cases if case.label]
+        complete = self.labels.drawn_in(labelled) >= self.labels.expected
+        student, masks = self._beginner(), self.first_masks
+        for number in range(ROUNDS):
+            if number and unlabelled:
+                masks = self.trials.run(student, unlabelled)
+            recipe = self._recipe(max(steps // ROUNDS, 2), number)
+            doubted = not number and complete and auto_dice < _GOOD_DICE
+            taught = labelled if doubted else cases
+            student = self._taught(student, taught, masks, recipe, budget.check)
+        return student
+
+    def seconds_per_step(self, cases: Sequence[Case]) -> float:
+        times, steps = [], count()
+
+        def stopwatch() -> None:
+            times.append(time.monotonic())
+            if next(steps) > _TIMED_STEPS:
+                raise OutOfTimeError
+
+        with suppress(OutOfTimeError):
+            self._taught(self._beginner(), cases, self.first_masks, self._recipe(99, -1), stopwatch)
+        return (times[-1] - times[1]) / _TIMED_STEPS  # the first step is slow
+
+    def _beginner(self) -> CandidateModel:
+        start = self.unadapted
+        method, anatomy = replace(start.method, label=TUNED), start.calibration.only(["anatomy"])
+        # Fine-tuning may shift the logits, from which the kind of output would be told again.
+        kind = {"output": self.site.output.kind}
+        model = replace(start.setup.model, options=start.setup.model.options | kind)
+        return CandidateModel(method, _changed(start.setup, model, kind), anatomy, start.key)
+
+    def guarded(self, student: CandidateModel, reliance: Reliance) -> CandidateModel:
+        """As it is handed over: the guard compares each mask with the original network's."""
+        model = replace(student.setup.model, original=self.unadapted.setup.model.network)
+        setup = _changed(student.setup, model, {"reliance": reliance})
+        return replace(student, setup=setup, key=digest(student.key, reliance))
+
+    def _recipe(self, steps: int, number: int) -> Recipe:
+        size = _BATCH_SIZES[self.unadapted.setup.baseline.network.spatial_dims]
+        return Recipe(steps, size, _LR, seed=int(digest(self.seed, number)[:7], 16))
+
+    def _taught(
+        self,
+        student: CandidateModel,
+        cases: Sequence[Case],
+        masks: TrialMasks,
+        recipe: Recipe,
+        before_step: Callable[[], None],
+    ) -> CandidateModel:
+        labelled = [case for case in cases if case.label]
+        believed = trusted(masks, [case for case in cases if not case.label])
+        surveyed = self.site.surveyed
+        material = [
+            [(surveyed[case.name].scan_digest, surveyed[case.name].label_digest) for case in part]
+            for part in (labelled, believed)
+        ]
+        teachers = [self.first_masks.folder.name, masks.folder.name, self.labels.key]
+        key = digest(student.key, material, teachers, self.source_key, repr(recipe))
+        model, spec = student.setup.model, student.setup.spec
+        network, file = deepcopy(model.network), self.trials.place(key) / "weights.pt"
+        if not file.exists():
+            lessons = [
+                Lesson(self._labels(labelled), "shading"),
+                Lesson(self._masks(believed, masks), "shading"),
+                Lesson(self.source, "robust"),
+            ]
+            options = model.source_options | spec.model_dump(include={"device", "precision"})
+            with torch.random.fork_rng():
+                torch.manual_seed(recipe.seed)
+                train(unmirrored(network), lessons, recipe, before_step=before_step, **options)
+            with written_whole(file) as scratch:
+                torch.save(network.state_dict(), scratch)
+        network.load_state_dict(torch.load(file, weights_only=True))
+        calibration = replace(student.calibration, weights_hash=weights_hash(network))
+        return CandidateModel(
+            student.method, Setup(spec, replace(model, network=network)), calibration, key
+        )
+
+    def _labels(self, cases: Sequence[Case]) -> Iterator[SourceCase]:
+        for case in cases:
+            label, drawn = self.labels.read(case), self.site.channel_labels.drawn
+            example = self.unadapted.setup.example(self.site.read(case).prepared, label.mask)
+            # A sigmoid channel for the background depends on every structure.
+            vague = label.undrawn | ({0} if self.site.output.kind == "sigmoid" else set())
+            channels = [c for c, value in enumerate(drawn) if label.undrawn and value in vague]
+            yield replace(example, undrawn=tuple(channels))
+
+    def _masks(self, cases: Sequence[Case], masks: TrialMasks) -> Iterator[SourceCase]:
+        """A stray piece of an organ is wrong. Any other stray piece is left unjudged."""
+        for case in cases:
+            example = self.unadapted.setup.example(self.site.read(case).prepared, masks.mask(case))
+            assert example.targets is not None
+            targets = example.targets
+            if (organs := self.unadapted.anatomy.organs) is not None:
+                targets = targets * ~strays(targets, organs)
+            yield SourceCase(example.slices, targets, strays(targets).any(1, keepdim=True))
+
+
+def _changed(setup: Setup, model: LoadedModel, keys: Mapping[str, str]) -> Setup:
+    """With another model, and with these keys under the config's `model`."""
+    return Setup(
+        setup.spec.model_copy(update={"model": setup.spec.model.model_copy(update=keys)}), model
+    )
+
+
+def trusted(masks: TrialMasks, cases: Sequence[Case]) -> list[Case]:
+    """Those whose mask holds something, and seems not much worse than the site's others."""
+    estimates = {case: fmean(masks.columns[case].estimates.values()) for case in cases}
+    drawn = {case: estimate for case, estimate in estimates.items() if estimate > 0}
+    return [case for case in drawn if drawn[case] >= _LEAST_TRUST * median(drawn.values())]
