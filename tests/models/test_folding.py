@@ -60,9 +60,9 @@ def test_source_runs_no_batch_norm_and_still_exports_it(dims):
     ],
 )
 def test_weights_that_a_hook_computes_are_no_obstacle(method, wrap):
-    network = tiny()
+    network, plain = tiny(), tiny()
     wrap(network.body[4])
-    expected = network.eval()(scan(1))
-    logits = adapt(network, method)(scan(1))
-    assert logits.shape == expected.shape
-    assert method != "source" or logits.allclose(expected, rtol=1e-3, atol=1e-3)
+    network.eval()(scan(1))  # which computes the weights
+    plain.body[4].weight.data = network.body[4].weight.detach().clone()
+    logits, expected = (adapt(one, method)(scan(1)) for one in (network, plain))
+    torch.testing.assert_close(logits, expected, rtol=1e-3, atol=1e-3)
