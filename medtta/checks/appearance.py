@@ -19,7 +19,7 @@ RANGE_RATIO = 2.0
 
 
 @dataclass(frozen=True)
-class Appearance:
+class ScanMeasures:
     intensities: np.ndarray
     """Each channel's `QUANTILES`."""
     voxel_mm: np.ndarray | None
@@ -66,10 +66,10 @@ class Appearance:
 
 
 def compare(
-    scans: Mapping[str, Appearance], source: Appearance | None, topic: Topic, *, depth: bool
+    scans: Mapping[str, ScanMeasures], source: ScanMeasures | None, topic: Topic, *, depth: bool
 ) -> None:
     """`depth` says whether the network looks across slices, so that their spacing counts."""
-    topic.add("ok", f"the network gets {Appearance.typical(list(scans.values()))}.")
+    topic.add("ok", f"the network gets {ScanMeasures.typical(list(scans.values()))}.")
     if source is None:
         return
     if odd := [name for name, scan in scans.items() if scan.intensities_stray_from(source)]:

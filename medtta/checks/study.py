@@ -8,7 +8,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from medtta.adapter.calibration import Calibration
-from medtta.checks.appearance import Appearance, compare
+from medtta.checks.appearance import ScanMeasures, compare
 from medtta.checks.findings import Findings, Topic
 from medtta.checks.labels import check_meaning
 from medtta.checks.reproduction import check_reproduction
@@ -45,7 +45,7 @@ class SiteCheck:
     learnt: LearntLabels | None
     """For a site of a commissioned model: the labels that cannot score it."""
     usable: list[Case] = field(default_factory=list)
-    appearances: dict[str, Appearance] = field(default_factory=dict)
+    appearances: dict[str, ScanMeasures] = field(default_factory=dict)
     _drawn: Classes | None = None
     _orientations: Counter[str] = field(default_factory=Counter)
     _label_values: dict[str, set[int]] = field(default_factory=dict)
@@ -79,7 +79,7 @@ class SiteCheck:
         if self.preprocess is None:
             return
         prepared = self.preprocess.prepare(volume)
-        self.appearances[case.name] = Appearance.of(prepared)
+        self.appearances[case.name] = ScanMeasures.of(prepared)
         if self.setup:
             with blamed_on(case):
                 check_reading(prepared, self.setup.baseline)
@@ -176,12 +176,12 @@ def _check_model(spec: SetupSpec, topic: Topic) -> Setup | None:
 
 def _source_appearance(
     calibration: Path | None, source: list[SiteCheck], findings: Findings
-) -> Appearance | None:
+) -> ScanMeasures | None:
     if scans := [scan for split in source for scan in split.appearances.values()]:
-        return Appearance.typical(scans)
+        return ScanMeasures.typical(scans)
     with findings.about("Methods").catching():
         if calibration and "intensity" in (loaded := Calibration.load(calibration)):
-            return Appearance.calibrated(loaded)
+            return ScanMeasures.calibrated(loaded)
     findings.about("Model").add(
         "warning", "with no `source` or `calibration`, scans cannot be compared with the source's."
     )

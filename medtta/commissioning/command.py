@@ -22,6 +22,7 @@ from medtta.commissioning.export.review import Review, expected_table
 from medtta.commissioning.fine_tuning import TUNED
 from medtta.commissioning.site import SiteScans
 from medtta.config.loading import ConfigSource, load_config
+from medtta.config.sites import SiteSpec
 from medtta.config.study import Config
 from medtta.data.cohorts.case import Case
 from medtta.data.cohorts.sites import find_cases
@@ -61,6 +62,7 @@ class _Order:
     """What is asked for at every site."""
 
     config: Config
+    sites: Mapping[str, SiteSpec]
     out: Path
     steps: int
     keep_aside: int | None
@@ -94,7 +96,7 @@ def commission(
     cohort = {name: find_cases(name, spec) for name, spec in plan.sites.items()}
     start, done = StartingPoint(plan), dict[str, Commissioned]()
     patients = PatientNames(chain(*cohort.values(), start.source_patients))
-    order = _Order(loaded, root, steps, keep_aside, trust_labels, patients)
+    order = _Order(loaded, plan.sites, root, steps, keep_aside, trust_labels, patients)
     try:
         with FileLock(order.out / ".work" / "lock", blocking=False):
             for name, cases in cohort.items():
@@ -138,6 +140,8 @@ def _commission_site(
     site = SiteScans(start.setup, cases, lambda: start.source_signs, order.keep_aside, seed)
     candidates, cache = start.candidates(work / "calibration"), review / ".work"
     daily = order.config.model_dump(mode="json", include={"save", "serve"}, exclude_defaults=True)
+    if len(series := order.sites[name].wanted_series) > 1:  # the folder's config has no sites
+        daily.setdefault("serve", {}).setdefault("series", list(series))
     settings, staging = {"seeds": [seed]} | daily, cache / "staging"
     # So that a model which cannot be shared is refused before hours of work.
     for candidate in [one for one in candidates if not one.method.built_in] or candidates[:1]:

@@ -32,7 +32,9 @@ class MaskSettings(Section):
     """The keys of `model` that `medtta.segment` takes too."""
 
     output_labels: Regions | None = None
+    """The label or labels that each output channel covers."""
     thresholds: Thresholds = ()
+    """The probability above which a sigmoid channel is on."""
 
 
 class ModelSpec(Section):

@@ -23,7 +23,7 @@ from medtta.errors import InputError
 from medtta.evaluation import doubts
 from medtta.evaluation.comparison import metrics_table, tolerance_note
 from medtta.evaluation.display import Table
-from medtta.evaluation.learnt import LearntLabels
+from medtta.evaluation.learnt import LearntMasks
 from medtta.evaluation.metrics import Measures, measure, score_masks
 from medtta.evaluation.names import Matched, Names
 from medtta.evaluation.pairs import PairReader, Pairs
@@ -204,7 +204,7 @@ class _Scorer:
         return scores, []
 
     def _measure(self, pairs: Pairs, reader: PairReader) -> dict[str, _Measured]:
-        measured, learnt = {}, LearntLabels()
+        measured, learnt = {}, LearntMasks()
         for case, sources in tqdm(pairs.items(), unit="case", leave=False, disable=None):
             try:
                 learnt.check(sources[0])

@@ -17,7 +17,7 @@ Place = tuple[tuple[str, ...], str]
 
 
 @dataclass(frozen=True)
-class LearntLabels:
+class LearntMasks:
     _tables: dict[Path, dict[Place, bool]] = field(default_factory=dict)
 
     def check(self, prediction: ImageSource) -> None:

@@ -20,7 +20,7 @@ from medtta.evaluation.tables import write_table
 from medtta.names import file_safe, some_of
 from medtta.runs.plan.fingerprints import digest_files
 from medtta.runs.plan.schedule import Visit
-from medtta.service.receipts import Receipt, Recipe, read_receipt, receipts_in
+from medtta.service.receipts import OutputSettings, Receipt, read_receipt, receipts_in
 from medtta.service.state import locked, unwritable
 
 logger = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ class MaskFolder:
     def receipt(self, case: str) -> Receipt | None:
         return self._receipts.get(case.casefold())
 
-    def row_if_whole(self, visit: Visit, recipe: Recipe) -> dict[str, Any] | None:
+    def row_if_whole(self, visit: Visit, recipe: OutputSettings) -> dict[str, Any] | None:
         """The case's row, if all its files are here as they would be made again now."""
         receipt = self.receipt(visit.case.name)
         if not receipt or (receipt.inputs, receipt.row["status"]) != (visit.inputs, "ok"):
@@ -93,7 +93,7 @@ class MaskFolder:
         return bool(receipt and other and self._files_of(receipt))
 
     def add(
-        self, visit: Visit, row: dict[str, Any], recipe: Recipe, *, grown: bool = False
+        self, visit: Visit, row: dict[str, Any], recipe: OutputSettings, *, grown: bool = False
     ) -> None:
         """Put the staged files and this row in place of all that the case had.
 

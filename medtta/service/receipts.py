@@ -11,7 +11,7 @@ from medtta.atomic import write_text
 from medtta.errors import InputError
 
 
-class Recipe(BaseModel):
+class OutputSettings(BaseModel):
     """What shows in a case's row and files, though a state can carry on when it changes."""
 
     extras: list[str] = []
@@ -24,7 +24,7 @@ class Recipe(BaseModel):
     """A digest of `reset`, the user's code, and the calibration that rated the mask."""
 
 
-class Receipt(Recipe):
+class Receipt(OutputSettings):
     """What the folder holds of one case."""
 
     format: Literal[1] = 1
@@ -42,7 +42,7 @@ class Receipt(Recipe):
     def cells(self) -> dict[str, Any]:
         return self.row | {"error": f"{self.row['error']} {self.failed_repeat}".strip()}
 
-    def follows(self, recipe: Recipe) -> bool:
+    def follows(self, recipe: OutputSettings) -> bool:
         return (
             (self.extras, self.row["method"]) == (recipe.extras, recipe.label)
             and self.others in (None, recipe.others)

@@ -31,7 +31,7 @@ from medtta.runs.plan.schedule import Lane, Slot, Visit
 from medtta.runs.plan.setup import Scan, Setup
 from medtta.runs.store.record import Record, case_row
 from medtta.service.mask_folder import MaskFolder
-from medtta.service.receipts import Recipe
+from medtta.service.receipts import OutputSettings
 from medtta.service.state import StateFolder, digest_voxels
 from medtta.service.stream import Stream
 
@@ -90,7 +90,7 @@ class Segmenter:
             raise InputError(f"Method {lane.name}: {error}") from error
         for note in self.adapter.notes:
             logger.warning("%s: %s", lane.name, note)
-        self.recipe = Recipe(
+        self.recipe = OutputSettings(
             extras=sorted(self.extras),
             classes=self.setup.classes or {},
             label=lane.name,

@@ -1,10 +1,15 @@
+from unittest.mock import patch
+
 import numpy as np
 import pytest
+import torch
 from dicom_heaps import saved, slices_of, uid, voxels
 from numpy.testing import assert_allclose, assert_array_equal
 from scan_files import nifti
 
+import medtta
 from medtta import InputError
+from medtta.config.loading import load_config
 from medtta.config.sites import SiteSpec
 from medtta.data.cohorts.sites import find_cases
 from medtta.data.io.alignment import why_uncovered
@@ -117,3 +122,18 @@ def test_scans_whose_names_clash_each_get_a_longer_one(tmp_path):
     first, second, *_ = (nifti(tmp_path / name) for name in names)
     cases = find_scans([first, second, tmp_path / "c"], lambda file: False)
     assert [case.name for case in cases] == ["a_t1-2", "b_T1", "a_t1", "t2_nii", "t2_nii_gz"]
+
+
+def test_a_commissioned_folder_remembers_its_sites_channels(export, tmp_path_factory):
+    folder, network = tmp_path_factory.mktemp("models"), torch.nn.Conv2d(2, 1, 1)
+    network.weight.data[:], network.bias.data[:] = 8, -4
+    torch.save(network.state_dict(), folder / "weights.pt")
+    arguments = {"in_channels": 2, "out_channels": 1, "kernel_size": 1}
+    config = {
+        "model": {"path": folder / "weights.pt", "class": "torch.nn.Conv2d", "args": arguments},
+        "preprocess": {"orientation": "LPS", "layout": "zyx", "intensity": "zscore"},
+        "sites": {"north": {"path": export / "p1", "series": ["t2", "adc"]}},
+    }
+    with patch("medtta.adapter.base.Adapter.unsuitable", return_value=""):  # the scans are noise
+        result = medtta.commission(config, out=folder / "out")["north"]
+    assert load_config(result.config).serve.series == ["t2", "adc"]

@@ -25,7 +25,7 @@ _DECIDING = ("Activations", "AsDiscrete", "CopyItems")
 _WAY_OUT = "set `postprocessing: false`"
 
 
-class Step(NamedTuple):
+class BundleStep(NamedTuple):
     transform: Any
     key: str
 
@@ -66,9 +66,9 @@ class Step(NamedTuple):
 
 
 class Chain(NamedTuple):
-    early: tuple[Step, ...] = ()
+    early: tuple[BundleStep, ...] = ()
     """Those on the network's grid."""
-    late: tuple[Step, ...] = ()
+    late: tuple[BundleStep, ...] = ()
     """Those on the scan's, after Invertd."""
     nearest: bool | None = None
     """Invertd's `nearest_interp`; None without one."""
@@ -76,7 +76,7 @@ class Chain(NamedTuple):
     """Whether SaveImaged takes the mask to the scan's grid instead."""
 
     @property
-    def steps(self) -> tuple[Step, ...]:
+    def steps(self) -> tuple[BundleStep, ...]:
         return (*self.early, *self.late)
 
     def has(self, *names: str) -> bool:
@@ -161,14 +161,14 @@ def _transforms(bundle: Bundle) -> Iterator[Any]:
 
 def _chain(transforms: list[Any], key: str, resampled: bool) -> tuple[str, Chain]:
     """The key from which `key` was copied, and the steps that it has been through."""
-    steps: list[Step] = []
+    steps: list[BundleStep] = []
     for transform in reversed(transforms):
         if isinstance(transform, monai.CopyItemsd):
             origins = dict(zip(transform.names, transform.keys * transform.times, strict=True))
             key = str(origins.get(key, key))
         elif not isinstance(transform, _Saving) and key in getattr(transform, "keys", [key]):
             transform.allow_missing_keys = True
-            steps.insert(0, Step(transform, key))
+            steps.insert(0, BundleStep(transform, key))
     turn = next((n for n, step in enumerate(steps) if step.name == "Invert"), None)
     if turn is None:
         return key, Chain(tuple(steps), resampled=resampled)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from medtta.errors import InputError
-from medtta.models.bundles.chain import Chain, Step, unrepeatable
+from medtta.models.bundles.chain import BundleStep, Chain, unrepeatable
 
 _TIDYING = ("KeepLargestConnectedComponent", "RemoveSmallObjects", "FillHoles", "LabelFilter")
 _SMOOTHING = ("GaussianSmooth", "MedianSmooth")
@@ -85,7 +85,7 @@ class _Trial(NamedTuple):
             left.remove(order[-1])
         return tuple(reversed(order))
 
-    def _outcome(self, cases: Tensor, steps: tuple[Step, ...]) -> Tensor:
+    def _outcome(self, cases: Tensor, steps: tuple[BundleStep, ...]) -> Tensor:
         """(cases, channels). Each case says which channels are on throughout a small volume."""
         volumes = [self._filled(case) for case in cases]
         for step in steps:

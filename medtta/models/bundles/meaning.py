@@ -8,9 +8,9 @@ from monai import transforms as monai
 
 from medtta.errors import InputError
 from medtta.models.bundles.bundle import Bundle
-from medtta.models.bundles.chain import Chain, Step, chain_of, unrepeatable
+from medtta.models.bundles.chain import BundleStep, Chain, chain_of, unrepeatable
 from medtta.models.bundles.effect import effect_of
-from medtta.models.bundles.postprocessing import Postprocessing
+from medtta.models.bundles.postprocessing import BundlePostprocessing
 from medtta.preprocessing.channel_labels import ChannelLabels, names_background, names_regions
 from medtta.preprocessing.prepared import Interpolated
 
@@ -54,8 +54,8 @@ class Meaning:
             names = {}  # they name values that the mask does not hold
         return {label: names[label] for label in sorted(names) if label}
 
-    def postprocessing(self) -> Postprocessing | None:
-        return self._effect and Postprocessing(self._chain, self._effect, self.channel_labels)
+    def postprocessing(self) -> BundlePostprocessing | None:
+        return self._effect and BundlePostprocessing(self._chain, self._effect, self.channel_labels)
 
     def interpolated(self) -> Interpolated:
         """What is resampled on the way back to the scan's grid."""
@@ -154,4 +154,4 @@ def _deciding(chain: Chain) -> Chain:
     if kind is None or chain.has("AsDiscrete", "Lambda", "own"):
         return chain
     step = monai.AsDiscrete(argmax=True) if kind == "softmax" else monai.AsDiscrete(threshold=0.5)
-    return chain._replace(late=(*chain.late, Step(step, "pred")))
+    return chain._replace(late=(*chain.late, BundleStep(step, "pred")))

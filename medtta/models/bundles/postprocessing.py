@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from medtta.models.bundles.chain import Chain, Step, unrepeatable
+from medtta.models.bundles.chain import BundleStep, Chain, unrepeatable
 from medtta.models.bundles.effect import Effect, is_decided
 from medtta.preprocessing.channel_labels import ChannelLabels
 from medtta.preprocessing.pipelines.way_back import PipedScan
@@ -20,7 +20,7 @@ _SURE = 40.0  # above `ChannelLabels.background`
 
 
 @dataclass(frozen=True)
-class Postprocessing:
+class BundlePostprocessing:
     chain: Chain
     effect: Effect
     channel_labels: ChannelLabels
@@ -106,13 +106,13 @@ class Postprocessing:
         return decided(on[:, None])[:, :, 0][:, labels]
 
 
-def _applied(steps: tuple[Step, ...], values: Tensor, affine: Tensor | None = None) -> Tensor:
+def _applied(steps: tuple[BundleStep, ...], values: Tensor, affine: Tensor | None = None) -> Tensor:
     for step in steps:
         values = step(values, affine)
     return values
 
 
-def _on_whole(steps: tuple[Step, ...], values: Tensor, affine: Tensor) -> Tensor:
+def _on_whole(steps: tuple[BundleStep, ...], values: Tensor, affine: Tensor) -> Tensor:
     """A picture has two axes to MONAI. With a third, none of its holes would be enclosed."""
     if values.shape[3] == 1:
         return _applied(steps, values[..., 0], affine)[..., None]

@@ -17,7 +17,7 @@ from medtta.data.io.volume import Axes, Shape, Volume
 from medtta.errors import InputError
 from medtta.models.loaded import read_description
 from medtta.models.nnunet.folder import ResultsFolder
-from medtta.models.nnunet.readers import Reader, ReadScan
+from medtta.models.nnunet.readers import PlannedReader, ReadScan
 from medtta.models.nnunet.units import in_training_units
 from medtta.preprocessing.channel_labels import ChannelLabels
 from medtta.preprocessing.prepared import Prepared
@@ -95,7 +95,7 @@ class PlannedPreprocess:
         self.channels = len(self.dataset.get("modality") or self.dataset["channel_names"])
         self.earlier: EarlierStage | None = None
         self._postprocessing, self._pet = folder.postprocessing, folder.spec.pet
-        self._reader = Reader(folder.path, self.plans.plans, folder.spec.orientation)
+        self._reader = PlannedReader(folder.path, self.plans.plans, folder.spec.orientation)
 
     def run_on(self, device: str | None) -> None:
         """Say where a cascade's previous stage is to run."""

@@ -53,7 +53,7 @@ class ReadScan:
     """Along z, y and x, in the units of the plans."""
 
 
-class Reader:
+class PlannedReader:
     """Stands in for nnU-Net's, so that it also takes the formats that only medtta reads."""
 
     def __init__(self, folder: Path, plans: dict[str, Any], orientation: str | None) -> None:

@@ -15,7 +15,7 @@ from scipy.spatial import KDTree
 from torch import Tensor
 
 from medtta.data.io.volume import Axes, Shape
-from medtta.preprocessing.pipelines.moves import Inverse, Shift, in_three_axes
+from medtta.preprocessing.pipelines.moves import Inverse, Rearrangement, in_three_axes
 
 _VOXELS_PER_MARKED = 2000  # so that a scan's percentiles and deviation hardly change
 _FEWEST_SPOTS, _MOST_SPOTS = 10, 2000
@@ -61,7 +61,7 @@ def marks_for(image: Tensor) -> Iterator[Marks]:
                 yield Marks(apart, reach, (dark, torch.amax))
 
 
-def shift_behind(seen: Seen, shape: Shape, channel_axis: int | None) -> Shift | None:
+def shift_behind(seen: Seen, shape: Shape, channel_axis: int | None) -> Rearrangement | None:
     """The one shift that takes the marks of an image of `shape` to where they were seen."""
     marks, change = seen[0], in_three_axes(seen[1], channel_axis)
     later = tuple(change.shape[1:])
@@ -71,7 +71,7 @@ def shift_behind(seen: Seen, shape: Shape, channel_axis: int | None) -> Shift | 
     if len(places) < _FEWEST_SEEN:
         return None
     misses = KDTree(marks.spots).query(places, p=np.inf)[0]
-    still = Shift.turning(_UNTURNED, shape) if later == shape else None
+    still = Rearrangement.turning(_UNTURNED, shape) if later == shape else None
     if still and misses.max() <= _EXACT:
         return still
     shifts = list(_shifts(marks.spots, places[whole], shape, later))
@@ -116,7 +116,9 @@ def _places(change: np.ndarray, marks: Marks) -> tuple[np.ndarray, np.ndarray]:
     return centres, sizes >= np.median(sizes)
 
 
-def _shifts(spots: np.ndarray, places: np.ndarray, shape: Shape, later: Shape) -> Iterator[Shift]:
+def _shifts(
+    spots: np.ndarray, places: np.ndarray, shape: Shape, later: Shape
+) -> Iterator[Rearrangement]:
     """Each of the 48 turns is tried with each spot as the one that went to the first place."""
     if len(places) < _FEWEST_SEEN:
         return
@@ -132,4 +134,4 @@ def _shifts(spots: np.ndarray, places: np.ndarray, shape: Shape, later: Shape) -
                 if not len(starts):
                     break
             for start in starts.astype(int).tolist():
-                yield Shift(Axes(order, flipped), tuple(start), shape, later)
+                yield Rearrangement(Axes(order, flipped), tuple(start), shape, later)

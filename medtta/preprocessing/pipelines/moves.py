@@ -17,7 +17,7 @@ from medtta.data.io.volume import Axes, Shape
 from medtta.errors import InputError
 
 
-class Shift(NamedTuple):
+class Rearrangement(NamedTuple):
     """Voxels that were turned, flipped, cropped or padded, but not resampled."""
 
     axes: Axes
@@ -84,7 +84,7 @@ class Inverse(NamedTuple):
         return undone.cpu().float().unflatten(0, (len(maps), -1))
 
 
-Move = Shift | Inverse
+Move = Rearrangement | Inverse
 
 
 def in_three_axes(image: Any, channel_axis: int | None) -> Tensor:

@@ -20,7 +20,7 @@ from medtta.preprocessing.pipelines.keys import (
     without_labels,
 )
 from medtta.preprocessing.pipelines.loading import StandIn, among
-from medtta.preprocessing.pipelines.moves import Shift, in_three_axes, name_of
+from medtta.preprocessing.pipelines.moves import Rearrangement, in_three_axes, name_of
 from medtta.preprocessing.pipelines.tracing import Images, Trail, applied, traced
 from medtta.user_code import resolve
 
@@ -111,7 +111,7 @@ def _run(compose: Any, volume: Volume, key: str | None, channels_last: bool) -> 
 
 
 def _first_trail(reader: StandIn, volume: Volume) -> Trail:
-    return Trail(reader.channel_axis, (Shift.turning(reader.axes, volume.grid.shape),))
+    return Trail(reader.channel_axis, (Rearrangement.turning(reader.axes, volume.grid.shape),))
 
 
 def _loaded(step: Any, readers: dict[str, StandIn], volume: Volume, data: Images) -> Images:

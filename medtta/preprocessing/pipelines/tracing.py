@@ -20,7 +20,7 @@ from medtta.preprocessing.pipelines.marks import Seen, comes_back, marks_for, sh
 from medtta.preprocessing.pipelines.moves import (
     Inverse,
     Move,
-    Shift,
+    Rearrangement,
     in_three_axes,
     name_of,
     not_invertible,
@@ -131,7 +131,7 @@ class _Tracer:
         if trail.fault:
             return trail
         # A stack of slices may pass for channels, once a transform has put them first.
-        stacked = any(isinstance(move, Shift) for move in trail.moves[1:])
+        stacked = any(isinstance(move, Rearrangement) for move in trail.moves[1:])
         if trail.channel_axis == 0 or len(before) == 1 or (stacked and not trail.channel_axis):
             return trail._replace(moves=(*trail.moves, inverse))
         raise InputError(

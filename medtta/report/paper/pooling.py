@@ -11,7 +11,7 @@ import pandas as pd
 from medtta.errors import InputError
 from medtta.evaluation.summary import CASE, last_round, with_class_means
 from medtta.names import some_of
-from medtta.report.paper.recipes import Recipe
+from medtta.report.paper.recipes import RunRecipe
 from medtta.report.results import Results, check_choice
 
 _VISIT = ["seed", *CASE]
@@ -23,7 +23,7 @@ class _Entry:
 
     name: str
     run: str
-    recipes: list[Recipe]
+    recipes: list[RunRecipe]
     rows: pd.DataFrame
 
     def difference(self, new: "_Entry") -> str:
@@ -46,7 +46,7 @@ def pooled(
 
     `label` is the method's in its own run.
     """
-    recipes = [Recipe(run) for run in runs]
+    recipes = [RunRecipe(run) for run in runs]
     _check_comparable(recipes, structure)
     names = [run.folder.name for run in runs]
     entries: list[_Entry] = []
@@ -111,7 +111,7 @@ def _rows(run: Results, structure: str, each_round: bool) -> pd.DataFrame:
     return rows.drop_duplicates(["method", *_VISIT])
 
 
-def _check_comparable(recipes: Sequence[Recipe], structure: str) -> None:
+def _check_comparable(recipes: Sequence[RunRecipe], structure: str) -> None:
     for recipe in recipes:
         if recipe.run.scores.empty:
             raise InputError(

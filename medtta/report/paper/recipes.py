@@ -17,12 +17,12 @@ _ROUNDING = 0.005  # of a case's Dice, between one processor and another
 
 
 @dataclass(frozen=True, eq=False)
-class Recipe:
+class RunRecipe:
     """How one run made its results."""
 
     run: Results
 
-    def difference(self, other: "Recipe", label: str) -> str:
+    def difference(self, other: "RunRecipe", label: str) -> str:
         """The first thing in which the two differ for this method, or nothing."""
         ours, theirs = self._parts(label), other._parts(label)
         if self.digests and other.digests:
@@ -42,7 +42,7 @@ class Recipe:
         # No seed changes these, so they show what no digest does, such as a file that code reads.
         return "the unadapted model's scores" if self._scored_otherwise(other) else ""
 
-    def other_labels(self, other: "Recipe") -> list[str]:
+    def other_labels(self, other: "RunRecipe") -> list[str]:
         """The cases whose label files differ, unless the scores show that they say the same."""
         if not (self.digests and other.digests):
             return []
@@ -87,7 +87,7 @@ class Recipe:
     def _reset(self, label: str) -> str:
         return str(self.run.provenance.settings.get(label, {}).get("reset", "case"))
 
-    def _has_streams_of(self, other: "Recipe", label: str) -> bool:
+    def _has_streams_of(self, other: "RunRecipe", label: str) -> bool:
         """A method that learns is another experiment once a case, even unlabelled, is added."""
         ours, theirs = self._streams(label), other._streams(label)
         shared = ours.keys() & theirs.keys()
@@ -104,7 +104,7 @@ class Recipe:
             for site, listed in self.run.provenance.cases.items()
         }
 
-    def _scored_otherwise(self, other: "Recipe") -> set[str]:
+    def _scored_otherwise(self, other: "RunRecipe") -> set[str]:
         gaps = (self._unadapted - other._unadapted).abs()
         return {f"{site}/{case}" for site, case, _ in gaps.index[gaps > _ROUNDING]}
 

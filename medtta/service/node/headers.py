@@ -24,7 +24,7 @@ _SCANNER = (
 
 
 @dataclass(frozen=True)
-class Instance:
+class IncomingFile:
     """Identifiers are kept only as digests, which are also safe as file names."""
 
     study: str
@@ -40,7 +40,7 @@ class Instance:
     """Why it need not be stored; empty if it must be."""
 
 
-def describe(content: bytes, settings: ServeSpec) -> Instance:
+def describe(content: bytes, settings: ServeSpec) -> IncomingFile:
     with discreetly(Path("The file")):
         header = read_dataset(BytesIO(content), pixels=False)
         if not (header.get("SeriesInstanceUID") and header.get("SOPInstanceUID")):
@@ -52,7 +52,7 @@ def describe(content: bytes, settings: ServeSpec) -> Instance:
         (position,) = _texts(header, "ImagePositionPatient")
         is_picture = "Rows" in header or not is_other_kind(header)  # even if it is cut short
         is_picture &= header.get("Modality") not in ("SEG", "RTSTRUCT", "RTDOSE")
-        return Instance(
+        return IncomingFile(
             study=digest(study)[:16],
             series=digest(study + _texts(header, "SeriesInstanceUID"))[:16],
             name=digest(_texts(header, "SOPInstanceUID")),

@@ -17,7 +17,7 @@ from medtta.atomic import written_whole
 from medtta.config.serve import ServeSpec
 from medtta.errors import InputError
 from medtta.service.node.arrivals import Arrival, Arrivals
-from medtta.service.node.headers import Instance, describe
+from medtta.service.node.headers import IncomingFile, describe
 from medtta.service.node.privacy import make_private
 
 logger = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ class Inbox:
         self._lock = threading.Lock()
         self._transfers: set[Transfer] = set()
         # In memory first, since the cause may be a disk too full for the record.
-        self._refusals: deque[tuple[Instance, str]] = deque()
+        self._refusals: deque[tuple[IncomingFile, str]] = deque()
 
     def store(self, content: bytes, transfer: Transfer) -> None:
         """Put one file safely on disk. Nothing is overwritten: the sorter tells versions apart."""
@@ -151,7 +151,7 @@ class Inbox:
                 self._arrivals.query(f"DELETE FROM {table} WHERE key = ?", key)
             self._arrivals.update(key, held=False)
 
-    def _take(self, instance: Instance, file: Path, content: bytes, transfer: Transfer) -> None:
+    def _take(self, instance: IncomingFile, file: Path, content: bytes, transfer: Transfer) -> None:
         key, query, is_new = instance.series, self._arrivals.query, not file.exists()
         known = self._arrivals.get(key)
         if instance.unwanted and not (instance.is_picture and known and known["held"]):
@@ -248,7 +248,7 @@ class Inbox:
             _sync(self._root)
         _sync(file.parent)
 
-    def _record(self, instance: Instance, **columns: object) -> None:
+    def _record(self, instance: IncomingFile, **columns: object) -> None:
         copied = ("study", "scanner", "scanner_name", "software")
         known = {"name": instance.series, "held": True} | {x: getattr(instance, x) for x in copied}
         self._arrivals.add(instance.series, self._settings.quiet_seconds, **(known | columns))
