@@ -13,8 +13,8 @@ from monai.losses import DiceCELoss
 from monai.networks.nets import BasicUNet
 from scipy.ndimage import gaussian_filter
 
+from medtta.data.io.mask import write_image
 from medtta.data.io.volume import LPS_TO_RAS, Grid
-from medtta.data.io.writing import write_image
 
 SHAPE = (24, 64, 64)
 NETWORK = {"spatial_dims": 2, "in_channels": 1, "out_channels": 2, "norm": "batch"}

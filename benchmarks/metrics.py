@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from monai import metrics
 
-from medtta.config.evaluation import Evaluation
+from medtta.config.study import Evaluation
 from medtta.data.io.mask import Mask
 from medtta.data.io.volume import Grid
 from medtta.evaluation.metrics import score_masks

@@ -27,7 +27,7 @@ from hospital import HOST, archive, free_port, scan, store, wait_for
 from tiny_study import TinyStudy, load
 
 from medtta.config.loading import load_config
-from medtta.config.serve import ServeSpec
+from medtta.config.study import ServeSpec
 from medtta.service.batch import segment_scans
 from medtta.service.node.headers import describe
 

@@ -21,7 +21,7 @@ from medtta.adapter.registry import METHODS
 from medtta.adapter.settings import GradientSettings, Settings
 from medtta.cli.main import app
 from medtta.config.study import Config
-from medtta.report.paper.comparison import PaperTable
+from medtta.report.paper_table import PaperTable
 from medtta.report.results import Results
 
 ROOT = Path(__file__).parents[1]

@@ -16,3 +16,6 @@ __all__ = [
     "run",
     "segment",
 ]
+
+
+__version__ = "0.3.0"

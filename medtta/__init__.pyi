@@ -8,8 +8,9 @@ from .checks.contract import check_adapter as check_adapter
 from .commissioning.command import commission as commission
 from .errors import InputError as InputError
 from .preprocessing.preprocess import Preprocess as Preprocess
-from .report.paper.comparison import compare as compare
+from .report.paper_table import compare as compare
 from .report.results import load_results as load_results
 from .runs.study import run as run
 from .segmentation import segment as segment
-from .version import __version__ as __version__
+
+__version__: str

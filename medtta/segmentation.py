@@ -12,9 +12,9 @@ from torch import Tensor
 from medtta.adapter.base import Adapter
 from medtta.config.model import MaskSettings
 from medtta.config.validation import validated
-from medtta.data.io.alignment import why_uncovered
 from medtta.data.io.mask import Mask
 from medtta.data.io.reading import ScanFiles, read_scan
+from medtta.data.io.volume import why_uncovered
 from medtta.errors import InputError
 from medtta.models.finishing import drawing_of
 from medtta.models.loaded import WithChannelLabels

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from medtta.config.evaluation import Evaluation
+from medtta.config.study import Evaluation
 from medtta.data.cohorts.case import Case
 from medtta.errors import InputError
 from medtta.evaluation.metrics import score_masks

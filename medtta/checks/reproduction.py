@@ -12,10 +12,10 @@ from medtta.adapter.base import Adapter
 from medtta.checks.findings import Topic
 from medtta.data.cohorts.case import Case
 from medtta.data.cohorts.folders import labelled
+from medtta.data.io.files import files_of
 from medtta.data.io.labels import read_mask
 from medtta.data.io.listing import Entry, list_images
 from medtta.data.io.mask import Mask
-from medtta.data.io.sources import files_of
 from medtta.data.io.volume import Volume
 from medtta.errors import InputError
 from medtta.models.nnunet.folder import results_folder

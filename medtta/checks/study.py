@@ -12,9 +12,8 @@ from medtta.checks.appearance import ScanMeasures, compare
 from medtta.checks.findings import Findings, Topic
 from medtta.checks.labels import check_meaning
 from medtta.checks.reproduction import check_reproduction
-from medtta.config.evaluation import Evaluation
 from medtta.config.sites import SiteSpec
-from medtta.config.study import Config, SetupSpec
+from medtta.config.study import Config, Evaluation, SetupSpec
 from medtta.data.cohorts.case import Case
 from medtta.data.cohorts.sites import survey
 from medtta.evaluation.doubts import check_labelled

@@ -40,8 +40,7 @@ def check(
     assignments: Assignments = None,
 ) -> None:
     """Report every problem with the model, scans, labels and methods, without adapting."""
-    from medtta.config.loading import load_config
-    from medtta.config.yaml_text import parse_assignments
+    from medtta.config.loading import load_config, parse_assignments
 
     study = load_config(config, parse_assignments(assignments or []))
 

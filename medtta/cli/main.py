@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from medtta import __version__
 from medtta.cli.checking import check, init
 from medtta.cli.options import UNUSABLE_INPUT
 from medtta.cli.scoring import compare, evaluate, report
@@ -14,7 +15,6 @@ from medtta.cli.service import commission, retry, segment, serve
 from medtta.cli.source import calibrate, train, tune
 from medtta.cli.studies import cord, demo, methods, run
 from medtta.errors import InputError
-from medtta.version import __version__
 
 # Rich's formatting would double the time that --help takes, and its tracebacks print local values.
 app = typer.Typer(

@@ -64,9 +64,9 @@ def evaluate(
     ] = None,
 ) -> None:
     """Score any tool's masks against labels. Needs no model."""
-    from medtta.config.evaluation import Evaluation
-    from medtta.evaluation.display import check_export_path, export
+    from medtta.config.study import Evaluation
     from medtta.evaluation.folders import evaluate
+    from medtta.evaluation.tables import check_export_path, export
 
     for path in out or []:
         check_export_path(path)
@@ -188,7 +188,7 @@ def compare(
     ] = False,
 ) -> None:
     """Make a paper's table and figure from one or more runs."""
-    from medtta.report.paper.comparison import check_output, compare
+    from medtta.report.paper_table import check_output, compare
 
     for path in out or []:
         check_output(path)

@@ -29,8 +29,7 @@ def train(
     assignments: Assignments = None,
 ) -> None:
     """Train the config's network on source.train, and save it at model.path."""
-    from medtta.config.loading import load_config
-    from medtta.config.yaml_text import parse_assignments
+    from medtta.config.loading import load_config, parse_assignments
 
     study = load_config(config, parse_assignments(assignments or []))
 
@@ -54,8 +53,7 @@ def calibrate(
     assignments: Assignments = None,
 ) -> None:
     """Measure the model on its source scans, into one small file that travels with it."""
-    from medtta.config.loading import load_config
-    from medtta.config.yaml_text import parse_assignments
+    from medtta.config.loading import load_config, parse_assignments
     from medtta.runs.calibrating import write_calibration
 
     path = write_calibration(load_config(config, parse_assignments(assignments or [])), out)
@@ -74,8 +72,7 @@ def tune(
     assignments: Assignments = None,
 ) -> None:
     """Choose each method's settings on source.val under simulated shifts, into a new config."""
-    from medtta.config.loading import load_config
-    from medtta.config.yaml_text import parse_assignments
+    from medtta.config.loading import load_config, parse_assignments
 
     study = load_config(config, parse_assignments(assignments or []), method_names(methods))
 

@@ -36,7 +36,7 @@ def run(
     ] = False,
 ) -> None:
     """Adapt to each site and compare the methods. Run it again to resume."""
-    from medtta.config.yaml_text import parse_assignments
+    from medtta.config.loading import parse_assignments
     from medtta.runs.study import run
 
     results = run(

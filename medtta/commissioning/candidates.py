@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
+from medtta import __version__
 from medtta.adapter.calibration import Calibration
 from medtta.commissioning.choosing import DEFAULT
 from medtta.commissioning.fine_tuning import TUNED
 from medtta.commissioning.roles import bounded_sample
 from medtta.commissioning.site import signature_of
 from medtta.commissioning.trials import CandidateModel
-from medtta.data.cohorts.case import Case
-from medtta.data.cohorts.copies import signs_of
+from medtta.data.cohorts.case import Case, signs_of
 from medtta.data.cohorts.sites import find_cases
 from medtta.errors import InputError
 from medtta.models.hardware import choose_device
@@ -23,7 +23,6 @@ from medtta.runs.execution.workbench import load_calibration
 from medtta.runs.plan.fingerprints import Fingerprints, digest, digest_label, digest_scan
 from medtta.runs.plan.resolving import Method, Plan
 from medtta.runs.plan.setup import Setup, SourceCases
-from medtta.version import __version__
 
 
 class StartingPoint:

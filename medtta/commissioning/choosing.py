@@ -16,7 +16,7 @@ from medtta.commissioning.fine_tuning import TUNED
 from medtta.commissioning.roles import FOLDS
 from medtta.names import BASELINE
 from medtta.quality.fine_tuned import Reliance
-from medtta.report.answer import counted
+from medtta.report.page import counted
 
 DEFAULT = "auto"
 _CONFIDENCE = 0.9  # one-sided, that a gain on labels is no accident of these patients

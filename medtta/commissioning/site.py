@@ -8,8 +8,7 @@ from functools import cache
 import numpy as np
 
 from medtta.commissioning.roles import Roles, bounded_sample, without_copies
-from medtta.data.cohorts.case import Case
-from medtta.data.cohorts.copies import Signature, as_one_patient
+from medtta.data.cohorts.case import Case, Signature, as_one_patient
 from medtta.data.io.mask import Mask
 from medtta.data.io.volume import Grid
 from medtta.errors import InputError

@@ -2,16 +2,16 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from medtta.config.study import Config, label_of
-from medtta.config.sweeps import grid_of, points_of
+import yaml
+
+from medtta.config.study import Config, grid_of, label_of, points_of
 from medtta.config.validation import as_list, validated
-from medtta.config.yaml_text import read_yaml
 from medtta.errors import InputError
 
 ConfigSource = str | Path | Mapping[str, Any]
@@ -102,3 +102,117 @@ def _place(node: Any, step: str, key: str) -> str | int:
         f"--set {key}: the config holds {node!r} there, which has no entry {step!r}. "
         "Name an entry that exists, or set the whole value."
     )
+
+
+MAX_BYTES = 256 * 1024
+MAX_VALUES = 50_000
+
+_TAG = "tag:yaml.org,2002:"
+# Values under these keys are names and paths, however much they look like numbers or booleans.
+_TEXT_KEYS = re.compile(r"(sites|source|classes|calibration|out|model\.path|methods\..+\.label)\b")
+# YAML 1.1 would read 010 as eight and 1:30 as ninety.
+_OCTAL_OR_CLOCK = re.compile(r"[-+]?0[0-9_]+$|.*:")
+
+
+class _Loader(yaml.SafeLoader):
+    """The safe loader, plus exponents without a decimal point or a sign."""
+
+
+_Loader.add_implicit_resolver(
+    _TAG + "float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+)
+
+
+def read_yaml(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Give the path of a YAML config.") from error
+    if len(content) > MAX_BYTES:
+        raise InputError(
+            f"{path}: a config may be at most {MAX_BYTES // 1024} KiB. "
+            "List many cases in a CSV manifest instead."
+        )
+    return _parse(content, origin=str(path), key="")
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """Turn `key.path=value` arguments into overrides, reading each value as the config would."""
+    overrides = {}
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if not (key.strip() and equals):
+            raise InputError(f"--set {assignment}: write key.path=value, such as batch_size=4.")
+        overrides[key.strip()] = _parse(value, origin=f"--set {assignment}", key=key.strip())
+    return overrides
+
+
+def _parse(content: str | bytes, origin: str, key: str) -> Any:
+    try:
+        loader = _Loader(content)
+        root = loader.get_single_node()
+        if root is None:
+            return None
+        _review(root, key, origin)
+        return loader.construct_document(root)
+    except InputError:
+        raise
+    except (ValueError, KeyError) as error:
+        raise InputError(f"{origin}: not valid YAML ({error}). Put quotes round it.") from error
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(
+            f"{origin}{line}: not valid YAML ({error.problem}). Use plain spaces, and put "
+            "single quotes round a value that holds any of * : # \\ { }."
+        ) from error
+    except yaml.reader.ReaderError as error:
+        raise InputError(
+            f"{origin}: not UTF-8 text ({error.reason}, at position {error.position}). "
+            "Save it as UTF-8."
+        ) from error
+    except RecursionError as error:
+        raise InputError(f"{origin}: nested too deeply for a config. Flatten it.") from error
+
+
+def _review(root: yaml.Node, root_key: str, origin: str) -> None:
+    """Mark names as text and refuse repeated keys, visiting each alias as if it were a copy."""
+    waiting = [(root, root_key)]
+    count = 0
+    while waiting:
+        node, key = waiting.pop()
+        if isinstance(node, yaml.ScalarNode):
+            if _is_text(node, key):
+                node.tag = _TAG + "str"
+            continue
+        count += len(node.value)
+        if count > MAX_VALUES:
+            raise InputError(
+                f"{origin}: holds more than {MAX_VALUES:,} values once its aliases are expanded. "
+                "Remove the nested or circular aliases."
+            )
+        children = _entries(node, origin) if isinstance(node, yaml.MappingNode) else None
+        for name, child in children.items() if children else enumerate(node.value):
+            # Only the head of a key matters, and a circular alias would lengthen it for ever.
+            waiting.append((child, f"{key}.{name}".lstrip(".")[:200]))
+
+
+def _entries(mapping: yaml.MappingNode, origin: str) -> dict[str, yaml.Node]:
+    entries = {}
+    for name, value in mapping.value:
+        where = f"{origin}, line {name.start_mark.line + 1}"
+        if not isinstance(name, yaml.ScalarNode):
+            raise InputError(f"{where}: a key must be a plain name. Put quotes round it.")
+        if name.value in entries:
+            raise InputError(f"{where}: {name.value!r} appears twice. Remove or rename one.")
+        if name.tag != _TAG + "merge":
+            name.tag = _TAG + "str"
+        entries[name.value] = value
+    return entries
+
+
+def _is_text(scalar: yaml.ScalarNode, key: str) -> bool:
+    kind = scalar.tag.removeprefix(_TAG)
+    if kind in ("int", "float") and _OCTAL_OR_CLOCK.match(scalar.value):
+        return True
+    return kind == "timestamp" or (kind != "null" and bool(_TEXT_KEYS.match(key)))

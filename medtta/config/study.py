@@ -1,15 +1,21 @@
-"""What a config may hold."""
+"""What a user can say about how masks are scored."""
 
+import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from ipaddress import ip_network
+from itertools import product
+from math import prod
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     ConfigDict,
     Field,
     NonNegativeInt,
+    PositiveFloat,
     PositiveInt,
     RootModel,
     ValidationInfo,
@@ -17,14 +23,103 @@ from pydantic import (
     model_validator,
 )
 
-from medtta.config.evaluation import Evaluation
-from medtta.config.model import ModelSpec
-from medtta.config.preprocess import PreprocessSpec
-from medtta.config.serve import ServeSpec
+from medtta.config.model import ModelSpec, PreprocessSpec
 from medtta.config.sites import SiteSpec
-from medtta.config.sweeps import grid_of, points_of
-from medtta.config.validation import Code, ConfigPath, Section
-from medtta.names import ALL, BASELINE, checked_name
+from medtta.config.validation import Code, ConfigPath, Section, as_list
+from medtta.errors import InputError
+from medtta.names import ALL, BASELINE, checked_name, file_safe, folded
+
+
+class Evaluation(Section):
+    """The config's `evaluation`."""
+
+    tolerance: float = Field(default=1.0, ge=0)
+    """Of surface Dice: in mm, or in voxels where a grid has no spacing."""
+    regions: dict[str, tuple[PositiveInt, ...]] = {}
+    """Unions of label values, scored beside the classes."""
+
+    def check(self, classes: Mapping[int, str]) -> None:
+        """Refuse regions that these classes cannot make up."""
+        for name, values in self.regions.items():
+            if name in classes.values():
+                raise InputError(f"The region {name!r} has the name of a class. Rename it.")
+            if not values or not set(values) <= set(classes):
+                raise InputError(
+                    f"The region {name!r} is made of labels {list(values)}, but the classes are "
+                    f"{sorted(classes)}. List one or more of those."
+                )
+
+
+ANY = "any"
+
+
+def checked_title(title: str) -> str:
+    """An application entity (AE) title, by which DICOM programs know each other."""
+    if not re.fullmatch(r"[ -\[\]-~]{1,16}", title.strip()):
+        raise ValueError(
+            f"{title!r} is no AE title, which has 1 to 16 ASCII characters and no backslash"
+        )
+    return title.strip()
+
+
+def _checked_caller(caller: str) -> str:
+    title, at, addresses = caller.partition("@")
+    return checked_title(title) + (f"@{ip_network(addresses, strict=False)}" if at else "")
+
+
+def _as_texts(value: object) -> list[object]:
+    return [str(one) if type(one) is int else one for one in as_list(value)]
+
+
+Texts = Annotated[list[str], BeforeValidator(_as_texts)]
+
+
+class TlsSpec(Section):
+    """Encrypts the network traffic. All files are in PEM format."""
+
+    certificate: ConfigPath
+    """This node's certificate."""
+    key: ConfigPath
+    """Its private key, without a password."""
+    authorities: ConfigPath | None = None
+    """Those who may sign a peer's certificate. If given, every caller must show one."""
+    direction: Literal["both", "receive", "send"] = "both"
+    """Which connections are encrypted."""
+
+
+class ServeSpec(Section):
+    modality: Texts = []
+    """Segment only DICOM series of these modalities, such as MR; or `any`."""
+    description: Texts = []
+    """Segment only DICOM series whose description holds one of these, in any letter case."""
+    series: Texts = []
+    """The series of a study that are the network's channels, in order, by description or number."""
+    quiet_seconds: float = Field(default=5, gt=0, le=3600)
+    """A file or series has its turn once nothing has been added to it for this long."""
+    host: str = Field(default="127.0.0.1", min_length=1)
+    """The address to listen on. Any but this computer's own needs callers and series named."""
+    ae_title: Annotated[str, AfterValidator(checked_title)] = "MEDTTA"
+    """This node's name, which callers must use."""
+    allowed_callers: Annotated[
+        list[Annotated[str, AfterValidator(_checked_caller)]], BeforeValidator(as_list)
+    ] = []
+    """Each as TITLE, TITLE@10.0.0.7 or TITLE@10.0.0.0/24, where `any` stands for every title."""
+    tls: TlsSpec | None = None
+    """Certificates for encrypted connections."""
+    keep_hours: PositiveFloat | Literal["forever"] = 24.0
+    """How long received scans are kept once they have their mask. Failed ones stay."""
+    max_instance_mb: PositiveFloat = 512
+    """The size of one DICOM file."""
+    max_series_mb: PositiveFloat = 4096
+    """The size of one series."""
+    max_waiting: PositiveInt = 1000
+    """How many series may wait for their masks. Further ones are refused until there is room."""
+
+    @staticmethod
+    def wanted(texts: list[str]) -> list[str]:
+        """A filter's texts as they are compared; none if it lets every series through."""
+        parts = [folded(text) for text in texts]
+        return [] if ANY in parts else list(filter(None, parts))
 
 
 def _usable_name(text: str) -> str:
@@ -221,3 +316,40 @@ def _refuse_repeats(names: Iterable[str], remedy: str) -> None:
     for name, count in Counter(name.casefold() for name in names).items():
         if count > 1:
             raise ValueError(f"{name!r} appears {count} times. {remedy}")
+
+
+MOST_POINTS = 256
+
+
+def grid_of(entry: Any) -> dict[str, Sequence[Any]]:
+    """Empty for an ordinary method. A `grid` that is no mapping is a setting of the method."""
+    grid = entry.get("grid") if isinstance(entry, Mapping) else None
+    return {key: as_list(grid[key]) for key in grid} if isinstance(grid, Mapping) else {}
+
+
+def points_of(entry: Mapping[str, Any], label: str) -> dict[str, dict[str, Any]]:
+    """Each combination's label and its entry of `methods`."""
+    grid = grid_of(entry)
+    if not grid:
+        return {label: dict(entry)}
+    for key, values in grid.items():
+        if key in ("name", "label") or entry.get(key) is not None:
+            raise ValueError(f"{label}: `{key}` is given outside its `grid` too. Keep one of them.")
+        if not values or len(set(map(as_text, values))) < len(values):
+            raise ValueError(f"{label}: list each value of `{key}` once in its `grid`.")
+    if (count := prod(map(len, grid.values()))) > MOST_POINTS:
+        raise ValueError(f"{label}: its `grid` has {count:,} points; the limit is {MOST_POINTS}.")
+    fixed = {key: value for key, value in entry.items() if key != "grid"}
+    points = {}
+    for values in product(*grid.values()):
+        point = dict(zip(grid, values, strict=True))
+        own = "_".join([label, *(f"{key}={as_text(value)}" for key, value in point.items())])
+        points[own] = fixed | point | {"label": own}
+    return points
+
+
+def as_text(value: Any) -> str:
+    """Without commas, which separate the labels of `--methods`."""
+    if isinstance(value, list | tuple):
+        return "+".join(map(as_text, value))
+    return file_safe(str(value).lower() if isinstance(value, bool) else str(value))

@@ -9,8 +9,8 @@ import numpy as np
 
 from medtta.atomic import write_text
 from medtta.config.loading import load_config
+from medtta.data.io.mask import write_image
 from medtta.data.io.volume import LPS_TO_RAS, Grid
-from medtta.data.io.writing import write_image
 from medtta.demo.anatomy import FIELD_OF_VIEW_MM, STACK_MM, STRUCTURES, random_chest
 from medtta.demo.scanners import SITE_SCANNERS, SOURCE_SCANNER, Scanner
 from medtta.errors import InputError

@@ -4,10 +4,16 @@ from collections.abc import Iterable
 
 import pandas as pd
 
-from medtta.evaluation.display import Table
 from medtta.evaluation.metrics import EMPTY_RULE, FRACTIONS, HD95_DEFINITION, METRICS
-from medtta.evaluation.statistics import MIN_FOR_INTERVAL, MIN_PATIENTS, SIGNIFICANT, direction
-from medtta.evaluation.summary import MARGIN, method_order
+from medtta.evaluation.statistics import (
+    MARGIN,
+    MIN_FOR_INTERVAL,
+    MIN_PATIENTS,
+    SIGNIFICANT,
+    direction,
+    method_order,
+)
+from medtta.evaluation.tables import Table
 from medtta.names import ALL, BASELINE
 
 GAP = "-"

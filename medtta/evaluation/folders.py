@@ -9,26 +9,30 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
-from medtta.config.evaluation import Evaluation
 from medtta.config.sites import Renumbering
+from medtta.config.study import Evaluation
 from medtta.config.validation import validated
-from medtta.data.cohorts.pairing import pair_masks
-from medtta.data.cohorts.structures import evident_structures
-from medtta.data.io.markers import WHITES, marker_among, only_whole_slices
+from medtta.data.cohorts.manifest import read_table
+from medtta.data.cohorts.pairing import evident_structures, pair_masks
+from medtta.data.io.files import ImageSource, files_of, stem_of
 from medtta.data.io.mask import Mask
-from medtta.data.io.numbering import Ignored, LabelMap, Numbering
-from medtta.data.io.sources import ImageSource
+from medtta.data.io.numbering import (
+    WHITES,
+    Ignored,
+    LabelMap,
+    Numbering,
+    marker_among,
+    only_whole_slices,
+)
 from medtta.data.io.volume import Grid
 from medtta.errors import InputError
 from medtta.evaluation import doubts
 from medtta.evaluation.comparison import metrics_table, tolerance_note
-from medtta.evaluation.display import Table
-from medtta.evaluation.learnt import LearntMasks
+from medtta.evaluation.doubts import Matched, Names
 from medtta.evaluation.metrics import Measures, measure, score_masks
-from medtta.evaluation.names import Matched, Names
-from medtta.evaluation.pairs import PairReader, Pairs
-from medtta.evaluation.series import SeriesFinder
-from medtta.evaluation.summary import summarise
+from medtta.evaluation.pairs import PairReader, Pairs, SeriesFinder
+from medtta.evaluation.statistics import summarise
+from medtta.evaluation.tables import Table
 from medtta.names import class_name, some_of
 
 log = logging.getLogger(__name__)
@@ -254,3 +258,49 @@ def _white_as_one(cases: Mapping[str, _Measured]) -> list[str]:
     if all(values.isdisjoint(WHITES) for values in held) or any(values > {1} for values in held):
         return []
     return [name for name, case in cases.items() if {1} in (case.predicted, case.true)]
+
+
+_COLUMN = "label_learnt"
+_KINDS = ("masks", "dicom_seg", "rtstruct")
+_DEEPEST = 5  # masks/<method>/<site>/, and one more for seeds
+
+Place = tuple[tuple[str, ...], str]
+"""A mask's folders below its kind, and its name without a suffix."""
+
+
+@dataclass(frozen=True)
+class LearntMasks:
+    _tables: dict[Path, dict[Place, bool]] = field(default_factory=dict)
+
+    def check(self, prediction: ImageSource) -> None:
+        file = files_of(prediction)[0].absolute()
+        for root in file.parents[:_DEEPEST]:
+            if root not in self._tables:
+                self._tables[root] = _rows(root / "cases.csv")
+            rows, (folders, stem) = self._tables[root], _place(file.relative_to(root))
+            # An overlapping class has a file of its own, `<case>_<class>`.
+            while stem and (folders, stem) not in rows:
+                stem = stem.rpartition("_")[0]
+            if rows.get((folders, stem)):
+                raise InputError(
+                    f"{file}: was made by a model that was fine-tuned on this scan's label, so its "
+                    "score would flatter the model. Score it on scans that it has not learnt from."
+                )
+
+
+def _rows(path: Path) -> dict[Place, bool]:
+    try:
+        if _COLUMN.encode() not in path.read_bytes().lower().replace(b"\0", b""):
+            return {}  # it is someone else's
+    except OSError:
+        return {}
+    return {
+        _place(Path(row["mask"].removeprefix("'"))): row[_COLUMN].lower() == "yes"
+        for row in read_table(path, _COLUMN.__eq__, _COLUMN).values()
+        if row.get("mask")
+    }
+
+
+def _place(mask: Path) -> Place:
+    folders = mask.parts[:-1]
+    return folders[1:] if folders and folders[0] in _KINDS else folders, stem_of(mask)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from medtta.config.preprocess import Step
+from medtta.config.model import Step
 from medtta.data.io.volume import Volume
 from medtta.errors import InputError
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from medtta.config.preprocess import Function, Step
+from medtta.config.model import Function, Step
 from medtta.errors import InputError
 from medtta.user_code import resolve
 

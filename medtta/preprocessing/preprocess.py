@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
-from medtta.config.preprocess import Cropping, Padding, PreprocessSpec
+from medtta.config.model import Cropping, Padding, PreprocessSpec
 from medtta.config.validation import validated
-from medtta.data.io.formats.checks import MOST_VALUES
+from medtta.data.io.files import MOST_VALUES
 from medtta.data.io.volume import Axes, Shape, Volume
 from medtta.errors import InputError
 from medtta.preprocessing import intensity

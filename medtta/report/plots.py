@@ -1,6 +1,8 @@
 """Dice before and after adaptation: patient by patient, and along the stream."""
 
 from functools import partial
+from io import BytesIO
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,10 +11,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from medtta.errors import InputError
-from medtta.evaluation.summary import MARGIN
+from medtta.evaluation.statistics import MARGIN
 from medtta.names import ALL, BASELINE
 from medtta.report.results import Results
-from medtta.report.style import BLUE, GREY, VERMILION, NotebookFigure, literal
+from medtta.report.review import with_weakest
 
 _MOST_NAMED_PATIENTS = 45
 _MOST_NAMED_SITES = 12
@@ -126,3 +128,42 @@ def _short(name: str) -> str:
     """Names of one cohort tend to differ at their ends, so the middle goes."""
     half = _LONGEST_NAME // 2
     return literal(name if len(name) <= _LONGEST_NAME else f"{name[: half - 1]}…{name[-half:]}")
+
+
+# Okabe and Ito's palette. No meaning rests on colour alone: markers and line styles differ too.
+BLUE, VERMILION, GREY = "#0072B2", "#D55E00", "#767676"
+ON_SCANS = ("#E69F00", "#56B4E9", "#009E73", "#F0E442", "#CC79A7", VERMILION, BLUE)
+
+
+class NotebookFigure(Figure):
+    """A figure that shows in Jupyter without pyplot, which would keep it alive for ever."""
+
+    def _repr_png_(self) -> bytes:
+        return encoded(self, "png")
+
+
+def encoded(figure: Figure, file_format: str, **options: Any) -> bytes:
+    file = BytesIO()
+    figure.savefig(file, format=file_format, **options)
+    return file.getvalue()
+
+
+def literal(name: str) -> str:
+    """Matplotlib would typeset what stands between two dollar signs as mathematics."""
+    return name.replace("$", r"\$")
+
+
+def plot_estimates(results: Results, method: str) -> Figure:
+    """Each scored case's estimated Dice against its true one."""
+    review = with_weakest(results.review[results.review["method"] == method])
+    cases = review.merge(results.paired(method)[["site", "case", "dice"]])
+    truth, estimates = 100 * cases["dice"], 100 * cases["estimated_dice"]
+    chart = NotebookFigure(figsize=(9.5, 3.7), layout="constrained")
+    axes = chart.add_subplot(xlim=(-3, 103), ylim=(-3, 103), aspect="equal")
+    axes.axline((0, 0), slope=1, color=GREY, linestyle="--", linewidth=1)
+    axes.scatter(truth, estimates, s=18, c=BLUE, alpha=0.7, rasterized=len(cases) > 200)
+    error = (estimates - truth).abs().mean()
+    axes.set(xlabel="True Dice (%)", ylabel="Estimated Dice (%)")
+    axes.set_title(f"Off by {error:.1f} points on average", fontsize=10)
+    axes.spines[["top", "right"]].set_visible(False)
+    return chart

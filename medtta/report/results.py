@@ -14,9 +14,8 @@ from medtta.atomic import write_text
 from medtta.data.cohorts.case import Case
 from medtta.errors import InputError
 from medtta.evaluation.comparison import dice_table, statistics_table
-from medtta.evaluation.display import Table, export
-from medtta.evaluation.summary import case_scores, method_order, summarise
-from medtta.evaluation.tables import read_table
+from medtta.evaluation.statistics import case_scores, method_order, summarise
+from medtta.evaluation.tables import Table, export, read_table
 from medtta.names import ALL
 from medtta.report.review import review_list, review_table
 

@@ -2,9 +2,9 @@
 
 import pandas as pd
 
-from medtta.evaluation.comparison import GAP
-from medtta.evaluation.display import Table
-from medtta.evaluation.summary import CASE, last_round, method_order
+from medtta.evaluation.comparison import GAP, figure
+from medtta.evaluation.statistics import CASE, last_round, method_order
+from medtta.evaluation.tables import Table
 from medtta.names import BASELINE
 
 QUALITY_RULE = "Quality needs no labels. It ranks cases for review, higher being better."
@@ -61,3 +61,42 @@ def decision(name: str) -> str:
 
 def quality(value: float) -> str:
     return GAP if pd.isna(value) else f"{value:.2f}"
+
+
+_PREFIX = "estimated_dice_"
+# How far a site's true mean lay below and above its estimate, at nine benchmark sites in ten.
+BELOW, ABOVE = 0.11, 0.09
+RANGE_RULE = (
+    "The estimate needs no labels. The range is that of its errors at nine in ten of the "
+    "benchmark's sites, and is no guarantee: a network that is consistently wrong looks right. "
+    "A single case, or a weak network, can be off by far more. A structure that is not drawn "
+    "counts as 0."
+)
+
+
+def with_weakest(cases: pd.DataFrame) -> pd.DataFrame:
+    """Add the structure to look at first, and its estimate. Rows of 0.1.0 have none."""
+    by_class = cases.filter(regex=f"^{_PREFIX}").dropna(how="all")
+    weakest = by_class.idxmin(axis=1).str.removeprefix(_PREFIX) if by_class.size else None
+    return cases.assign(
+        estimated_dice=cases.get("estimated_dice", float("nan")),
+        unsuitable=cases.get("unsuitable", ""),
+        weakest=weakest,
+        weakest_dice=by_class.min(axis=1),
+    )
+
+
+def site_table(review: pd.DataFrame) -> Table | None:
+    """For one method's rows, `with_weakest`. Unsuitable scans are counted apart."""
+    rows = []
+    for site, cases in review.dropna(subset="estimated_dice").groupby("site"):
+        suitable = cases[cases["unsuitable"] == ""]
+        mean = suitable["estimated_dice"].mean()
+        low, high = figure(max(mean - BELOW, 0)), figure(min(mean + ABOVE, 1))
+        first = suitable.nsmallest(1, "weakest_dice").itertuples()
+        look = "".join(f"{row.weakest} in {row.case} ({figure(row.weakest_dice)})" for row in first)
+        counts = map(str, (len(suitable), len(cases) - len(suitable)))
+        span = GAP if suitable.empty else f"{low} to {high}"
+        rows.append([site, look or GAP, figure(mean), span, *counts])
+    header = ["site", "look first at", "estimated Dice", "likely range", "cases", "unsuitable"]
+    return Table("Estimated Dice (%)", header, rows, [RANGE_RULE], labels=2) if rows else None

@@ -4,12 +4,11 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from medtta.config.study import label_of
-from medtta.config.sweeps import as_text, grid_of, points_of
+from medtta.config.study import as_text, grid_of, label_of, points_of
 from medtta.errors import InputError
 from medtta.names import ALL, BASELINE
+from medtta.report.plots import BLUE, GREY, NotebookFigure, literal
 from medtta.report.results import Results, check_choice
-from medtta.report.style import BLUE, GREY, NotebookFigure, literal
 
 FLATTERY = (
     "Choosing a setting by these scores uses the target's labels, which flatters the method. "

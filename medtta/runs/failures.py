@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from medtta.data.cohorts.case import Case
-from medtta.data.io.sources import ImageSource
+from medtta.data.io.files import ImageSource
 from medtta.errors import InputError
 
 logger = logging.getLogger(__name__)

@@ -9,6 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from medtta import __version__
 from medtta.config.loading import ConfigSource, load_config
 from medtta.config.study import Config, Extra
 from medtta.data.cohorts.sites import find_cases
@@ -33,7 +34,6 @@ from medtta.runs.plan.setup import Setup
 from medtta.runs.store.changes import Changes
 from medtta.runs.store.folder import ASIDE, RunFolder
 from medtta.runs.store.record import Record, write_tables
-from medtta.version import __version__
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from typing import Any
 import pandas as pd
 
 from medtta.atomic import write_text
-from medtta.data.io.formats.suffixes import stem_of, suffix_of
+from medtta.data.io.files import stem_of, suffix_of
 from medtta.errors import InputError
 from medtta.evaluation.tables import write_table
 from medtta.names import file_safe, some_of

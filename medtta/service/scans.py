@@ -8,14 +8,12 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-from medtta.data.cohorts.bids import is_bids
 from medtta.data.cohorts.case import Case
-from medtta.data.cohorts.folders import cases_of, file_cases
+from medtta.data.cohorts.folders import Channels, as_channels, cases_of, chosen_series, file_cases
 from medtta.data.cohorts.manifest import is_manifest
-from medtta.data.cohorts.sites import listed_cases, sites_in
-from medtta.data.cohorts.studies import Channels, as_channels, chosen_series
-from medtta.data.io.dicom.index import index_files
-from medtta.data.io.formats.suffixes import READABLE, is_dicom, suffix_of
+from medtta.data.cohorts.sites import is_bids, listed_cases, sites_in
+from medtta.data.io.dicom.headers import index_files
+from medtta.data.io.files import READABLE, is_dicom, suffix_of
 from medtta.data.io.listing import Entry, images_among, without_strays
 from medtta.errors import InputError
 from medtta.names import checked_name, shortened, some_of

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from medtta.commissioning.doubts import LabelledScan
-from medtta.data.cohorts.copies import Signature, signs_of
+from medtta.data.cohorts.case import Signature, signs_of
 from medtta.data.io.volume import Grid, Volume
 
 NAMES = {1: "liver", 2: "spleen"}

@@ -11,7 +11,7 @@ from scan_files import noise, picture
 from medtta import InputError
 from medtta.config.sites import SiteSpec
 from medtta.data.cohorts.sites import survey
-from medtta.data.io.dicom.seg_writing import write_seg
+from medtta.data.io.dicom.seg import write_seg
 from medtta.data.io.labels import read_mask
 from medtta.data.io.mask import Mask
 from medtta.data.io.reading import dicom_series, read_scan

@@ -7,7 +7,7 @@ from dicom_files import dataset, pydicom, square, write_rtstruct, write_series
 from numpy.testing import assert_array_equal
 from scipy.spatial.transform import Rotation
 
-from medtta.data.io.dicom.seg_writing import write_seg
+from medtta.data.io.dicom.seg import write_seg
 from medtta.data.io.labels import read_mask
 from medtta.data.io.mask import Mask
 from medtta.data.io.reading import dicom_series, read_scan

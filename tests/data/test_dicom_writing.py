@@ -9,10 +9,9 @@ import pytest
 from dicom_heaps import dataset, enhanced, pydicom, saved, slices_of, voxels
 from numpy.testing import assert_allclose, assert_array_equal
 
-from medtta.data.io.dicom.frames import Frame
-from medtta.data.io.dicom.rtstruct_writing import write_rtstruct
-from medtta.data.io.dicom.seg_writing import write_seg
-from medtta.data.io.dicom.stacking import Stack
+from medtta.data.io.dicom.frames import Frame, Stack
+from medtta.data.io.dicom.rtstruct import write_rtstruct
+from medtta.data.io.dicom.seg import write_seg
 from medtta.data.io.mask import Mask
 from medtta.data.io.reading import dicom_series, read_scan
 

@@ -7,10 +7,10 @@ from PIL import Image
 from scan_files import AFFINE, ORIENTATIONS, nifti, noise, oblique_itk, picture, reoriented
 
 from medtta import InputError
+from medtta.data.io.files import Structures
 from medtta.data.io.labels import read_mask
 from medtta.data.io.mask import Mask
 from medtta.data.io.reading import read_scan
-from medtta.data.io.sources import Structures
 from medtta.data.io.volume import Grid
 
 GRID = Grid((6, 5, 4), AFFINE)

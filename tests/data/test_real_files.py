@@ -12,7 +12,7 @@ from medtta import InputError
 from medtta.config.sites import SiteSpec
 from medtta.data.cohorts.cord import prepare_cord
 from medtta.data.cohorts.sites import find_cases, sites_in
-from medtta.data.io.dicom.seg_writing import write_seg
+from medtta.data.io.dicom.seg import write_seg
 from medtta.data.io.labels import read_mask
 from medtta.data.io.mask import Mask
 from medtta.data.io.reading import dicom_series, read_scan

@@ -6,8 +6,7 @@ from matplotlib.path import Path as Polygon
 from rt_utils import RTStructBuilder
 from scipy import ndimage
 
-from medtta.data.io.dicom.rtstruct import read_rtstruct
-from medtta.data.io.dicom.rtstruct_writing import outlines, write_rtstruct
+from medtta.data.io.dicom.rtstruct import outlines, read_rtstruct, write_rtstruct
 from medtta.data.io.mask import Mask
 from medtta.data.io.reading import dicom_series, read_scan
 

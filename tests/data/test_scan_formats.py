@@ -9,11 +9,10 @@ from PIL import Image
 from scan_files import AFFINE, nifti, noise, oblique_itk, picture, reoriented
 
 from medtta import InputError
-from medtta.data.io.mask import Mask
+from medtta.data.io.files import files_of
+from medtta.data.io.mask import Mask, write_image
 from medtta.data.io.reading import read_scan
-from medtta.data.io.sources import files_of
 from medtta.data.io.volume import Grid
-from medtta.data.io.writing import write_image
 
 
 def save_mask_of(scan_path, folder):

@@ -12,7 +12,7 @@ from medtta import InputError
 from medtta.config.loading import load_config
 from medtta.config.sites import SiteSpec
 from medtta.data.cohorts.sites import find_cases
-from medtta.data.io.alignment import why_uncovered
+from medtta.data.io.volume import why_uncovered
 from medtta.service.scans import find_scans
 
 T2, ADC = voxels(4, 1), voxels(4, 2)

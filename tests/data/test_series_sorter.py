@@ -9,11 +9,10 @@ from numpy.testing import assert_array_equal
 from medtta import InputError
 from medtta.config.sites import SiteSpec
 from medtta.data.cohorts.sites import find_cases
-from medtta.data.io.dicom.files import discreetly
-from medtta.data.io.dicom.kinds import why_not_a_scan
+from medtta.data.io.dicom.headers import discreetly, why_not_a_scan
 from medtta.data.io.dicom.sorting import sort_series
+from medtta.data.io.files import Series
 from medtta.data.io.reading import read_scan
-from medtta.data.io.sources import Series
 
 CORONAL = {"ImageOrientationPatient": [1, 0, 0, 0, 0, -1]}
 NOWHERE = {"ImagePositionPatient": None, "ImageOrientationPatient": None}

@@ -9,8 +9,8 @@ from dicom_files import square, write_rtstruct, write_series
 from typer.testing import CliRunner
 
 from medtta.cli.main import app
-from medtta.data.io.dicom.rtstruct_writing import write_rtstruct as export_rtstruct
-from medtta.data.io.dicom.seg_writing import write_seg
+from medtta.data.io.dicom.rtstruct import write_rtstruct as export_rtstruct
+from medtta.data.io.dicom.seg import write_seg
 from medtta.data.io.mask import Mask
 from medtta.data.io.reading import dicom_series, read_scan
 from medtta.errors import InputError

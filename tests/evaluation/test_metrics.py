@@ -6,7 +6,7 @@ import torch
 from monai import metrics as monai_metrics
 from scipy import ndimage
 
-from medtta.config.evaluation import Evaluation
+from medtta.config.study import Evaluation
 from medtta.data.io.labels import read_mask
 from medtta.data.io.mask import Mask
 from medtta.data.io.volume import Grid
@@ -114,7 +114,7 @@ def test_mapping_and_searching_give_the_same_distances(monkeypatch):
     speckled, other = np.random.default_rng(0).random((2, 14, 11, 9)) < [[[[0.3]]], [[[0.02]]]]
     measures = []
     for voxels_per_search in (0, 10**6):
-        monkeypatch.setattr("medtta.evaluation.surfaces._VOXELS_PER_SEARCH", voxels_per_search)
+        monkeypatch.setattr("medtta.evaluation.metrics._VOXELS_PER_SEARCH", voxels_per_search)
         measures.append(measure(speckled, other, (0.7, 1.1, 3), tolerance=2))
     assert measures[0] == pytest.approx(measures[1])
 

@@ -5,8 +5,7 @@ from scipy import stats
 
 from medtta.errors import InputError
 from medtta.evaluation.comparison import dice_table, metrics_table, statistics_table
-from medtta.evaluation.statistics import holm, mean_interval, paired_test
-from medtta.evaluation.summary import summarise
+from medtta.evaluation.statistics import holm, mean_interval, paired_test, summarise
 from medtta.names import ALL
 
 

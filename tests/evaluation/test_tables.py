@@ -5,8 +5,7 @@ import pandas as pd
 import pytest
 
 from medtta.errors import InputError
-from medtta.evaluation.display import Table, export
-from medtta.evaluation.tables import read_table, write_table
+from medtta.evaluation.tables import Table, export, read_table, write_table
 
 NAMES = ["007", "NA", "1e3", "True", "=1+1", " =1", "-x", "@a", "'quoted", 'a,"b"\nc', "ü", ""]
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from made_up_run import made_up_run
 
-from medtta.report.answer import answer, ranked_methods
+from medtta.report.page import answer, ranked_methods
 
 SOURCE = np.full(12, 0.6)
 

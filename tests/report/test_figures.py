@@ -9,9 +9,8 @@ from matplotlib.contour import ContourSet
 from medtta.data.io.mask import Mask
 from medtta.data.io.volume import Grid
 from medtta.errors import InputError
-from medtta.report.overlays import Overlay, plot_overlay, view_slices
+from medtta.report.overlays import Overlay, Projection, plot_overlay, view_slices
 from medtta.report.plots import plot_paired, plot_stream
-from medtta.report.slices import Projection
 
 DICE = {"source": [0.7, 0.5, 0.8, 0.9], "tsd": [0.9, 0.51, 0.6, 0.95]}
 

@@ -15,9 +15,9 @@ from typer.testing import CliRunner
 from medtta.cli.main import app
 from medtta.errors import InputError
 from medtta.evaluation.tables import write_table
-from medtta.report.estimates import ABOVE, BELOW, site_table, with_weakest
 from medtta.report.page import write_report
 from medtta.report.results import load_results
+from medtta.report.review import ABOVE, BELOW, site_table, with_weakest
 
 DICE = {"source": [0.7, 0.5, 0.8], "tsd": [0.9, 0.55, 0.6]}
 NAME = "<b>&=1+1"

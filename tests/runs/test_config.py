@@ -4,8 +4,7 @@ from pathlib import Path
 import pytest
 
 from medtta import InputError
-from medtta.config.loading import load_config
-from medtta.config.yaml_text import MAX_BYTES, parse_assignments
+from medtta.config.loading import MAX_BYTES, load_config, parse_assignments
 from medtta.runs.plan.resolving import resolve_plan
 
 BASE = """\

@@ -12,7 +12,7 @@ from tiny_study import load
 
 from medtta import InputError
 from medtta.adapter.base import Adapter
-from medtta.config.serve import ServeSpec
+from medtta.config.study import ServeSpec
 from medtta.evaluation.tables import read_table
 from medtta.service.node import arrivals, worker
 from medtta.service.node.channels import check_channels

@@ -27,7 +27,7 @@ from rt_utils import RTStructBuilder
 from tiny_study import load, save
 
 from medtta import InputError
-from medtta.data.io.dicom.files import discreetly
+from medtta.data.io.dicom.headers import discreetly
 from medtta.data.io.dicom.pixels import decoded
 from medtta.evaluation.tables import read_table
 from medtta.runs.execution.saving import ResultFiles, _description

@@ -19,7 +19,7 @@ from pydicom import dcmread
 from stepped_node import SLICES, SteppedNode, box_series, widths
 
 from medtta import InputError
-from medtta.config.serve import ServeSpec
+from medtta.config.study import ServeSpec
 from medtta.service.node import arrivals, outbox
 from medtta.service.node.arrivals import Arrivals
 from medtta.service.node.headers import describe

@@ -6,7 +6,7 @@ import pandas as pd
 from pydantic import BaseModel
 
 from medtta.commissioning.roles import FEWEST_KEPT_ASIDE, FOLDS
-from medtta.report.estimates import ABOVE, BELOW
+from medtta.report.review import ABOVE, BELOW
 
 
 class Expectation(BaseModel):

@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from medtta import __version__
 from medtta.atomic import write_text
 from medtta.commissioning.export.code_files import copy_code
 from medtta.commissioning.export.expectations import Expectation
@@ -18,7 +19,6 @@ from medtta.models.network import weights_hash
 from medtta.runs.plan.fingerprints import digest_files
 from medtta.runs.plan.learnt import RECORD, TrainingRecord, record_in
 from medtta.runs.plan.setup import Setup
-from medtta.version import __version__
 
 CONFIG = "config.yaml"
 

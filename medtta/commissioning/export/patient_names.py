@@ -12,8 +12,8 @@ from typing import TypeVar
 
 from medtta.commissioning.export.file_texts import text_of
 from medtta.data.cohorts.case import Case
-from medtta.data.io.dicom.files import discreetly, read_dataset
-from medtta.data.io.formats.suffixes import DICOM, ITK, NIFTI, PICTURES, is_dicom, stem_of
+from medtta.data.io.dicom.headers import discreetly, read_dataset
+from medtta.data.io.files import DICOM, ITK, NIFTI, PICTURES, is_dicom, stem_of
 from medtta.errors import InputError
 from medtta.names import without_role
 

@@ -13,13 +13,12 @@ from medtta.commissioning.export.folder import CommissionRecord
 from medtta.commissioning.fine_tuning import TUNED
 from medtta.data.cohorts.case import Case
 from medtta.evaluation.comparison import GAP, figure
-from medtta.evaluation.display import Table
-from medtta.evaluation.summary import MARGIN
+from medtta.evaluation.statistics import MARGIN
+from medtta.evaluation.tables import Table
 from medtta.names import BASELINE
-from medtta.report.estimates import RANGE_RULE
-from medtta.report.overlays import Overlay
+from medtta.report.overlays import Overlay, Projection
 from medtta.report.page import pictured, write_page
-from medtta.report.slices import Projection
+from medtta.report.review import RANGE_RULE
 
 _BASES = {
     "kept aside": "Kept aside: these patients had no part in training or in the choice. The range "

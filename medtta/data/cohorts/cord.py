@@ -12,12 +12,10 @@ import yaml
 
 from medtta.atomic import written_whole
 from medtta.config.sites import SiteSpec
-from medtta.data.cohorts.bids import is_bids
 from medtta.data.cohorts.case import Case
-from medtta.data.cohorts.sites import sites_in, survey
-from medtta.data.io.mask import Mask
+from medtta.data.cohorts.sites import is_bids, sites_in, survey
+from medtta.data.io.mask import Mask, write_image
 from medtta.data.io.volume import Axes, Grid
-from medtta.data.io.writing import write_image
 from medtta.errors import InputError
 from medtta.names import folded
 

@@ -7,18 +7,19 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from medtta.data.io.dicom.index import DicomObject, index_files
-from medtta.data.io.formats.suffixes import (
+from medtta.data.io.dicom.headers import DicomObject, index_files
+from medtta.data.io.files import (
     DICOM,
     PICTURES,
     READABLE,
     UNSUPPORTED,
+    ImageSource,
+    Series,
     is_dicom,
     split_number,
     stem_of,
     suffix_of,
 )
-from medtta.data.io.sources import ImageSource, Series
 from medtta.errors import InputError
 from medtta.names import folded, names_a_label, shortened, some_of
 

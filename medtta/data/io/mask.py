@@ -10,9 +10,10 @@ from typing import Self
 
 import numpy as np
 
-from medtta.data.io.formats.suffixes import stem_of
+from medtta.atomic import written_whole
+from medtta.data.io.files import ITK, NIFTI, PICTURES, TIFF, stem_of, suffix_of
 from medtta.data.io.volume import Grid
-from medtta.data.io.writing import write_image
+from medtta.errors import InputError
 from medtta.names import class_name, file_safe
 
 _NEARLY_ALL = 0.9
@@ -157,3 +158,33 @@ def structure_path(path: Path, structure: str) -> Path:
     """Where `Mask.save(path)` puts one of several overlapping structures."""
     stem = stem_of(path)
     return path.with_name(f"{stem}_{file_safe(structure)}{path.name.removeprefix(stem)}")
+
+
+_LOSSLESS = (*NIFTI, *ITK, ".png", *TIFF)
+
+
+def write_image(array: np.ndarray, grid: Grid, path: str | Path) -> None:
+    """Write (X, Y, Z) or (channels, X, Y, Z) voxels unscaled, in the format of the suffix."""
+    path = Path(path)
+    suffix = suffix_of(path)
+    if suffix not in _LOSSLESS:
+        raise InputError(f"{path}: cannot write this format. Use one of {', '.join(_LOSSLESS)}.")
+    channels = array[None] if array.ndim == 3 else array
+    with written_whole(path) as scratch:
+        if suffix in NIFTI:
+            from medtta.data.io.nifti import write_nifti
+
+            write_nifti(channels, grid, scratch)
+        elif suffix in ITK:
+            from medtta.data.io.itk import write_itk
+
+            write_itk(channels, grid, scratch)
+        else:
+            from medtta.data.io.pictures import write_picture
+
+            write_picture(channels, scratch)
+
+
+def map_suffix(mask_suffix: str) -> str:
+    """The format for a scan's probability and entropy maps, which pictures cannot hold."""
+    return ".nii.gz" if mask_suffix in PICTURES else mask_suffix

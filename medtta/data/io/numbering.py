@@ -4,22 +4,16 @@ import logging
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from difflib import SequenceMatcher
+from functools import cache, cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from medtta.data.io.markers import (
-    LOWEST_MARKER,
-    WHITES,
-    marker_among,
-    only_whole_slices,
-    whole_slices,
-)
+from medtta.data.io.files import ImageSource, Structures
 from medtta.data.io.mask import Mask
-from medtta.data.io.sources import ImageSource, Structures
-from medtta.data.io.spelling import is_outline, is_version_of, resembles, spelling, telling_words
 from medtta.errors import InputError
-from medtta.names import class_name, folded, some_of, without_role
+from medtta.names import class_name, folded, names_a_role, some_of, without_role
 
 log = logging.getLogger(__name__)
 
@@ -199,3 +193,93 @@ class Numbering:
         for value, target in kept.items():
             labels[mask.stored == value] = target
         return replace(mask, stored=labels, names=names)
+
+
+WHITES = (255, 65535)
+LOWEST_MARKER = 99
+_PLANES = ((0, 1), (0, 2), (1, 2))
+
+
+def marker_among(values: Collection[int]) -> int | None:
+    """The value that stands apart from the class numbers beside it, as 255 and -1 do.
+
+    Grey levels such as 128 and 255 are evenly spread, so neither stands apart.
+    """
+    if min(values, default=0) < 0:
+        return min(values)
+    if len(values) < 2:
+        return None
+    *_, below, highest = sorted(values)
+    apart = highest > 4 * below or (highest in WHITES and 1 in values and below < highest - 1)
+    return highest if apart and highest >= LOWEST_MARKER else None
+
+
+def whole_slices(voxels: np.ndarray) -> np.ndarray:
+    """Those of a volume's marked voxels that fill a plane along any axis. A picture has none."""
+    filled = np.zeros_like(voxels)
+    if voxels.ndim == 3 and min(voxels.shape) > 1:
+        for axes in _PLANES:
+            filled |= voxels.all(axis=axes, keepdims=True)
+    return filled
+
+
+def only_whole_slices(voxels: np.ndarray) -> bool:
+    """No structure has that shape, and no background either: these slices were left out."""
+    return np.array_equal(whole_slices(voxels), voxels)
+
+
+_SHORT = {"l": "left", "lt": "left", "r": "right", "rt": "right"}
+_VARIANTS = _SHORT | {"tumour": "tumor", "oesophagus": "esophagus", "gray": "grey"}
+# These say who drew a structure, or that it is one, but not which.
+_FILLER = re.compile(
+    r"segment|class|roi|voi|region|structure|contour|foreground|whole|gland|v|new|final|corrected"
+    r"|auto|automatic|ai|ref|reference|rater|reader|observer|expert|annotator|consensus"
+)
+_NO_ANATOMY = re.compile(r"body|external|skin|outline|patient|couch\w*|table")
+_SIMILAR = 0.8
+
+
+class Spelling(NamedTuple):
+    """Equal for `Kidney_L`, `LeftKidney` and `left kidney mask`."""
+
+    words: tuple[str, ...]
+    numbers: tuple[int, ...]
+
+
+@cache
+def spelling(name: str) -> Spelling:
+    text = without_role(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name))
+    words = (_VARIANTS.get(word, word) for word in re.findall(r"[^\W\d_]+", text))
+    return Spelling(tuple(sorted(words)), tuple(map(int, re.findall(r"\d+", text))))
+
+
+def telling_words(name: str) -> tuple[str, ...]:
+    """The words that say which structure it is: none for `Segment_1` or `rater2`."""
+    words = spelling(name).words
+    return tuple(word for word in words if not (_FILLER.fullmatch(word) or names_a_role(word)))
+
+
+def is_version_of(name: str, other: str) -> bool:
+    """As `GTV-1` and `gtv_auto` are of `GTV`, but `L2` is not of `L1`."""
+    return telling_words(name) == telling_words(other) != () and _numbers_agree(name, other)
+
+
+def resembles(name: str, other: str) -> bool:
+    """Whether one could be a slip for the other, as `Splen` or `spleen2` for `spleen`."""
+    ours, theirs = telling_words(name), telling_words(other)
+    if not (ours and theirs and _numbers_agree(name, other)):
+        return False
+    if len(ours) != len(theirs):  # run together, as in `spinalcord`
+        return sorted("".join(ours)) == sorted("".join(theirs))
+    pairs = zip(ours, theirs, strict=True)
+    return all(SequenceMatcher(None, *pair).ratio() >= _SIMILAR for pair in pairs)
+
+
+def is_outline(name: str) -> bool:
+    """The body or the couch, which nearly every radiotherapy plan outlines."""
+    return any(map(_NO_ANATOMY.fullmatch, folded(name).split("_")))
+
+
+def _numbers_agree(name: str, other: str) -> bool:
+    ours, theirs = spelling(name).numbers, spelling(other).numbers
+    return ours == theirs or not (ours and theirs)

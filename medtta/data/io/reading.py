@@ -6,12 +6,19 @@ from pathlib import Path
 
 import numpy as np
 
-from medtta.data.io.alignment import interpolated, rearranged
-from medtta.data.io.formats.checks import parsing
-from medtta.data.io.formats.suffixes import ITK, NIFTI, PICTURES, READABLE, is_dicom, suffix_of
+from medtta.data.io.files import (
+    ITK,
+    NIFTI,
+    PICTURES,
+    READABLE,
+    ImageSource,
+    Series,
+    is_dicom,
+    parsing,
+    suffix_of,
+)
 from medtta.data.io.listing import only_image_in
-from medtta.data.io.sources import ImageSource, Series
-from medtta.data.io.volume import Volume
+from medtta.data.io.volume import Volume, interpolated, rearranged
 from medtta.errors import InputError
 
 ScanFiles = str | ImageSource | Sequence[str | ImageSource]
@@ -40,15 +47,15 @@ def read_image(source: str | ImageSource, *, indices: bool = False) -> Volume:
     path = source.files[0] if isinstance(source, Series) else source
     suffix = suffix_of(path)
     if suffix in NIFTI:
-        from medtta.data.io.formats.nifti import read_nifti
+        from medtta.data.io.nifti import read_nifti
 
         return read_nifti(path)
     if suffix in ITK:
-        from medtta.data.io.formats.itk import read_itk
+        from medtta.data.io.itk import read_itk
 
         return read_itk(path)
     if suffix in PICTURES:
-        from medtta.data.io.formats.pictures import read_picture, read_slices
+        from medtta.data.io.pictures import read_picture, read_slices
 
         if isinstance(source, Series):
             return read_slices(source.files, indices=indices)
@@ -56,9 +63,11 @@ def read_image(source: str | ImageSource, *, indices: bool = False) -> Volume:
     with parsing(path, "DICOM"):
         if not is_dicom(path):
             raise InputError(f"{path}: not a format that medtta reads. Convert it to {READABLE}.")
-    from medtta.data.io.dicom.series import read_series
+    from medtta.data.io.dicom.pixels import read_series
+    from medtta.data.io.dicom.sorting import stack_of
 
-    return read_series(source if isinstance(source, Series) else Series((path,)), indices=indices)
+    series = source if isinstance(source, Series) else Series((path,))
+    return read_series(series, stack_of(series), indices=indices)
 
 
 def located(source: str | ImageSource) -> Path | Series:

@@ -10,7 +10,7 @@ import nibabel as nib
 import SimpleITK as sitk
 from nibabel.filebasedimages import ImageFileError
 
-from medtta.data.io.formats.suffixes import ITK, NIFTI, suffix_of
+from medtta.data.io.files import ITK, NIFTI, suffix_of
 from medtta.data.io.volume import Axes, Volume
 from medtta.errors import InputError
 from medtta.models.loaded import read_description

@@ -12,7 +12,7 @@ from nnunetv2.utilities.label_handling.label_handling import convert_labelmap_to
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 from torch import Tensor
 
-from medtta.data.io.formats.checks import MOST_VALUES
+from medtta.data.io.files import MOST_VALUES
 from medtta.data.io.volume import Axes, Shape, Volume
 from medtta.errors import InputError
 from medtta.models.loaded import read_description

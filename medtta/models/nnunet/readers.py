@@ -13,9 +13,9 @@ from nibabel.orientations import axcodes2ornt, io_orientation
 from nnunetv2.imageio.natural_image_reader_writer import NaturalImage2DIO
 from PIL import Image
 
-from medtta.data.io.formats.nifti import write_nifti
-from medtta.data.io.formats.pixels import ORIENTATION_TAG
-from medtta.data.io.formats.suffixes import TIFF, stem_of, suffix_of
+from medtta.data.io.files import TIFF, stem_of, suffix_of
+from medtta.data.io.nifti import write_nifti
+from medtta.data.io.pictures import ORIENTATION_TAG
 from medtta.data.io.volume import LPS_TO_RAS, Axes, Grid, Volume
 from medtta.errors import InputError
 from medtta.models.loaded import read_description

@@ -10,7 +10,7 @@ import numpy as np
 from monai import transforms as monai
 from monai.data import MetaTensor
 
-from medtta.data.io.formats.checks import MOST_VALUES
+from medtta.data.io.files import MOST_VALUES
 from medtta.data.io.volume import Volume
 from medtta.errors import InputError
 from medtta.preprocessing.pipelines.keys import (

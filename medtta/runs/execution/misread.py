@@ -6,15 +6,13 @@ from contextlib import suppress
 
 import pandas as pd
 
-from medtta.config.evaluation import Evaluation
+from medtta.config.study import Evaluation
 from medtta.data.cohorts.case import Case
 from medtta.data.io.labels import read_mask
-from medtta.data.io.markers import WHITES
-from medtta.data.io.numbering import Numbering
+from medtta.data.io.numbering import WHITES, Numbering
 from medtta.errors import InputError
-from medtta.evaluation.doubts import check_numbering
+from medtta.evaluation.doubts import Names, check_numbering
 from medtta.evaluation.metrics import score_masks
-from medtta.evaluation.names import Names
 from medtta.names import BASELINE, class_name
 from medtta.runs.plan.schedule import Slot, Visit
 from medtta.runs.plan.setup import Setup

@@ -6,11 +6,10 @@ from pathlib import Path
 
 from medtta.config.study import Extra
 from medtta.data.cohorts.case import Case
-from medtta.data.io.dicom.rtstruct_writing import write_rtstruct
-from medtta.data.io.dicom.seg_writing import write_seg
-from medtta.data.io.mask import structure_path
+from medtta.data.io.dicom.rtstruct import write_rtstruct
+from medtta.data.io.dicom.seg import write_seg
+from medtta.data.io.mask import map_suffix, structure_path, write_image
 from medtta.data.io.reading import dicom_series
-from medtta.data.io.writing import map_suffix, write_image
 from medtta.errors import InputError
 from medtta.runs.execution.segmenting import Segmented
 from medtta.runs.execution.workbench import Job

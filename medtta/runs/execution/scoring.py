@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from medtta import __version__
 from medtta.data.cohorts.case import Case
-from medtta.data.io.formats.suffixes import is_dicom
+from medtta.data.io.files import Structures, is_dicom
 from medtta.data.io.labels import ignored_by_dataset
 from medtta.data.io.mask import Mask
-from medtta.data.io.sources import Structures
 from medtta.data.io.volume import Grid
 from medtta.errors import InputError
 from medtta.evaluation.doubts import check_reference
@@ -23,7 +23,6 @@ from medtta.runs.plan.learnt import check_not_learnt
 from medtta.runs.plan.preflight import Classes
 from medtta.runs.plan.schedule import Visit
 from medtta.runs.store.record import Record
-from medtta.version import __version__
 
 
 def scoring_tasks(job: Job, visits: Sequence[Visit]) -> dict[Task, int]:

@@ -9,8 +9,7 @@ from typing import Any
 from medtta.adapter.base import Adapter
 from medtta.adapter.calibration import Calibration
 from medtta.adapter.sharing import Shared
-from medtta.config.evaluation import Evaluation
-from medtta.config.study import Extra, SetupSpec
+from medtta.config.study import Evaluation, Extra, SetupSpec
 from medtta.names import BASELINE
 from medtta.runs.plan.fingerprints import Snapshot, check_scan, check_unchanged
 from medtta.runs.plan.preflight import Classes

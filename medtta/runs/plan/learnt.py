@@ -9,7 +9,7 @@ import pandas as pd
 from pydantic import BaseModel, ValidationError
 
 from medtta.config.model import ModelSpec
-from medtta.data.cohorts.copies import Signature, signs_of
+from medtta.data.cohorts.case import Signature, signs_of
 from medtta.data.io.volume import Volume
 from medtta.errors import InputError
 

@@ -10,7 +10,7 @@ from typing import get_args
 
 from medtta.config.study import Precision, SetupSpec
 from medtta.data.cohorts.case import Case
-from medtta.data.io.formats.suffixes import stem_of
+from medtta.data.io.files import stem_of
 from medtta.data.io.reading import read_image
 from medtta.errors import InputError
 from medtta.names import file_safe, some_of

@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 from medtta.adapter.state_file import holds_slices
 from medtta.atomic import PARTIAL_PREFIX, write_text
 from medtta.config.study import Extra
-from medtta.data.io.sources import files_of
+from medtta.data.io.files import files_of
 from medtta.errors import InputError
 from medtta.runs.plan.fingerprints import digest_files
 from medtta.runs.plan.schedule import Slot

@@ -8,11 +8,11 @@ from typing import Any, Literal
 import pandas as pd
 from pydantic import BaseModel, ConfigDict
 
+from medtta import __version__
 from medtta.config.study import Extra, Precision
 from medtta.evaluation.tables import write_table
 from medtta.runs.plan.learnt import LabelLearnt
 from medtta.runs.plan.schedule import Slot, Visit
-from medtta.version import __version__
 
 LOW_ESTIMATE = 0.7
 """Under this Dice, by the usual convention, an overlap is no longer called good."""

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from medtta.data.cohorts.case import Case
-from medtta.data.io.dicom.channels import choose_channels
+from medtta.data.io.dicom.headers import choose_channels
 from medtta.data.io.dicom.sorting import SortedSeries, sort_series
-from medtta.data.io.sources import Series
+from medtta.data.io.files import Series
 from medtta.service.node.inbox import Delivery, Received
 
 

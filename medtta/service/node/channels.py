@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from medtta.config.serve import ServeSpec
+from medtta.config.study import ServeSpec
 from medtta.data.io.volume import LPS_TO_RAS, Grid, Volume
 from medtta.errors import InputError
 from medtta.models.probe import first_convolution

@@ -7,11 +7,14 @@ from typing import Any
 
 from pydicom import Dataset
 
-from medtta.config.serve import ServeSpec
-from medtta.data.io.dicom.channels import series_matches
-from medtta.data.io.dicom.files import discreetly, read_dataset
-from medtta.data.io.dicom.index import is_other_kind
-from medtta.data.io.dicom.kinds import why_not_a_scan
+from medtta.config.study import ServeSpec
+from medtta.data.io.dicom.headers import (
+    discreetly,
+    is_other_kind,
+    read_dataset,
+    series_matches,
+    why_not_a_scan,
+)
 from medtta.errors import InputError
 from medtta.names import folded
 from medtta.runs.plan.fingerprints import digest

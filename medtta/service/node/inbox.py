@@ -14,7 +14,7 @@ from typing import NamedTuple
 from uuid import uuid4
 
 from medtta.atomic import written_whole
-from medtta.config.serve import ServeSpec
+from medtta.config.study import ServeSpec
 from medtta.errors import InputError
 from medtta.service.node.arrivals import Arrival, Arrivals
 from medtta.service.node.headers import IncomingFile, describe

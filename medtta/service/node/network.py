@@ -5,7 +5,7 @@ from typing import Any
 
 from pynetdicom import AE
 
-from medtta.config.serve import ServeSpec, TlsSpec
+from medtta.config.study import ServeSpec, TlsSpec
 from medtta.errors import InputError
 
 _TIMEOUT_SECONDS = 30

@@ -15,7 +15,7 @@ from pynetdicom.association import Association
 from pynetdicom.events import Event
 from pynetdicom.pdu_primitives import A_RELEASE
 
-from medtta.config.serve import ANY, ServeSpec
+from medtta.config.study import ANY, ServeSpec
 from medtta.errors import InputError
 from medtta.names import folded
 from medtta.service.node.inbox import MEGABYTE, Inbox, NoRoomError, Transfer

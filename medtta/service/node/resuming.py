@@ -4,7 +4,7 @@ from contextlib import suppress
 from math import isclose
 from pathlib import Path
 
-from medtta.config.serve import ServeSpec
+from medtta.config.study import ServeSpec
 from medtta.errors import InputError
 from medtta.service.mask_folder import MaskFolder
 from medtta.service.node.arrivals import Arrivals

@@ -11,8 +11,8 @@ from pydicom.filereader import read_file_meta_info
 from pydicom.uid import ImplicitVRLittleEndian
 from pynetdicom.status import code_to_category
 
-from medtta.config.serve import ServeSpec, checked_title
-from medtta.data.io.dicom.files import discreetly, read_dataset
+from medtta.config.study import ServeSpec, checked_title
+from medtta.data.io.dicom.headers import discreetly, read_dataset
 from medtta.errors import InputError
 from medtta.service.node.network import entity_for, tls_context
 

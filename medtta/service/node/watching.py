@@ -14,12 +14,10 @@ from threading import Event
 
 from watchfiles import watch
 
-from medtta.config.serve import ServeSpec
+from medtta.config.study import ServeSpec
 from medtta.data.cohorts.case import Case
 from medtta.data.cohorts.folders import file_cases
-from medtta.data.io.formats.checks import parsing
-from medtta.data.io.formats.suffixes import DICOM, READABLE, UNSUPPORTED, is_dicom, suffix_of
-from medtta.data.io.sources import Series
+from medtta.data.io.files import DICOM, READABLE, UNSUPPORTED, Series, is_dicom, parsing, suffix_of
 from medtta.errors import InputError
 from medtta.runs.plan.fingerprints import digest
 from medtta.service.node.arrivals import Arrival, Arrivals

@@ -8,7 +8,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from medtta.config.serve import ServeSpec
+from medtta.config.study import ServeSpec
 from medtta.data.cohorts.case import Case
 from medtta.errors import InputError
 from medtta.names import shortened

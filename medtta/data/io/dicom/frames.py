@@ -1,15 +1,17 @@
 """Where the frames of DICOM files lie."""
 
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from medtta.data.io.dicom.index import frame_of_reference
-from medtta.data.io.formats.checks import check_size
+from medtta.data.io.dicom.headers import frame_of_reference
+from medtta.data.io.files import check_size
 from medtta.data.io.volume import LPS_TO_RAS, Grid
 from medtta.errors import InputError
 
@@ -168,3 +170,156 @@ def evenly_spaced(heights: np.ndarray) -> bool:
         return True
     even, gap = np.linspace(heights[0], heights[-1], len(heights), retstep=True)
     return bool(np.abs(heights - even).max() <= np.clip(0.1, 0.1 * gap, 0.2 * gap))
+
+
+_TILT_DEGREES = 0.2
+_MOST_COPIES = 4
+_ROUNDING_MM = 0.1
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """Slices on a grid. No value is interpolated, so a mask goes back onto them exactly.
+
+    Where the gaps are uneven, each slice of the grid repeats the nearest real one. Where the
+    gantry was tilted, the grid is wider than the slices, which are shifted by whole pixels.
+    """
+
+    frames: list[Frame]
+    """In slice order."""
+    grid: Grid
+    starts: np.ndarray
+    """(frames, 3): the voxel that holds each frame's first pixel."""
+    nearest: np.ndarray
+    """For each slice of the grid, the frame that fills it."""
+
+    @classmethod
+    def of(cls, frames: list[Frame]) -> Self:
+        """From parallel frames at distinct heights, in ascending order."""
+        first, count = frames[0], len(frames)
+        starts, nearest = np.arange(count)[:, None] * [0, 0, 1], np.arange(count)
+        if count == 1:
+            return cls(frames, _lone_grid(first), starts, nearest)
+        heights, span = heights_of(frames), frames[-1].position - first.position
+        heights -= heights[0]
+        shares: tuple[float, ...] = ()
+        if not evenly_spaced(heights):
+            places = heights / heights[-1] * _steps(heights)
+            starts[:, 2] = _rounded(places)
+            middles = (places[1:] + places[:-1]) / 2
+            nearest = np.searchsorted(middles.round(2), np.arange(starts[-1, 2] + 1))
+            shares = _shares(heights, starts[:, 2], nearest)
+        remainders = None
+        drift = np.linalg.norm(span - heights[-1] * first.normal)
+        tilt = np.degrees(np.arctan2(drift, heights[-1]))
+        if tilt > _TILT_DEGREES and drift > min(first.spacing or (1, 1)) / 2:
+            span, shifts = heights[-1] * first.normal, _rounded(sideways(frames))
+            starts[:, :2] = shifts - shifts.min(axis=0)
+            remainders = (sideways(frames) - shifts)[nearest]
+        grid = first.grid(len(nearest), span / (len(nearest) - 1))
+        affine = grid.affine.copy()
+        affine[:3, 3] -= affine[:3, :3] @ starts[0]
+        shape = tuple((starts.max(axis=0) + np.array([*first.size, 1])).tolist())
+        originals = tuple(starts[nearest, 2].tolist()) if shares or starts[:, :2].any() else ()
+        grid = replace(
+            grid,
+            shape=shape,
+            affine=affine,
+            originals=originals,
+            shares=shares,
+            remainders=remainders,
+        )
+        return cls(frames, grid, starts, nearest)
+
+    @property
+    def even(self) -> bool:
+        return not self.grid.shares
+
+    def spread(self, slices: np.ndarray, outside: float = 0) -> np.ndarray:
+        """(..., columns, rows, frames) as the grid's (..., X, Y, Z)."""
+        if not self.grid.originals:
+            return slices
+        whole = np.full((*slices.shape[:-3], *self.grid.shape), outside, slices.dtype, order="F")
+        for place, frame in enumerate(self.nearest):
+            whole[self._window(frame, place)] = slices[..., frame]
+        return whole
+
+    def gathered(self, array: np.ndarray) -> np.ndarray:
+        """The grid's (..., X, Y, Z) as (..., columns, rows, frames)."""
+        if not self.grid.originals:
+            return array
+        places = enumerate(self.starts[:, 2])
+        return np.stack([array[self._window(n, place)] for n, place in places], axis=-1)
+
+    def _window(self, frame: int, place: int) -> tuple[EllipsisType, slice, slice, int]:
+        low = self.starts[frame, :2]
+        columns, rows = map(slice, low, low + self.frames[0].size)
+        return ..., columns, rows, place
+
+    def positions(self) -> np.ndarray:
+        """(frames, 3): where they lie, without the rounding that readers take for uneven gaps."""
+        stated = np.array([frame.position for frame in self.frames])
+        even = np.linspace(stated[0], stated[-1], len(stated))
+        return even if self.even and np.abs(stated - even).max() <= _ROUNDING_MM else stated
+
+    def widths(self) -> np.ndarray:
+        """The millimetres for which each frame stands: half the way to each neighbour."""
+        if self.even:
+            normal = LPS_TO_RAS[:3, :3] @ self.frames[0].normal
+            return np.full(len(self.frames), abs(normal @ self.grid.affine[:3, 2]))
+        return np.gradient(heights_of(self.frames))
+
+
+def sideways(frames: list[Frame]) -> np.ndarray:
+    """(frames, 2): by how many columns and rows each lies off the first one's normal."""
+    first = frames[0]
+    moves = np.array([frame.position - first.position for frame in frames])
+    return moves @ first.directions.T / (first.spacing or (1, 1))
+
+
+def laid_on(
+    scan: Grid, frames: list[Frame], pixels: np.ndarray
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """A label's frames on the real slices of a scan that has `originals`; None if they miss them.
+
+    Returns each frame's slice, and its (rows, columns) pixels as wide and high as the scan.
+    """
+    to_voxels = np.linalg.inv(scan.affine)
+    planes = np.zeros((len(frames), *scan.shape[1::-1]), pixels.dtype)
+    places = []
+    for frame, own, plane in zip(frames, pixels, planes, strict=True):
+        matrix = to_voxels @ frame.grid(1, frame.normal).affine
+        column, row, place = _rounded(matrix[:3, 3])
+        window = plane[row : row + own.shape[0], column : column + own.shape[1]]
+        turned = np.abs(matrix[:3, :2] - np.eye(3, 2)).max() * max(frame.size) > 0.5
+        if turned or place not in scan.originals or window.shape != own.shape:
+            return None
+        window[...] = own
+        places.append(place)
+    return np.array(places), planes
+
+
+def _rounded(shifts: np.ndarray) -> np.ndarray:
+    """Halves go up, so that the result does not depend on where the count starts."""
+    return np.floor(shifts + 0.501).astype(int)
+
+
+def _lone_grid(frame: Frame) -> Grid:
+    if not frame.placed:
+        return Grid.of_pictures((*frame.size, 1), frame.spacing and (*frame.spacing, 1.0))
+    return frame.grid(1, frame.normal * (frame.stated_gap or frame.thickness or 1))
+
+
+def _steps(heights: np.ndarray) -> int:
+    """The fewest that keep the slices apart, unless a few of them lie very close together."""
+    gaps = np.diff(heights)
+    step = max(gaps.min(), np.median(gaps) / _MOST_COPIES)
+    nearly = round(heights[-1] / step)  # a gap may have been rounded down
+    apart = np.diff(_rounded(heights / heights[-1] * nearly)).all()
+    return nearly if apart else math.ceil(heights[-1] / step)
+
+
+def _shares(heights: np.ndarray, places: np.ndarray, nearest: np.ndarray) -> tuple[float, ...]:
+    """For each slice of the grid, its share of its real slice's width, in steps of the grid."""
+    widths = np.bincount(nearest[places], np.gradient(heights)) / heights[-1] * places[-1]
+    return tuple((widths[nearest] / np.bincount(nearest)[nearest]).tolist())

@@ -1,6 +1,8 @@
 """One file of a series, and how it compares with another."""
 
 import hashlib
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -8,15 +10,26 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from medtta.data.io.dicom.files import discreetly, integer, read_dataset, text, texts
 from medtta.data.io.dicom.frames import (
     SAME_POSITION_MM,
     Frame,
+    evenly_spaced,
     frames_of,
     heights_of,
     why_not_parallel,
 )
-from medtta.data.io.dicom.index import is_other_kind
+from medtta.data.io.dicom.headers import (
+    CAPTURE,
+    LOCALISER,
+    discreetly,
+    integer,
+    is_other_kind,
+    is_secondary_capture,
+    read_dataset,
+    text,
+    texts,
+    why_not_a_scan,
+)
 from medtta.data.io.dicom.pixels import as_displayed, decoded
 from medtta.errors import InputError
 
@@ -122,3 +135,148 @@ def _why_no_slices(header: "Dataset") -> str:
             "Convert the series with dcm2niix."
         )
     return ""
+
+
+_MOST_UNMARKED = 3
+_SAMPLE = 16
+
+
+def strays_among(images: list[Instance]) -> dict[Instance, str]:
+    """What is no slice, and why: by its own header, or else by how it differs from the rest."""
+    strays = {image: reason for image in images if (reason := why_not_a_scan(image.header))}
+    others = [image for image in images if image.frames and image not in strays]
+    placed = [image for image in others if image.frames[0].placed]
+    if not placed:
+        return strays
+    sample = sorted(placed, key=lambda image: image.path)[:: len(placed) // _SAMPLE + 1]
+    usual = max(sample, key=lambda image: (_likeness(image, sample), *_traits(image)))
+    captures, unmarked = [], {}
+    for image in others:
+        first = image.frames[0]
+        other_class, coloured, secondary = map(bool.__lt__, _traits(image), _traits(usual))
+        resized = first.size != usual.frames[0].size
+        if not first.placed:
+            if other_class or coloured or secondary or resized:
+                strays[image] = CAPTURE
+        elif other_class or coloured:
+            captures.append(image)
+        elif not first.faces(usual.frames[0]):
+            unmarked[image] = LOCALISER
+        elif secondary and resized:
+            unmarked[image] = CAPTURE
+    # Any more of them could be another volume, which is not for the sorter to drop.
+    slices = _places(list(set(placed).difference(captures, unmarked)))
+    if _places(captures) < slices:
+        strays |= dict.fromkeys(captures, CAPTURE)
+    if (count := _places(list(unmarked))) <= _MOST_UNMARKED and 2 * count < slices:
+        strays |= unmarked
+    return strays
+
+
+def _likeness(image: Instance, sample: list[Instance]) -> int:
+    first = image.frames[0]
+    return sum(len(one.frames) for one in sample if not why_not_parallel([first, one.frames[0]]))
+
+
+def _traits(image: Instance) -> tuple[bool, ...]:
+    """What is true of a slice as it was acquired."""
+    return (
+        not is_secondary_capture(image.header),
+        integer(image.header, "SamplesPerPixel") != 3,
+        "SECONDARY" not in texts(image.header, "ImageType"),
+    )
+
+
+def _places(images: list[Instance]) -> int:
+    """Copies count once."""
+    frames = (frame for image in images for frame in image.frames)
+    return len({(*frame.position, *frame.directions.ravel()) for frame in frames})
+
+
+class Versions:
+    """A series' files in order of arrival, split where one corrects an earlier one.
+
+    A correction is a file that reuses another's UID or number for other pixels or another place.
+    Other pixels under a new number, or from another acquisition, belong to another volume.
+    `transfers` says of each file with which others it came: those are of its version.
+    """
+
+    def __init__(self, instances: Sequence[Instance], transfers: Sequence[object]) -> None:
+        self.latest: dict[Instance, object] = {}
+        """The files of the newest version, each image once, with their transfers."""
+        self.earlier: list[list[Instance]] = []
+        self.corrections: list[tuple[Instance, Instance]] = []
+        """Pairs of a replaced file and the one that replaced it."""
+        # Anonymisers may give every file the same UID or number.
+        self._has_uids = len({one.uid for one in instances}) > 1
+        self._has_numbers = len({one.number for one in instances}) > 1
+        self._carried: set[Instance] = set()
+        distinct = list(dict.fromkeys(instances))
+        related = _related(distinct, self._has_uids, self._has_numbers)
+        for instance in instances:
+            twins = [old for old in related[instance] if old in self.latest]
+            for twin in filter(instance.repeats, twins):
+                del self.latest[twin]
+            self.latest[instance] = None
+        if self._is_plain_stack(list(self.latest)):
+            return
+        self.latest = {}
+        for instance, transfer in zip(instances, transfers, strict=True):
+            self._add(instance, transfer, [one for one in related[instance] if one in self.latest])
+
+    def _is_plain_stack(self, instances: Sequence[Instance]) -> bool:
+        """Even slices, whose numbers may start again in each part of the body."""
+        frames = [frame for one in instances for frame in one.frames]
+        if why_not_parallel(frames):
+            return False
+        order = np.argsort(heights := heights_of(frames))
+        if self._has_numbers and len(instances) == len(frames):
+            numbers = [instances[place].number or 0 for place in order]
+            uses = [count for _, count in sorted(Counter(numbers).items())]
+            if (np.diff(numbers) == 0).any() or (np.diff(uses) > 0).any():
+                return False
+        apart = (np.diff(heights[order]) > SAME_POSITION_MM).all()
+        return bool(apart) and evenly_spaced(heights[order])
+
+    def _add(self, new: Instance, transfer: object, related: list[Instance]) -> None:
+        if twin := next(filter(new.repeats, related), None):
+            del self.latest[twin]
+        elif replaced := {old for old in related if self._corrects(new, old)}:
+            self.corrections += [(old, new) for old in replaced]
+            self._replace(replaced, transfer)
+        self.latest[new] = transfer
+
+    def _replace(self, replaced: set[Instance], transfer: object) -> None:
+        """A resend may begin with images that contradict nothing, and these are carried over."""
+        if replaced <= self._carried:  # they belonged to the earlier version after all
+            kept = self.latest.keys() - self._carried
+            self._carried = set()
+        else:
+            self.earlier.append(list(self.latest))
+            together = {one for one, own in self.latest.items() if own == transfer}
+            kept = self._carried = together if replaced.isdisjoint(together) else set()
+        self.latest = {one: own for one, own in self.latest.items() if one in kept}
+
+    def _corrects(self, new: Instance, old: Instance) -> bool:
+        if new.uid == old.uid and (self._has_uids or len(new.frames) > 1):
+            return True
+        if new.number != old.number or new.acquisition != old.acquisition:
+            return False
+        numbered = self._has_numbers and new.number is not None
+        return new.frames[0].faces(old.frames[0]) and (numbered or new.overlaps(old))
+
+
+def _related(
+    instances: list[Instance], by_uid: bool, by_number: bool
+) -> dict[Instance, list[Instance]]:
+    """For each, the few that it could repeat or correct, itself included."""
+    positions = np.array([one.frames[0].position for one in instances])
+    uids = np.unique([one.uid for one in instances], return_inverse=True)[1]
+    numbers = np.array([one.number for one in instances], float)
+    multiframe = np.array([len(one.frames) > 1 for one in instances])
+    related = {}
+    for place, instance in enumerate(instances):
+        close = np.abs(positions - positions[place]).max(axis=1) <= SAME_POSITION_MM
+        close |= (uids == uids[place]) & by_uid | (numbers == numbers[place]) & by_number
+        related[instance] = [instances[other] for other in np.flatnonzero(close | multiframe)]
+    return related

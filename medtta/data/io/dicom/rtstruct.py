@@ -1,19 +1,32 @@
 """Reading radiotherapy contours, placed by geometry since re-exported slices lose their UIDs."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
+from contourpy import contour_generator
+from scipy import ndimage
+from scipy.spatial import KDTree
 
-from medtta.data.io.dicom.files import discreetly, read_dataset
-from medtta.data.io.dicom.index import frame_of_reference
-from medtta.data.io.dicom.sparse import DrawnSlices, skipped_slices
+from medtta.data.io.dicom.derived import (
+    colour_of,
+    fitted,
+    item,
+    new_series,
+    reference_to,
+    write_derived,
+)
+from medtta.data.io.dicom.frames import Frame, Stack
+from medtta.data.io.dicom.headers import discreetly, frame_of_reference, read_dataset
+from medtta.data.io.files import Series
 from medtta.data.io.mask import Mask
 from medtta.data.io.numbering import Numbering
-from medtta.data.io.volume import LPS_TO_RAS, Grid
+from medtta.data.io.volume import LPS_TO_RAS, Grid, Shape
 from medtta.errors import InputError
 
 if TYPE_CHECKING:
@@ -174,3 +187,184 @@ def _filled(contours: list[np.ndarray], grid: Grid) -> tuple[np.ndarray, int, fl
         if 0 <= index < len(slices):
             slices[index] = _inside_polygons(outlines, slices.shape[1:])
     return inside[..., originals] if originals else inside, axis, float(np.max(offsets))
+
+
+_FEWEST_SKIPS = 3
+
+
+class DrawnSlices(NamedTuple):
+    name: str
+    axis: int
+    drawn: np.ndarray
+    """Whether each slice has some of the structure."""
+    skips: list[tuple[int, int]]
+    """Pairs of slices between which it evidently goes on."""
+
+    @classmethod
+    def of(cls, name: str, inside: np.ndarray, axis: int) -> Self:
+        """Unlike scattered lesions, the lone slices of one solid lie over one another."""
+        planes = np.moveaxis(inside, axis, 0)
+        drawn = np.asarray(planes.any(axis=(1, 2)))
+        lone = drawn & (np.convolve(drawn, [1, 1, 1])[1:-1] == 1)
+        skips = [
+            (low, high)
+            for low, high in pairwise(np.flatnonzero(drawn).tolist())
+            if (lone[low] or lone[high]) and _overlap(planes[low], planes[high])
+        ]
+        return cls(name, axis, drawn, skips if len(skips) >= _FEWEST_SKIPS else [])
+
+
+def skipped_slices(
+    structures: Sequence[DrawnSlices], shape: Shape, path: Path
+) -> np.ndarray | None:
+    """The voxels of the blank slices around those that were picked to draw on, if there are any."""
+    sparse = [one for one in structures if one.skips]
+    if not sparse:
+        return None
+    axis = sparse[0].axis
+    drawn = np.any([one.drawn for one in structures if one.axis == axis], axis=0)
+    for one in sparse:
+        crosswise = any(other.axis != axis for other in structures)
+        if crosswise or any(drawn[low + 1 : high].any() for low, high in one.skips):
+            raise InputError(
+                f"{path}: {one.name} is drawn only on every few slices, unlike the other "
+                "structures. Interpolate its contours, and export them again."
+            )
+    picked = np.zeros_like(drawn)
+    picked[[place for one in sparse for skip in one.skips for place in skip]] = True
+    skipped = ndimage.binary_propagation(picked, mask=picked | ~drawn) & ~drawn
+    return np.broadcast_to(np.expand_dims(skipped, tuple({0, 1, 2} - {axis})), shape)
+
+
+def _overlap(one: np.ndarray, other: np.ndarray) -> bool:
+    return bool(2 * (one & other).sum() > min(one.sum(), other.sum()))
+
+
+if TYPE_CHECKING:
+    from pydicom import Dataset
+
+# Just inside the pixels' edges. Readers that test pixel centres, and readers that round each
+# point to a pixel, then both get the mask back.
+_LEVEL = 0.51
+_CONTOUR_DATA = 0x30060050
+_STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"
+
+
+def write_rtstruct(
+    mask: Mask, series: Series, path: str | Path, classes: Mapping[int, str], description: str
+) -> None:
+    """Write a structure for each class, numbered from 1 in the order of their labels."""
+    write_derived(mask, series, path, classes, partial(_structure_set, description=description))
+
+
+def outlines(inside: np.ndarray) -> Iterator[np.ndarray]:
+    """A closed polygon of (x, y) points for each piece of an (x, y) slice.
+
+    A hole is joined to its piece by a cut of no width: the "keyhole" of DICOM PS3.3, C.8.8.6.3.
+    """
+    columns, rows = (np.flatnonzero(inside.any(axis)) for axis in (1, 0))
+    box = np.pad(inside[columns[0] : columns[-1] + 1, rows[0] : rows[-1] + 1], 1)
+    tracer = contour_generator(z=box.T.astype(float), fill_type="OuterOffset")
+    filled: Any = tracer.filled(_LEVEL, 2)
+    for points, offsets in zip(*filled, strict=True):
+        outer, *holes = (ring[:-1] for ring in np.split(points, offsets[1:-1]))
+        # From the outside in, so that no cut has to cross another hole.
+        while holes:
+            distances = KDTree(outer).query(np.concatenate(holes))[0]
+            ends = np.cumsum([len(hole) for hole in holes])
+            outer = _keyhole(outer, holes.pop(ends.searchsorted(distances.argmin(), "right")))
+        yield _corners(outer) + np.array([columns[0], rows[0]]) - 1
+
+
+def _keyhole(outer: np.ndarray, hole: np.ndarray) -> np.ndarray:
+    distances, nearest = KDTree(outer).query(hole)
+    start = distances.argmin()
+    outer, hole = np.roll(outer, -nearest[start] - 1, 0), np.roll(hole, -start, 0)
+    # A little way along each outline, or the cut would run exactly through pixel centres.
+    mouth, end = (0.99 * a + 0.01 * b for a, b in ((outer[-1], outer[0]), (hole[0], hole[-1])))
+    return np.vstack([outer, mouth, end, hole, end, mouth])
+
+
+def _corners(polygon: np.ndarray) -> np.ndarray:
+    (ax, ay), (bx, by) = ((np.roll(polygon, shift, 0) - polygon).T for shift in (1, -1))
+    straight = (np.abs(ax * by - ay * bx) < 1e-9) & (ax * bx + ay * by < 0)
+    return polygon[~straight]
+
+
+def _structure_set(stack: Stack, mask: Mask, description: str) -> "Dataset":
+    from pydicom.uid import ImplicitVRLittleEndian, RTStructureSetStorage
+
+    first = stack.frames[0]
+    # The explicit syntax cannot hold a contour of over 64 kB.
+    dataset = new_series(first, 2000, description, mask, ImplicitVRLittleEndian)
+    space = dataset.FrameOfReferenceUID
+    images = [reference_to(frame) for frame in stack.frames]
+    series = item(SeriesInstanceUID=first.dataset.SeriesInstanceUID, ContourImageSequence=images)
+    study = item(
+        ReferencedSOPClassUID=_STUDY_CLASS,
+        ReferencedSOPInstanceUID=dataset.StudyInstanceUID,
+        RTReferencedSeriesSequence=[series],
+    )
+    own = item(
+        SOPClassUID=RTStructureSetStorage,
+        Modality="RTSTRUCT",
+        OperatorsName="",
+        StructureSetLabel="medtta",
+        StructureSetName=fitted(description),
+        StructureSetDate=dataset.SeriesDate,
+        StructureSetTime=dataset.SeriesTime,
+        ApprovalStatus="UNAPPROVED",
+        ReferencedFrameOfReferenceSequence=[
+            item(FrameOfReferenceUID=space, RTReferencedStudySequence=[study])
+        ],
+        StructureSetROISequence=[],
+        ROIContourSequence=[],
+        RTROIObservationsSequence=[],
+    )
+    dataset.update(own)
+    for number, (value, name) in enumerate(mask.names.items(), 1):
+        dataset.StructureSetROISequence.append(
+            item(
+                ROINumber=number,
+                ReferencedFrameOfReferenceUID=space,
+                ROIName=fitted(name),
+                ROIGenerationAlgorithm="AUTOMATIC",
+            )
+        )
+        drawn = item(ReferencedROINumber=number, ROIDisplayColor=colour_of(number))
+        if contours := list(_contours(mask.select(value), stack.frames, images)):
+            drawn.ContourSequence = contours
+        dataset.ROIContourSequence.append(drawn)
+        dataset.RTROIObservationsSequence.append(
+            item(
+                ObservationNumber=number,
+                ReferencedROINumber=number,
+                RTROIInterpretedType="",
+                ROIInterpreter="",
+            )
+        )
+    return dataset
+
+
+def _contours(
+    inside: np.ndarray, frames: list[Frame], images: list["Dataset"]
+) -> Iterator["Dataset"]:
+    from pydicom.dataelem import RawDataElement
+    from pydicom.tag import Tag
+
+    steps = frames[0].directions * np.array(frames[0].spacing or (1, 1))[:, None]
+    for place in np.flatnonzero(inside.any((0, 1))):
+        for polygon in outlines(inside[..., place]):
+            points = polygon @ steps + frames[place].position
+            contour = item(
+                ContourImageSequence=[images[place]],
+                ContourGeometricType="CLOSED_PLANAR",
+                NumberOfContourPoints=len(points),
+            )
+            # As text, since pydicom would make an object of every number.
+            text = "\\".join(map("{:.5f}".format, points.ravel().tolist())).encode()
+            text += b" " * (len(text) % 2)
+            contour[_CONTOUR_DATA] = RawDataElement(
+                Tag(_CONTOUR_DATA), "DS", len(text), text, 0, True, True
+            )
+            yield contour

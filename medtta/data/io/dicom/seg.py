@@ -1,20 +1,42 @@
 """Reading a DICOM Segmentation, placed by the positions of its frames."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from medtta.data.io.alignment import TOLERANCE_VOXELS
-from medtta.data.io.dicom.files import discreetly, read_dataset
-from medtta.data.io.dicom.frames import Frame, check_parallel, frames_of, heights_of
-from medtta.data.io.dicom.index import frame_of_reference
+from medtta import __version__
+from medtta.data.io.dicom.derived import (
+    colour_of,
+    fitted,
+    item,
+    new_series,
+    reference_to,
+    write_derived,
+)
+from medtta.data.io.dicom.frames import (
+    Frame,
+    Stack,
+    check_parallel,
+    frames_of,
+    heights_of,
+    laid_on,
+    sideways,
+)
+from medtta.data.io.dicom.headers import (
+    discreetly,
+    frame_of_reference,
+    read_dataset,
+    require_extra,
+    text,
+)
 from medtta.data.io.dicom.pixels import decoded
-from medtta.data.io.dicom.stacking import Stack, laid_on, sideways
-from medtta.data.io.formats.checks import check_size
+from medtta.data.io.files import Series, check_size
 from medtta.data.io.mask import Mask
-from medtta.data.io.volume import LPS_TO_RAS, Grid
+from medtta.data.io.volume import LPS_TO_RAS, TOLERANCE_VOXELS, Grid
 from medtta.errors import InputError
 
 
@@ -106,3 +128,175 @@ def _needs_series(frame: Frame, fault: str) -> InputError:
         f"{frame.path}: its frames are {fault}, so only the series on which it was drawn can "
         "place them. Give it as that series' label or, in `evaluate`, name the series with --scans."
     )
+
+
+if TYPE_CHECKING:
+    from pydicom import Dataset
+
+# Each is an attribute, and the functional group that holds it.
+_BY_SEGMENT = ("ReferencedSegmentNumber", "SegmentIdentificationSequence")
+_BY_POSITION = ("ImagePositionPatient", "PlanePositionSequence")
+
+
+def write_seg(
+    mask: Mask,
+    series: Series,
+    path: str | Path,
+    classes: Mapping[int, str],
+    description: str,
+) -> None:
+    """Write a segment for each class, numbered from 1 in the order of their labels.
+
+    The file repeats the series' patient and study identifiers, as viewers need it to. It is not
+    built by highdicom's `Segmentation`, which refuses many real series and trusts their spacing.
+    """
+    require_extra(series.files[0], "highdicom")
+    write_derived(mask, series, path, classes, partial(_segmentation, description=description))
+
+
+def _segmentation(stack: Stack, mask: Mask, description: str) -> "Dataset":
+    from pydicom.uid import ExplicitVRLittleEndian, SegmentationStorage
+
+    first = stack.frames[0]
+    files = {frame.path: frame for frame in stack.frames}.values()
+    lossy = any(text(frame.dataset, "LossyImageCompression") == "01" for frame in files)
+    drawn, pixels = _planes(mask)
+    dataset = new_series(first, 1000, description, mask, ExplicitVRLittleEndian)
+    sources = item(
+        SeriesInstanceUID=first.dataset.SeriesInstanceUID,
+        ReferencedInstanceSequence=[reference_to(frame, whole_file=True) for frame in files],
+    )
+    own = item(
+        SOPClassUID=SegmentationStorage,
+        Modality="SEG",
+        ImageType=["DERIVED", "PRIMARY"],
+        ContentDate=dataset.SeriesDate,
+        ContentTime=dataset.SeriesTime,
+        ContentLabel="SEGMENTATION",
+        ContentDescription=fitted(description),
+        ContentCreatorName="",
+        ReferencedSeriesSequence=[sources],
+        SegmentationType="BINARY",
+        SegmentsOverlap="UNDEFINED" if mask.overlapping else "NO",
+        SegmentSequence=[_segment(*numbered) for numbered in enumerate(mask.names.values(), 1)],
+        NumberOfFrames=len(drawn),
+        Rows=first.size[1],
+        Columns=first.size[0],
+        SamplesPerPixel=1,
+        PhotometricInterpretation="MONOCHROME2",
+        BitsAllocated=1,
+        BitsStored=1,
+        HighBit=0,
+        PixelRepresentation=0,
+        LossyImageCompression="01" if lossy else "00",
+    )
+    dataset.update(own)
+    dataset.add_new("PixelData", "OB", pixels)
+    dataset.update(_functional_groups(stack, drawn))
+    dataset.update(_dimensions([_BY_SEGMENT, _BY_POSITION] if first.placed else [_BY_SEGMENT]))
+    if not first.placed:
+        dataset.PatientOrientation = text(first.dataset, "PatientOrientation")
+    return dataset
+
+
+def _planes(mask: Mask) -> tuple[list[tuple[int, int]], bytes]:
+    """The segment and slice of each frame that marks something, and the frames' bits."""
+    drawn: list[tuple[int, int]] = []
+    packed, spare = [], np.zeros(0, bool)
+    for number, value in enumerate(mask.names, 1):
+        planes = mask.select(value).T
+        places = np.flatnonzero(planes.any(axis=(1, 2))).tolist()
+        if number == len(mask.names) and not (drawn or places):
+            places = [0]  # the file needs a frame, even if the mask is empty
+        drawn += [(number, place) for place in places]
+        # A frame's bits follow the last one's without padding.
+        bits = np.concatenate([spare, planes[places].ravel()])
+        whole, spare = np.split(bits, [len(bits) - len(bits) % 8])
+        packed.append(np.packbits(whole, bitorder="little").tobytes())
+    return drawn, b"".join([*packed, np.packbits(spare, bitorder="little").tobytes()])
+
+
+def _functional_groups(stack: Stack, drawn: list[tuple[int, int]]) -> "Dataset":
+    first, shared = stack.frames[0], item()
+    widths, positions = (stack.widths(), stack.positions()) if first.placed else np.ones((2, 1))
+    purpose = _coded("121322", "Source image for image processing operation")
+    derivation = _coded("113076", "Segmentation")
+    ranks = {place: rank for rank, place in enumerate(sorted({place for _, place in drawn}), 1)}
+
+    def measures(place: int) -> "Dataset":
+        spacing = _decimals((first.spacing or (1, 1))[::-1])
+        return item(PixelSpacing=spacing, SliceThickness=_decimals(widths[[place]])[0])
+
+    @cache
+    def groups_of(place: int) -> dict[str, list["Dataset"]]:
+        frame = stack.frames[place]
+        source = reference_to(frame)
+        source.PurposeOfReferenceCodeSequence = purpose
+        source.SpatialLocationsPreserved = "YES"
+        derived = item(SourceImageSequence=[source], DerivationCodeSequence=derivation)
+        groups = {"DerivationImageSequence": [derived]}
+        if frame.placed:
+            position = item(ImagePositionPatient=_decimals(positions[place]))
+            groups["PlanePositionSequence"] = [position]
+        if "PixelMeasuresSequence" not in shared and frame.placed:
+            groups["PixelMeasuresSequence"] = [measures(place)]
+        return groups
+
+    if first.placed:
+        cosines = _decimals(first.directions.ravel())
+        shared.PlaneOrientationSequence = [item(ImageOrientationPatient=cosines)]
+    if stack.even and (first.placed or first.spacing):
+        shared.PixelMeasuresSequence = [measures(0)]
+        if first.placed:  # from the positions, which the series' own header may contradict
+            shared.PixelMeasuresSequence[0].SpacingBetweenSlices = _decimals(widths)[0]
+    per_frame = [
+        item(
+            **groups_of(place),
+            SegmentIdentificationSequence=[item(ReferencedSegmentNumber=number)],
+            FrameContentSequence=[
+                item(DimensionIndexValues=[number, ranks[place]] if first.placed else [number])
+            ],
+        )
+        for number, place in drawn
+    ]
+    return item(SharedFunctionalGroupsSequence=[shared], PerFrameFunctionalGroupsSequence=per_frame)
+
+
+def _dimensions(pointers: list[tuple[str, str]]) -> "Dataset":
+    from pydicom.tag import Tag
+    from pydicom.uid import generate_uid
+
+    uid = generate_uid(None)
+    indices = [
+        item(
+            DimensionOrganizationUID=uid,
+            DimensionIndexPointer=Tag(attribute),
+            FunctionalGroupPointer=Tag(group),
+        )
+        for attribute, group in pointers
+    ]
+    organisation = item(DimensionOrganizationUID=uid)
+    return item(DimensionOrganizationSequence=[organisation], DimensionIndexSequence=indices)
+
+
+def _segment(number: int, name: str) -> "Dataset":
+    import highdicom as hd
+    from pydicom.sr.codedict import codes
+
+    algorithm = hd.AlgorithmIdentificationSequence(
+        "medtta", codes.cid7162.ArtificialIntelligence, __version__
+    )
+    tissue = codes.SCT.Tissue
+    colour = hd.color.CIELabColor.from_rgb(*colour_of(number))
+    return hd.seg.SegmentDescription(
+        number, fitted(name), tissue, tissue, "AUTOMATIC", algorithm, display_color=colour
+    )
+
+
+def _coded(value: str, meaning: str) -> list["Dataset"]:
+    return [item(CodeValue=value, CodingSchemeDesignator="DCM", CodeMeaning=meaning)]
+
+
+def _decimals(values: Iterable[float]) -> list[str]:
+    """Within the 16 characters of a decimal string."""
+    return [f"{value:.9g}" for value in values]

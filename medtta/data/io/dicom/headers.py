@@ -1,21 +1,222 @@
-"""Grouping a heap of DICOM files into series, by their headers alone."""
+"""Opening DICOM files without letting their contents into a log."""
 
+import logging
 import os
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
+from io import BytesIO
 from pathlib import Path
-from typing import TYPE_CHECKING
+from threading import Lock
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import numpy as np
 
-from medtta.data.io.dicom.channels import series_matches
-from medtta.data.io.dicom.files import discreetly, integer, read_dataset, require_extra, text, texts
-from medtta.data.io.dicom.kinds import why_not_a_scan
-from medtta.data.io.formats.checks import parsing
-from medtta.data.io.formats.suffixes import is_dicom
+from medtta.data.io.files import is_dicom, parsing
 from medtta.errors import InputError
+
+if TYPE_CHECKING:
+    from pydicom import Dataset
+
+
+class _Silence:
+    """Threads share warning filters and loggers, so the last to leave restores them."""
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._restore = Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._restore.enter_context(warnings.catch_warnings())
+                for logger in map(logging.getLogger, ("pydicom", "highdicom")):
+                    self._restore.callback(logger.setLevel, logger.level)
+                    logger.setLevel(logging.CRITICAL)
+            warnings.filterwarnings("ignore", module="pydicom|highdicom")
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._restore.close()
+
+
+_SILENCE = _Silence()
+
+
+def require_extra(path: Path, package: str = "pydicom") -> None:
+    if find_spec(package) is None:
+        raise InputError(f'{path}: DICOM needs an extra. Run: pip install "medtta[dicom]"')
+
+
+@contextmanager
+def discreetly(path: Path) -> Iterator[None]:
+    """Silence pydicom and highdicom, whose complaints quote values such as the patient's name."""
+    require_extra(path)
+    import pydicom  # noqa: F401 (sets its logger's level on first import)
+
+    with _SILENCE, parsing(path, "DICOM"):
+        yield
+
+
+def read_dataset(path: Path | BytesIO, *, pixels: bool = True) -> "Dataset":
+    """Call this, and use its result, inside `discreetly`: values are parsed on first use."""
+    from pydicom import dcmread
+    from pydicom.uid import ExplicitVRLittleEndian, ImplicitVRLittleEndian
+
+    dataset = dcmread(path, stop_before_pixels=not pixels, force=True)
+    if "TransferSyntaxUID" not in dataset.file_meta:
+        implicit = dataset.original_encoding[0]
+        dataset.file_meta.TransferSyntaxUID = (
+            ImplicitVRLittleEndian if implicit else ExplicitVRLittleEndian
+        )
+    return dataset
+
+
+def texts(dataset: "Dataset", keyword: str) -> list[str]:
+    """An attribute's values, whether it has none, one or several."""
+    from pydicom.multival import MultiValue
+
+    try:
+        value = dataset.get(keyword)
+    except (ValueError, OverflowError):  # such as a word where a number belongs
+        return []
+    values = value if isinstance(value, MultiValue | list) else [value]
+    return [] if value is None or value == "" else [str(one).strip() for one in values]
+
+
+def text(dataset: "Dataset", keyword: str) -> str:
+    return "\\".join(texts(dataset, keyword))
+
+
+def integer(dataset: "Dataset", keyword: str) -> int | None:
+    """None where anonymisers have removed it, or put something else in its place."""
+    try:
+        return int(float(text(dataset, keyword)))
+    except (ValueError, OverflowError):
+        return None
+
+
+if TYPE_CHECKING:
+    from pydicom import Dataset
+
+MODEL_NAME = "medtta (research use only)"
+"""By which medtta knows its own results."""
+LOCALISER = "It is a localiser."
+PROJECTION = "It is a projection or a rendering of a scan."
+CAPTURE = "It is a screen capture."
+
+_SECONDARY_CAPTURE = "1.2.840.10008.5.1.4.1.1.7"
+_TOMOGRAPHY = ("CT", "MR", "PT")
+_TYPES = {
+    LOCALISER: r"locali[sz]er|scout|topogram",
+    PROJECTION: r"\b(mips?|minip|pjn|collapse|vrt|volren|projection image)\b",
+    CAPTURE: r"screen ?(save|shot|capture)|\b(vxtl state|dose (report|info)|som5 prot)\b",
+}
+_DESCRIPTIONS = {
+    LOCALISER: r"locali[sz]er|localisateur|localizador|scout|topogram|scanogram|surview"
+    r"|smart ?brain|\b(3|three|tri) ?(pl|plane|planes|pilot)\b",
+    PROJECTION: r"\b(mips?|minip|vrt)\b",
+    CAPTURE: r"screen ?(save|shot|capture)|\b(dose (report|info|record)|patient protocol)\b",
+}
+# These are also said of real scans, as in a "trauma survey".
+_SHORT_NAMES = r"\b(survey|loc|locs|locator|scano|topo)\b"
+
+
+def why_not_a_scan(header: "Dataset") -> str:
+    """A sentence that says what the file is instead, or "". Call it inside `discreetly`."""
+    modality, kind = text(header, "Modality"), _words(text(header, "ImageType"))
+    if text(header, "ManufacturerModelName") == MODEL_NAME:
+        return "It is one of medtta's own results."
+    if modality in ("SEG", "RTSTRUCT", "RTDOSE") or "Rows" not in header:
+        return "It is not a scan, but a segmentation, a report or the like."
+    description = _words(text(header, "SeriesDescription"))
+    for patterns, words in ((_TYPES, kind), (_DESCRIPTIONS, description)):
+        for reason, pattern in patterns.items():
+            if re.search(pattern, words):
+                return reason
+    is_ct_slice = modality == "CT" and "AXIAL" in texts(header, "ImageType")
+    if modality in _TOMOGRAPHY and not is_ct_slice and re.search(_SHORT_NAMES, description):
+        return LOCALISER
+    # Converters also store radiographs, photographs and placed slices as secondary captures.
+    if is_secondary_capture(header) and modality in (*_TOMOGRAPHY, "OT", "SC", ""):
+        return "" if has_position(header) else CAPTURE
+    return ""
+
+
+def is_secondary_capture(header: "Dataset") -> bool:
+    return f"{text(header, 'SOPClassUID')}.".startswith(f"{_SECONDARY_CAPTURE}.")
+
+
+def has_position(header: "Dataset") -> bool:
+    return any(map(header.get, ("ImagePositionPatient", "PerFrameFunctionalGroupsSequence")))
+
+
+def _words(value: str) -> str:
+    return re.sub(r"[\W_]+", " ", value.casefold())
+
+
+class Described(Protocol):
+    @property
+    def number(self) -> int: ...
+
+    @property
+    def description(self) -> str: ...
+
+
+T = TypeVar("T", bound=Described)
+
+
+class MissingChannelError(InputError):
+    """No series fits one of the channels, though it may still arrive."""
+
+
+def series_matches(wanted: str, number: int, description: str) -> bool:
+    """Whether `wanted` is the series' number, or part of its description."""
+    if wanted.isdecimal():
+        return number == int(wanted)
+    return _spaced(wanted) in _spaced(description)
+
+
+def choose_channels(wanted: Sequence[str], candidates: Sequence[T]) -> list[T]:
+    """Of one study's series, the one for each channel in turn. A doubtful choice is refused."""
+    fitting = [_fitting(name, candidates) for name in wanted]
+    for name, found in zip(wanted, fitting, strict=True):
+        if not found:
+            raise MissingChannelError(
+                f"The study is incomplete: it has no series for the channel `{name}`."
+            )
+    for name, found in zip(wanted, fitting, strict=True):
+        if len(found) > 1:
+            numbers = ", ".join(str(series.number) for series in found)
+            raise InputError(
+                f"The series {numbers} of the study all fit the channel `{name}`. Give more of "
+                "the wanted one's description, or its number."
+            )
+    chosen = [found for (found,) in fitting]
+    if len(set(map(id, chosen))) < len(chosen):
+        raise MissingChannelError(
+            f"The study is incomplete: one series fits several of the channels "
+            f"{', '.join(wanted)}, which need one each."
+        )
+    return chosen
+
+
+def _fitting(name: str, candidates: Sequence[T]) -> list[T]:
+    """A whole description fits better than a part of one."""
+    found = [one for one in candidates if series_matches(name, one.number, one.description)]
+    return [one for one in found if _spaced(one.description) == _spaced(name)] or found
+
+
+def _spaced(text: str) -> str:
+    """Scanners and people differ in case and separators, but `T2*` is not `T2`."""
+    return re.sub(r"[\s._/\\-]+", " ", text.casefold())
+
 
 if TYPE_CHECKING:
     from pydicom import Dataset

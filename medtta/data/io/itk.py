@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 import SimpleITK as sitk
 
-from medtta.data.io.formats.checks import check_size, parsing
-from medtta.data.io.formats.suffixes import suffix_of
+from medtta.data.io.files import check_size, parsing, suffix_of
 from medtta.data.io.volume import LPS_TO_RAS, Grid, Volume
 
 _KIND = "NRRD or MetaImage"

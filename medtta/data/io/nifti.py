@@ -11,8 +11,7 @@ import numpy as np
 from nibabel.arrayproxy import ArrayProxy
 from numpy.lib.recfunctions import structured_to_unstructured
 
-from medtta.data.io.formats.checks import check_size, damaged, parsing
-from medtta.data.io.formats.suffixes import suffix_of
+from medtta.data.io.files import check_size, damaged, parsing, suffix_of
 from medtta.data.io.volume import Grid, Shape, Volume
 from medtta.errors import InputError
 

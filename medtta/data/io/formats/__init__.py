@@ -1,1 +1,0 @@
-"""One reader and writer for each family of image files."""

@@ -1,1 +1,0 @@
-"""`medtta compare`: several runs as one table and one figure."""
