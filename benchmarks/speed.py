@@ -27,7 +27,7 @@ import medtta
 from medtta.adapter.registry import METHODS
 from medtta.config.loading import load_config
 from medtta.data.cohorts.sites import find_cases
-from medtta.models.hardware import choose_device, has_native_bfloat16
+from medtta.models.hardware import choose_device
 from medtta.runs.execution import streaming
 from medtta.runs.plan.setup import Setup
 from medtta.training.calibration import calibrate
@@ -161,8 +161,7 @@ def in_a_run(plain: Contender) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--methods", type=lambda text: text.split(","))
-    native = "bf16" if has_native_bfloat16(DEVICE) else "fp32"
-    parser.add_argument("--precision", choices=["fp32", "bf16"], default=native)
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--models", default="prostate,resnet34")
     parser.add_argument("--rounds", type=int, default=3, choices=range(1, 10))
     arguments = parser.parse_args()
