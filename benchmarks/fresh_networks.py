@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from medtta.config.loading import load_config
-from medtta.models.building import build_network
+from medtta.models.checkpoints import build_network
 from medtta.models.loaded import LoadedModel
 from medtta.runs.plan.setup import Setup
 

@@ -11,7 +11,7 @@ from studies import BENCHMARKS, ROOT, case_dice, cell, print_table, run
 from medtta.adapter.registry import METHODS
 from medtta.config.loading import load_config
 from medtta.models.loading import load_model
-from medtta.norms.convert import batch_norm_layers
+from medtta.norms import batch_norm_layers
 
 NEED_BATCH_NORM = ("bn", "vptta", "intent")
 

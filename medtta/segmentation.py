@@ -21,9 +21,8 @@ from medtta.models.loaded import WithChannelLabels
 from medtta.models.outputs import Output
 from medtta.preprocessing.channel_labels import ChannelLabels
 from medtta.preprocessing.phantom import check_calibrated
-from medtta.preprocessing.prepared import Prepared
+from medtta.preprocessing.prepared import Batch, Prepared, joined
 from medtta.preprocessing.preprocess import Preprocess, Preprocessor
-from medtta.preprocessing.resizing import Batch, joined
 
 
 @dataclass(frozen=True, eq=False)

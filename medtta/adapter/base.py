@@ -22,12 +22,11 @@ from medtta.adapter.sharing import Shared
 from medtta.dense.tensor_case import Counts, HeldLogits, Predict, Tally, TensorCase
 from medtta.dense.windows import Batches, Sliding, windows_for
 from medtta.errors import InputError
-from medtta.models.drawing import Drawing
 from medtta.models.folding import FoldedNetwork
+from medtta.models.hardware import in_full_float32
 from medtta.models.network import Network
-from medtta.models.outputs import Output
-from medtta.models.precision import in_full_float32
-from medtta.norms.convert import mixes_windows
+from medtta.models.outputs import Drawing, Output
+from medtta.norms import mixes_windows
 from medtta.quality.anatomy import Anatomy, Appearance
 from medtta.quality.guard import NOT_FINITE, Candidate, Decision, Guard, Outcome
 from medtta.quality.rating import Rating, anatomy_of, rate

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from medtta.adapter.tensor_file import TensorFormat
-from medtta.norms.moments import Moments
+from medtta.norms import Moments
 
 _FORMAT = TensorFormat("calibration", version=1)
 _ORIGIN: set[str] = {"preprocessing", "network"}

@@ -13,8 +13,7 @@ from medtta.adapter.base import Adapter
 from medtta.adapter.settings import GradientSettings, NormChoice
 from medtta.dense.tensor_case import TensorCase
 from medtta.errors import InputError
-from medtta.norms.base import Norm
-from medtta.norms.ttn import TTN
+from medtta.norms import TTN, Norm
 from medtta.quality.guard import Outcome
 
 G = TypeVar("G", bound=GradientSettings)

@@ -5,12 +5,17 @@ from torch import nn
 from medtta.adapter.calibration import Calibration
 from medtta.adapter.settings import NormChoice
 from medtta.errors import InputError
-from medtta.norms.base import groups_of
-from medtta.norms.batch import BatchStatistics, Blend
-from medtta.norms.convert import batch_norm_layers, norm_layers, replace_layers
-from medtta.norms.iabn import IABN
-from medtta.norms.moments import Moments
-from medtta.norms.ttn import TTN
+from medtta.norms import (
+    IABN,
+    TTN,
+    BatchStatistics,
+    Blend,
+    Moments,
+    batch_norm_layers,
+    groups_of,
+    norm_layers,
+    replace_layers,
+)
 
 PARTS_FOR_NORM: dict[NormChoice, frozenset[str]] = {
     "source": frozenset(),

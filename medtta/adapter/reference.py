@@ -13,8 +13,7 @@ from medtta.adapter.normalisation import GET_CALIBRATION, layers_with_source
 from medtta.dense.tensor_case import TensorCase
 from medtta.errors import InputError
 from medtta.models.network import Network
-from medtta.norms.convert import norm_layers, recording, watched_layers
-from medtta.norms.moments import Moments
+from medtta.norms import Moments, norm_layers, recording, watched_layers
 
 _LEAST_STD = 0.1  # of a layer's median, so that a dead channel cannot outweigh the rest
 _LEAST_SPREAD = 0.01  # of the channel's deviation

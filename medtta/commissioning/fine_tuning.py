@@ -18,7 +18,7 @@ from medtta.commissioning.trials import CandidateModel, TrialMasks, Trials
 from medtta.data.cohorts.case import Case
 from medtta.models.loaded import LoadedModel
 from medtta.models.network import weights_hash
-from medtta.models.nnunet.averaging import unmirrored
+from medtta.models.nnunet.loading import unmirrored
 from medtta.quality.fine_tuned import Reliance
 from medtta.quality.structures import strays
 from medtta.runs.plan.fingerprints import digest

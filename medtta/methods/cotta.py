@@ -9,7 +9,7 @@ from medtta.adapter.settings import Fraction, GradientSettings, NormChoice, Orde
 from medtta.dense.pixels import uniform
 from medtta.dense.views import average_over_views, standard_views
 from medtta.models.folding import FoldedNetwork
-from medtta.norms.convert import batch_norm_layers
+from medtta.norms import batch_norm_layers
 
 _UNCALIBRATED_THRESHOLD = 0.9
 

@@ -9,7 +9,7 @@ from medtta.adapter.gradient import GradientAdapter
 from medtta.adapter.normalisation import trained_with_iabn, use_iabn
 from medtta.adapter.settings import Fraction, GradientSettings, NormChoice
 from medtta.dense.reservoir import BalancedReservoir, slice_classes
-from medtta.norms.iabn import IABN
+from medtta.norms import IABN
 
 
 class NOTESettings(GradientSettings):

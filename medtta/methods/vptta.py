@@ -7,7 +7,7 @@ from medtta.adapter.base import Adapter
 from medtta.adapter.normalisation import use_blends
 from medtta.adapter.settings import Settings
 from medtta.errors import InputError
-from medtta.models.probe import first_convolution
+from medtta.models.probing import first_convolution
 
 _MEMORY = 40
 _NEIGHBOURS = 16

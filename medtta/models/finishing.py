@@ -10,10 +10,8 @@ from scipy import ndimage
 from torch import Tensor
 
 from medtta.data.io.mask import Mask
-from medtta.models.drawing import Drawing
-from medtta.models.outputs import Output
-from medtta.preprocessing.prepared import Prepared
-from medtta.preprocessing.resizing import Batch
+from medtta.models.outputs import Drawing, Output
+from medtta.preprocessing.prepared import Batch, Prepared
 
 MaskOf = Callable[[Prepared, Iterator[Batch]], Mask]
 

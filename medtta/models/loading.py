@@ -10,13 +10,18 @@ from torch import nn
 from medtta.config.model import ModelSpec
 from medtta.errors import InputError
 from medtta.models import hugging_face
-from medtta.models.building import build_network
 from medtta.models.bundles.bundle import METADATA, Bundle
-from medtta.models.checkpoints import SUFFIXES, Checkpoint, read_checkpoint, refuse_exports
+from medtta.models.checkpoints import (
+    SUFFIXES,
+    Checkpoint,
+    build_network,
+    load_weights,
+    read_checkpoint,
+    refuse_exports,
+)
 from medtta.models.loaded import LoadedModel, read_description
 from medtta.models.nnunet.folder import ResultsFolder, results_folder
-from medtta.models.weights import load_weights
-from medtta.norms.convert import with_iabn
+from medtta.norms import with_iabn
 from medtta.user_code import importing_beside
 
 SMP_CONFIG = "config.json"

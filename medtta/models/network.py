@@ -2,26 +2,25 @@
 
 import hashlib
 import operator
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from copy import deepcopy
 from difflib import get_close_matches
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils import checkpoint
 
 from medtta.errors import InputError
-from medtta.models import probe, selection
-from medtta.models.activation import LABELS, ActivationWatch, Ending, find_ending
+from medtta.models import probing
 from medtta.models.convolutions import quicken_convolutions
-from medtta.models.copying import adaptable, copy_of, without_checkpointing
-from medtta.models.hardware import choose_device, uses_bfloat16, voxels_at_once
+from medtta.models.hardware import choose_device, full_float32, uses_bfloat16, voxels_at_once
 from medtta.models.outputs import Output
-from medtta.models.precision import full_float32
-from medtta.norms.base import InstanceNorm
-from medtta.norms.convert import with_own_instance_norm
+from medtta.models.probing import LABELS, ActivationWatch, Ending, find_ending
+from medtta.norms import InstanceNorm, with_own_instance_norm
 from medtta.pixelwise import channels_first
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -62,7 +61,7 @@ class Network(nn.Module):
         self._declared_output = output
         self._output_key = output_key
         self._given = {"output_key": [output_key], "features": [features]}
-        self._place: selection.Place | None = None
+        self._place: probing.Place | None = None
         self._strides: tuple[int, ...] | None = None  # of logits that are smaller than the input
         self._feature_layer = features
         self.ending = Ending()
@@ -93,7 +92,7 @@ class Network(nn.Module):
 
     @property
     def spatial_dims(self) -> int:
-        return probe.spatial_dims(self.module)
+        return probing.spatial_dims(self.module)
 
     def forward(self, batch: Tensor) -> Tensor:
         logits = self._at_input_size(batch)
@@ -124,7 +123,7 @@ class Network(nn.Module):
         self.inspect(batch)
         if self._feature_layer is None:
             run = self._at_input_size
-            self._feature_layer = probe.find_feature_layer(self.module, run, batch[:1])
+            self._feature_layer = probing.find_feature_layer(self.module, run, batch[:1])
         seen: list[Tensor] = []
         layer = self.module.get_submodule(self._feature_layer)
         with layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
@@ -205,15 +204,15 @@ class Network(nn.Module):
             return str(error).strip().partition("\n")[0] or type(error).__name__
         place = self._place
         if place is None:
-            place = selection.locate(self._call, example, result, self._output_key)
-        returned = selection.at(result, place)
+            place = probing.locate(self._call, example, result, self._output_key)
+        returned = probing.at(result, place)
         if not returned.is_floating_point():
             raise InputError(LABELS)
 
         def ending() -> Ending:
             if made := watch.behind(returned):
                 return Ending("probabilities", made.kind)
-            return find_ending(lambda x: selection.at(self._call(x), place), example, returned)
+            return find_ending(lambda x: probing.at(self._call(x), place), example, returned)
 
         return _Trial(returned.shape, place, ending)
 
@@ -231,7 +230,7 @@ class Network(nn.Module):
             )
 
     def _explain(self, example: Tensor, failure: str) -> str:
-        first = probe.first_convolution(self.module)
+        first = probing.first_convolution(self.module)
         if first is not None and first.in_channels != example.shape[1]:
             return (
                 f"The network takes {first.in_channels} channel(s), but the input has "
@@ -242,7 +241,7 @@ class Network(nn.Module):
         return f"The network cannot take an input of shape {tuple(example.shape)}: {failure}{hint}"
 
     def _run(self, batch: Tensor) -> Tensor:
-        return selection.at(self._call(batch), self._place or ())
+        return probing.at(self._call(batch), self._place or ())
 
     def _call(self, batch: Tensor) -> Any:
         layout = _CHANNELS_LAST[batch.dim()] if self._channels_last else torch.contiguous_format
@@ -272,7 +271,7 @@ def _contiguous_for_learning(layer: Any, inputs: tuple[Tensor, ...]) -> tuple[Te
 
 class _Trial(NamedTuple):
     shape: torch.Size
-    place: selection.Place
+    place: probing.Place
     ending: Callable[[], Ending]  # may take another pass, so only the accepted trial is asked
 
     def fits(self, size: Size, strides: Size | None) -> bool:
@@ -302,3 +301,99 @@ def _pad(batch: Tensor, size: tuple[int, ...]) -> Tensor:
     missing = [whole - have for whole, have in zip(size, batch.shape[2:], strict=True)]
     widths = [width for amount in reversed(missing) for width in (0, amount)]
     return functional.pad(batch, widths) if any(missing) else batch
+
+
+_GIVE_THE_ORIGINAL = "Give the torch.nn.Module that it was made from, with its weights loaded."
+_EXPORTS = {
+    "ExportedProgram": "a torch.export program",
+    "InferenceSession": "an ONNX session",
+    "ModelProto": "an ONNX graph",
+}
+
+
+def adaptable(module: Any) -> nn.Module:
+    """The network inside `torch.compile` and the data-parallel wrappers."""
+    if exported := _EXPORTS.get(type(module).__name__):
+        raise InputError(f"This is {exported}, which cannot be adapted. {_GIVE_THE_ORIGINAL}")
+    if not isinstance(module, nn.Module):
+        raise InputError(f"Expected a torch.nn.Module; got {type(module).__name__}.")
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return adaptable(module.module)
+    if hasattr(module, "_orig_mod"):
+        return adaptable(module.get_submodule("_orig_mod"))
+    for name, layer in module.named_modules():
+        if form := _compiled_form(layer, whole=not name):
+            part = f"The network's `{name}`" if name else "The network"
+            raise InputError(f"{part} is {form}, whose layers cannot adapt. {_GIVE_THE_ORIGINAL}")
+    for name, tensor in chain(module.named_parameters(), module.named_buffers()):
+        if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+            raise InputError(f"The network's `{name}` has no values yet. Load its weights first.")
+    return module
+
+
+def _compiled_form(layer: nn.Module, *, whole: bool) -> str | None:
+    # A scripted activation hides nothing that could adapt.
+    if isinstance(layer, torch.jit.ScriptModule) and (whole or layer.state_dict()):
+        return "TorchScript"
+    if isinstance(layer, torch.fx.GraphModule):
+        operations = (node.target for node in layer.graph.nodes)
+        if any(getattr(operation, "namespace", "") == "aten" for operation in operations):
+            return "a torch.export graph"
+    return "quantised" if ".quantized." in type(layer).__module__ and _packed(layer) else None
+
+
+def _packed(layer: nn.Module) -> bool:
+    return any("_packed_params" in name for name in dir(layer))
+
+
+def copy_of(module: nn.Module) -> nn.Module:
+    # Weight norm and pruning leave computed tensors on a layer, which deepcopy refuses.
+    held = (value for layer in module.modules() for value in _held(vars(layer)))
+    computed = {id(value): value.detach().clone() for value in held if not value.is_leaf}
+    try:
+        return deepcopy(module, computed)
+    except Exception as error:
+        raise InputError(
+            f"medtta adapts a copy of the network, and this one cannot be copied ({error}). "
+            "Remove that attribute, or give the module inside it that does the segmenting."
+        ) from error
+
+
+def _held(value: Any, depth: int = 3) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif depth and isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _held(item, depth - 1)
+
+
+class _Direct:
+    @staticmethod
+    def apply(function: Callable[..., Any], _preserve_rng_state: bool, *inputs: Any) -> Any:
+        return function(*inputs)
+
+
+def _around_nothing(*_: Any, **__: Any) -> Iterator[None]:
+    yield
+
+
+# What `checkpoint` looks up in its own module, however a network imported it.
+_CHECKPOINTING = {
+    name: (value, _Direct if name == "CheckpointFunction" else _around_nothing)
+    for name, value in vars(checkpoint).items()
+    if name == "CheckpointFunction" or name.startswith("_checkpoint_without_reentrant_generator")
+}
+
+
+@contextmanager
+def without_checkpointing() -> Iterator[None]:
+    """Let gradient checkpointing just call its block. torch has no switch for that.
+
+    A reentrant block hides its layers from a frozen input's gradient, and either kind runs twice,
+    which would move a method's statistics twice and miss its hooks.
+    """
+    with ExitStack() as undo:
+        for name, (original, direct) in _CHECKPOINTING.items():
+            undo.callback(setattr, checkpoint, name, original)
+            setattr(checkpoint, name, direct)
+        yield

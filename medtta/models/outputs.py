@@ -83,3 +83,120 @@ class Output:
         swapped = logits.scatter(1, chosen, logits[:, :1])
         swapped[:, :1] = top
         return logits.where(~where, swapped)
+
+
+_CERTAIN = 20.0  # a logit whose probability rounds to 1 in float32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Drawing(Output):
+    """Decides as a `ChannelLabels` does, so that the guard and the estimate judge the saved mask.
+
+    A label map is one choice among the background and its labels. Channels that may overlap stay
+    one choice each. `scores` and `choices` remain the network's own, channel for channel.
+    """
+
+    drawn: tuple[int, ...]
+    """The label that each channel draws. 0 is the background."""
+    competing: bool
+    """Whether the highest channel wins."""
+    order: tuple[int, ...] = ()
+    """The channels that are painted over one another, in turn."""
+    regions: tuple[tuple[int, ...], ...] = ()
+    thresholds: tuple[float, ...] = ()
+    """As logits."""
+    labels_assumed: bool = False
+    """Whether nothing says which labels the channels stand for."""
+
+    @property
+    def is_label_map(self) -> bool:
+        return self.competing or bool(self.order)
+
+    @property
+    def labels(self) -> tuple[int, ...]:
+        return tuple(sorted(set(self.drawn) - {0})) if self.is_label_map else self.drawn
+
+    @property
+    def classes(self) -> int:
+        return 1 + len(self.labels) if self.is_label_map else 2
+
+    def structure_scores(self, logits: Tensor) -> Tensor:
+        if self.competing:
+            values = (0, *self.labels)
+            if self.drawn == values:
+                return logits[:, None]
+            # A network with no background channel never draws the background.
+            padded = torch.cat([logits, logits.amin(1, keepdim=True) - _CERTAIN], 1)
+            return _highest(padded, (*self.drawn, 0), values)[:, None]
+        margins = logits - self._cuts(logits) if self.thresholds else logits
+        if self.order:
+            return self._painted(margins)[:, None]
+        if len(set(self.drawn) - {0}) < self.channels:
+            margins = _highest(margins, self.drawn, self.drawn)
+            margins[
+                :, [channel for channel, label in enumerate(self.drawn) if not label]
+            ] = -_CERTAIN
+        return self.scores(margins)
+
+    def decide(self, logits: Tensor) -> Tensor:
+        scores = self.structure_scores(logits)
+        return top_channel(scores.flatten(0, 1)).view(scores[:, :, 0].shape)
+
+    def erased(self, logits: Tensor, where: Tensor) -> Tensor:
+        if not self.competing:
+            cuts = self._cuts(logits)
+            return logits.where(~where, cuts - (logits - cuts).abs())
+        if 0 not in self.drawn:
+            return logits
+        background = self.drawn.index(0)
+        top, chosen = logits.max(1, keepdim=True)
+        swapped = logits.scatter(1, chosen, logits[:, background, None])
+        swapped[:, background, None] = top
+        return logits.where(~where, swapped)
+
+    def logits_for(self, decisions: Tensor) -> Tensor:
+        """Logits from which these decisions follow."""
+        on = decisions > 0
+        if self.is_label_map:
+            regions = self.regions or [(label,) for label in self.drawn]
+            values = (0, *self.labels)
+            table = torch.tensor([[value in region for region in regions] for value in values])
+            on = table[decisions[:, 0].long()].movedim(-1, 1)
+        margins = torch.where(on, _CERTAIN, -_CERTAIN)
+        return self._cuts(margins) + margins
+
+    def of_structures(self, by_channel: Tensor, unknown: float, of_regions: bool = False) -> Tensor:
+        """What a calibration measured for each channel, as (G, C − 1) for these structures.
+
+        A label that is only part of its channel's region gets that region's value if `of_regions`.
+        """
+        first, values = int(self.kind == "softmax"), by_channel.flatten()
+        # Of channels that share a label, the last one's targets hold all of it.
+        measured = {
+            label: values[channel - first]
+            for channel, label in enumerate(self.drawn)
+            if label and channel >= first
+            if of_regions or not self.regions or len(self.regions[channel]) == 1
+        }
+        found = [measured.get(label, values.new_tensor(unknown)) for label in self.labels]
+        return torch.stack(found).view(-1, self.classes - 1)
+
+    def _cuts(self, logits: Tensor) -> Tensor:
+        return logits.new_tensor(self.thresholds or (0,)).view(-1, *[1] * (logits.dim() - 2))
+
+    def _painted(self, margins: Tensor) -> Tensor:
+        """A channel shows where it is on and all later ones are off, by the nearest margin."""
+        shown, drawn = [], []
+        covered = torch.full_like(margins[:, 0], -torch.inf)
+        for channel in reversed(self.order):
+            shown.append(margins[:, channel].minimum(-covered))
+            drawn.append(self.drawn[channel])
+            covered = covered.maximum(margins[:, channel])
+        scores = _highest(torch.stack([*shown, -covered], 1), (*drawn, 0), (0, *self.labels))
+        return scores / 2  # the two sides of a boundary then differ by its channel's logit
+
+
+def _highest(values: Tensor, drawn: tuple[int, ...], labels: tuple[int, ...]) -> Tensor:
+    """For each label, the highest value among the channels that draw it."""
+    channels = ([c for c, own in enumerate(drawn) if own == label] for label in labels)
+    return torch.stack([values[:, own].amax(1) for own in channels], 1)

@@ -1,8 +1,12 @@
 """Intensity steps. Each changes a float32 (channels, slices, rows, columns) array in place."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import numpy as np
 
 from medtta.config.model import Function, Step
+from medtta.data.io.volume import Volume
 from medtta.errors import InputError
 from medtta.user_code import resolve
 
@@ -92,3 +96,90 @@ def _call(function: str | Function, channels: np.ndarray) -> None:
             f"{channels.shape}. Return an array of the shape that it was given."
         )
     channels[...] = result
+
+
+_EIGHT_BITS, _SIXTEEN_BITS = 255, 65535
+_WHITES = [2**bits - 1 for bits in (8, 10, 12, 14, 16)]
+_FAR_DEVIATIONS = 4
+
+
+def in_stated_depth(volume: Volume, steps: Sequence[Step]) -> Volume:
+    """The volume in the depth that the first intensity step expects of a picture, if any."""
+    step = next((step for step in steps if step.name != "none"), Step(name="none"))
+    low, high = step.range or step.clip or (None, None)
+    if low == 0 and high in _WHITES:
+        return in_depth(volume, int(high))
+    if step.mean and step.std and min(step.std) > 1 and max(step.mean + step.std) < _EIGHT_BITS:
+        # A dim picture of more bits has such constants too, but then its values lie near them.
+        far = max(_EIGHT_BITS, max(step.mean) + _FAR_DEVIATIONS * max(step.std))
+        if _is_picture(volume) and volume.array.mean() > far:
+            return in_depth(volume, _EIGHT_BITS)
+    return volume
+
+
+def in_depth(volume: Volume, white: int) -> Volume:
+    """A picture with `white` as its highest possible value. Any other scan stays as it is."""
+    if not _is_picture(volume):
+        return volume
+    own = _white_of(volume)
+    brightest = float(volume.array.max())
+    if own is None and brightest > white:
+        raise InputError(
+            f"this picture's values reach {brightest:g}, but the preprocessing expects 0 to "
+            f"{white}, and the file does not say how many bits are in use. Export it in the "
+            "training pictures' depth, or let `preprocess.intensity` start with its own range, "
+            "such as {range: [0, 4095]} for 12 bits."
+        )
+    if own in (None, white):
+        return volume
+    return replace(volume, array=np.rint(volume.array * np.float32(white / own)))
+
+
+def _is_picture(volume: Volume) -> bool:
+    return volume.pictures or volume.colour
+
+
+def _white_of(volume: Volume) -> int | None:
+    """Cameras and scanners often fill only some of 16 bits, so the number type does not tell."""
+    array = volume.array
+    low, high = float(array.min()), float(array.max())
+    if array.dtype == np.uint8 or (volume.colour and 1 < high <= _EIGHT_BITS):
+        return _EIGHT_BITS
+    if array.dtype.kind == "f" and low >= 0 and high <= 1:
+        return 1
+    if low < 0 or not _EIGHT_BITS < high <= _SIXTEEN_BITS:
+        return None
+    if not (array % 256).any():  # 8 bits, shifted
+        return _EIGHT_BITS * 256
+    # A few hot pixels do not make a picture of 12 bits one of 16.
+    spans_half = np.percentile(array, 99) - low > _SIXTEEN_BITS / 2
+    return _SIXTEEN_BITS if spans_half or not (array % 257).any() else None
+
+
+def in_units(
+    volume: Volume, pet: str | None, section: str = "preprocess", *, scale_free: bool = False
+) -> Volume:
+    """As the key `pet` of this config section asks.
+
+    It may be unset if the preprocessing is `scale_free`, and so the same in any units.
+    """
+    if pet is None and volume.activities and not scale_free:
+        raise InputError(
+            f"this PET is in {volume.activities[0].units}, and nothing says which units the "
+            f"network takes. Under `{section}`, set `pet: suv` if it was trained on standardised "
+            "uptake values (SUV) by body weight, as most are, or `pet: stored` if on these units."
+        )
+    return replace(volume, array=_in_suv(volume), activities=()) if pet == "suv" else volume
+
+
+def _in_suv(volume: Volume) -> np.ndarray:
+    array = volume.array.astype(np.float32) if volume.activities else volume.array
+    for channel, units, factor in volume.activities:
+        if factor is None:
+            raise InputError(
+                f"`pet: suv` cannot convert this PET, which is in {units}. It needs Bq/ml that are "
+                "corrected for decay, and a header with a plausible weight, dose, half-life and "
+                "times of injection and scan. Convert the series to SUV first."
+            )
+        array[channel] *= factor
+    return array

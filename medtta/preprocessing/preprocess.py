@@ -13,10 +13,8 @@ from medtta.data.io.files import MOST_VALUES
 from medtta.data.io.volume import Axes, Shape, Volume
 from medtta.errors import InputError
 from medtta.preprocessing import intensity
-from medtta.preprocessing.depth import in_stated_depth
-from medtta.preprocessing.pet import in_units
-from medtta.preprocessing.prepared import Prepared
-from medtta.preprocessing.resizing import antialiased, resized
+from medtta.preprocessing.intensity import in_stated_depth, in_units
+from medtta.preprocessing.prepared import Prepared, antialiased, resized
 
 _AS_DISPLAYED, _TRANSPOSED = Axes((2, 1, 0)), Axes((2, 0, 1))
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # ITU-R BT.601, as Pillow and OpenCV use
@@ -40,8 +38,7 @@ class Preprocess(PreprocessSpec):
         """A MONAI pipeline leaves a volume whole, to be sliced if the network is 2D."""
         if self.monai is None:
             return self
-        from medtta.preprocessing.pipelines.pipeline import Pipeline
-        from medtta.preprocessing.pipelines.steps import named_by
+        from medtta.preprocessing.pipeline import Pipeline, named_by
 
         compose = named_by(self.monai) if isinstance(self.monai, str) else self.monai
         return Pipeline(compose, spatial_dims, self.layout, self.pet)

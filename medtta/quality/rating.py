@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from medtta.dense.tensor_case import Tally, TensorCase
-from medtta.models.drawing import Drawing
-from medtta.models.outputs import Output
+from medtta.models.outputs import Drawing, Output
 from medtta.quality.anatomy import Anatomy, Appearance
 from medtta.quality.signs import Signs
 

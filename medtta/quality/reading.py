@@ -13,8 +13,8 @@ from torch import Tensor
 
 from medtta.dense.tensor_case import Predict, TensorCase
 from medtta.errors import InputError
-from medtta.models.drawing import Drawing
 from medtta.models.network import Network
+from medtta.models.outputs import Drawing
 
 _SURE = 2.0  # a logit, whose probability is 0.88
 _MOST = 0.6

@@ -13,8 +13,7 @@ from medtta.checks.study import check
 from medtta.cli.main import app
 from medtta.config.loading import load_config
 from medtta.errors import InputError
-from medtta.models.building import build_network
-from medtta.models.checkpoints import write_checkpoint
+from medtta.models.checkpoints import build_network, write_checkpoint
 from medtta.models.loading import load_model
 from medtta.runs.calibrating import write_calibration
 from medtta.runs.study import run

@@ -17,7 +17,7 @@ from medtta import InputError, Preprocess
 from medtta.data.io.mask import Mask
 from medtta.data.io.reading import read_scan
 from medtta.data.io.volume import Grid, Volume
-from medtta.preprocessing import resizing
+from medtta.preprocessing.prepared import resized_batches
 
 LAYOUTS = ["".join(axes) for axes in permutations("xyz")]
 PLAIN = {"orientation": "LPS", "layout": "zyx", "intensity": "none"}
@@ -79,11 +79,11 @@ def test_spacing_follows_the_layout():
 
 @pytest.mark.parametrize("wanted", [1, 5, 13, 40])
 def test_slices_in_any_order_restore_as_the_whole_volume_would(wanted, monkeypatch):
-    monkeypatch.setattr(resizing, "_VALUES_AT_ONCE", 400)
+    monkeypatch.setattr("medtta.preprocessing.prepared._VALUES_AT_ONCE", 400)
     generator = torch.Generator().manual_seed(wanted)
     logits = torch.randn(13, 3, 5, 6, generator=generator)
     batches = ((n, logits[n]) for n in torch.randperm(13, generator=generator).split(3))
-    indices, parts = zip(*resizing.resized_batches(batches, 13, (wanted, 7, 9)), strict=True)
+    indices, parts = zip(*resized_batches(batches, 13, (wanted, 7, 9)), strict=True)
     whole = interpolate(logits.transpose(0, 1)[None], (wanted, 7, 9), mode="trilinear")
     assert sorted(torch.cat(indices).tolist()) == list(range(wanted))
     assert_allclose(torch.cat(parts), whole[0].transpose(0, 1)[torch.cat(indices)], atol=1e-5)
@@ -119,7 +119,7 @@ def test_antialiasing_is_that_of_the_library_it_stands_for(kind, shrink):
 
 def test_restoring_does_not_read_ahead():
     stream = iter([(n, torch.zeros(4, 2, 3, 3)) for n in torch.arange(40).split(4)])
-    next(resizing.resized_batches(stream, 40, (100, 3, 3)))
+    next(resized_batches(stream, 40, (100, 3, 3)))
     assert len(list(stream)) == 9
 
 

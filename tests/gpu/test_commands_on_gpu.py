@@ -42,7 +42,7 @@ def trained(tmp_path_factory):
 @pytest.fixture
 def folder(trained, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(trained, tmp_path / "study"))
-    monkeypatch.setattr("medtta.training.ttn_training._STEPS", 2)
+    monkeypatch.setattr("medtta.training.calibration._STEPS", 2)
     configure(tmp_path / "study")
     return tmp_path / "study"
 

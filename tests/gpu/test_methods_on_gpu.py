@@ -109,7 +109,7 @@ def test_other_networks_run_without_a_calibration(gpu, method, shape, options):
 
 @pytest.mark.parametrize("output", ["softmax", "multilabel"])
 def test_a_calibration_from_a_gpu_equals_a_cpus(gpu, output, tmp_path, monkeypatch):
-    monkeypatch.setattr("medtta.training.ttn_training._STEPS", 3)
+    monkeypatch.setattr("medtta.training.calibration._STEPS", 3)
     channels, kind = OUTPUTS[output]
     network, cases = tiny("batch", channels), []
     for image in map(scan, (100, 101, 102)):

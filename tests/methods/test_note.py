@@ -4,7 +4,7 @@ from plain_maths import BATCHES, Learner, assert_near, entropy, normalised_by, r
 from tiny_networks import adapt, calibration_of, shifted_scan, tiny
 
 from medtta import InputError
-from medtta.norms.convert import with_iabn
+from medtta.norms import with_iabn
 
 FROZEN = {"every": 1000, "predict": "before"}
 

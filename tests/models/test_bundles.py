@@ -9,7 +9,7 @@ from scan_files import nifti
 from medtta.config.model import ModelSpec
 from medtta.data.io.reading import read_scan
 from medtta.errors import InputError
-from medtta.models.building import build_network
+from medtta.models.checkpoints import build_network
 from medtta.models.loading import load_model
 
 ARGS = {"spatial_dims": 3, "in_channels": 1, "out_channels": 2, "channels": [2, 4], "strides": [2]}

@@ -13,9 +13,8 @@ from monai.networks.nets import UNet
 
 from medtta.config.model import ModelSpec
 from medtta.errors import InputError
-from medtta.models.checkpoints import Checkpoint, write_checkpoint
+from medtta.models.checkpoints import Checkpoint, load_weights, write_checkpoint
 from medtta.models.loading import load_model, model_files
-from medtta.models.weights import load_weights
 
 CLASS = "monai.networks.nets.UNet"
 ARGS = {

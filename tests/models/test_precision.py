@@ -12,7 +12,7 @@ import medtta
 # In a process of its own, since torch has no way back to its untouched switches.
 PROGRAM = """
 import torch
-from medtta.models.precision import full_float32
+from medtta.models.hardware import full_float32
 
 b = torch.backends
 torch.cuda.is_available = lambda: True

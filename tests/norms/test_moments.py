@@ -3,7 +3,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from medtta.norms.moments import Moments
+from medtta.norms import Moments
 
 SHAPES = [(3, 4), (3, 4, 5), (3, 4, 5, 2), (3, 4, 2, 3, 2)]
 

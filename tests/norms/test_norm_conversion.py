@@ -10,8 +10,8 @@ from tiny_networks import adapt, scan, tiny
 from torch import nn
 from torch.testing import assert_close
 
-from medtta.norms import IABN
-from medtta.norms.convert import (
+from medtta.norms import (
+    IABN,
     batch_norm_layers,
     norm_layers,
     recording,

@@ -10,8 +10,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from medtta import InputError
-from medtta.norms import IABN, TTN
-from medtta.norms.batch import BatchStatistics
+from medtta.norms import IABN, TTN, BatchStatistics
 
 SOURCE = (torch.tensor([0.5, -1.0, 0.0, 2.0]), torch.tensor([1.0, 0.5, 2.0, 4.0]))
 every_dimension = pytest.mark.parametrize("dims", [1, 2, 3])

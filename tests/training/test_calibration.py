@@ -15,9 +15,8 @@ from torch.testing import assert_close
 from medtta import InputError
 from medtta.adapter.calibration import Calibration
 from medtta.models.network import Network, weights_hash
-from medtta.training.calibration import PARTS, calibrate
+from medtta.training.calibration import PARTS, calibrate, gradient_distance_prior, task_loss
 from medtta.training.cases import SourceCase
-from medtta.training.ttn_training import gradient_distance_prior, task_loss
 
 SCANS = [scan(1), shifted_scan(2), scan(3)]
 UNLABELLED = [SourceCase(slices) for slices in SCANS]

@@ -9,15 +9,14 @@ from typer.testing import CliRunner
 import medtta
 from medtta.cli.main import app
 from medtta.errors import InputError
-from medtta.models.building import build_network
+from medtta.models.checkpoints import build_network
 from medtta.models.loading import load_model
 from medtta.models.network import weights_hash
 from medtta.norms import IABN
 from medtta.runs.plan.setup import Setup
 from medtta.runs.training import train_model
-from medtta.training.augmentation import as_by_another_scanner
 from medtta.training.cases import SourceCase, case_dice
-from medtta.training.fitting import Lesson, Recipe, train
+from medtta.training.fitting import Lesson, Recipe, as_by_another_scanner, train
 
 RECIPE = Recipe(steps=25, batch_size=2, lr=0.05)
 BRIEF = Recipe(steps=2, batch_size=2, lr=0.01, flips=True)

@@ -11,11 +11,16 @@ from medtta.commissioning.export.code_files import copy_file
 from medtta.errors import InputError
 from medtta.models.checkpoints import read_checkpoint
 from medtta.models.loaded import read_description
-from medtta.models.nnunet.averaging import Ensemble, unmirrored
-from medtta.models.nnunet.folder import DATASET, FINAL, PLANS, ResultsFolder, inherited
-from medtta.models.nnunet.loading import STOCK_TRAINER, trainer_of
-from medtta.models.nnunet.orientation import RECORDED, TrainingOrientation
-from medtta.models.nnunet.postprocessing import Postprocessing
+from medtta.models.nnunet.folder import (
+    DATASET,
+    FINAL,
+    PLANS,
+    Postprocessing,
+    ResultsFolder,
+    inherited,
+)
+from medtta.models.nnunet.loading import STOCK_TRAINER, Ensemble, trainer_of, unmirrored
+from medtta.models.nnunet.readers import RECORDED, TrainingOrientation
 from medtta.user_code import is_own_module
 
 # All that nnU-Net reads to predict. Other keys hold case lists and free text.

@@ -9,7 +9,7 @@ from medtta.methods.auto.mixing import MixedNetwork
 from medtta.methods.auto.site import RecentGaps
 from medtta.methods.harmonize import Harmonize, HarmonizeSettings, InputFit
 from medtta.methods.tsd import TSD, TSDSettings
-from medtta.norms.convert import batch_norm_layers
+from medtta.norms import batch_norm_layers
 from medtta.quality.guard import Candidate, Decision, Guard, Outcome
 
 _LEAST_CLOSED = 0.2  # the share of the gap that a real correction closes

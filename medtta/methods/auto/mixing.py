@@ -6,9 +6,7 @@ from torch import Tensor
 
 from medtta.dense.tensor_case import Predict, TensorCase
 from medtta.models.network import Network
-from medtta.norms.convert import batch_norm_layers, replace_layers
-from medtta.norms.moments import Moments
-from medtta.norms.ttn import TTN
+from medtta.norms import TTN, Moments, batch_norm_layers, replace_layers
 
 _MEASURED_WINDOWS = {2: 8, 3: 2}  # by the network's spatial dimensions
 

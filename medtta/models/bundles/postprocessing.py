@@ -1,20 +1,140 @@
-"""Deciding a mask by a bundle's own steps, in their order and on the grid where MONAI runs them."""
+"""What a bundle's postprocessing makes of each channel, found by running it on made-up logits."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import takewhile
-from typing import Self
+from itertools import product, takewhile
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from medtta.models.bundles.chain import BundleStep, Chain, unrepeatable
-from medtta.models.bundles.effect import Effect, is_decided
+from medtta.errors import InputError
+from medtta.models.bundles.transforms import BundleStep, Chain, unrepeatable
 from medtta.preprocessing.channel_labels import ChannelLabels
-from medtta.preprocessing.pipelines.way_back import PipedScan
-from medtta.preprocessing.prepared import Prepared
-from medtta.preprocessing.resizing import Batch, joined, slices_at_once
+from medtta.preprocessing.prepared import Batch, Prepared, joined, slices_at_once
+from medtta.preprocessing.way_back import PipedScan
+
+_TIDYING = ("KeepLargestConnectedComponent", "RemoveSmallObjects", "FillHoles", "LabelFilter")
+_SMOOTHING = ("GaussianSmooth", "MedianSmooth")
+_MOVING = ("monai.transforms.spatial.", "monai.transforms.croppad.")
+# Logits, or else probabilities for a network that ends in its own activation. None is whole.
+_OFF_AND_ON = ((-12.3, 12.3), (0.001, 0.999))
+_SIDES = (11, 12, 13)  # unequal, so that a transposition shows
+
+
+class Effect(NamedTuple):
+    kind: str
+    drawn: tuple[int, ...]
+    """The label that each of the network's channels ends up as. 0 is the background."""
+    order: tuple[int, ...]
+    """The sigmoid channels that are painted into one label map, in turn."""
+    planes: tuple[int, ...]
+    """If the result has several channels, the network's channel behind each."""
+    decided_early: bool
+    """Whether the voxels are decided before Invertd."""
+
+
+def effect_of(chain: Chain, channels: int) -> Effect:
+    for step in chain.steps:
+        if type(step.transform).__module__.startswith(_MOVING):
+            raise unrepeatable(f"its {step.name} moves the mask, which only Invertd may do")
+    errors = []
+    for dims in (3, 2):  # its arguments may suit only volumes, or only pictures
+        for levels in _OFF_AND_ON:
+            try:
+                return _Trial(chain, channels, dims, levels).effect()
+            except InputError as error:
+                errors.append(error)
+    raise errors[0]
+
+
+def is_decided(values: Tensor) -> bool:
+    return bool((values == values.round()).all() and values.min() >= 0 and values.max() < 256)
+
+
+class _Trial(NamedTuple):
+    chain: Chain
+    channels: int
+    dims: int
+    levels: tuple[float, float]
+
+    def effect(self) -> Effect:
+        each = torch.eye(self.channels, dtype=torch.bool)
+        cases = torch.cat([each, torch.ones_like(each[:1]), torch.zeros_like(each[:1])])
+        result = self._outcome(cases, self.chain.steps)
+        if not is_decided(result):
+            raise unrepeatable("it does not end in labels from 0 to 255")
+        alone, all_on, all_off = result[:-2].long(), result[-2], result[-1]
+        kind = "softmax" if self.channels > 1 and torch.equal(all_on, all_off) else "sigmoid"
+        early = is_decided(self._outcome(cases, self.chain.early))
+        if not alone.any() or (kind == "sigmoid" and all_off.any()):
+            raise unrepeatable("it draws nothing, or draws where the network finds nothing")
+        self._check_still(cases, result)
+        if alone.shape[1] == 1:
+            drawn = tuple(alone[:, 0].tolist())
+            return Effect(kind, drawn, self._order(drawn) if kind == "sigmoid" else (), (), early)
+        if not ((alone > 0).sum(0) == 1).all():
+            raise unrepeatable("its result has channels that are not the network's")
+        planes = tuple(alone.argmax(0).tolist())
+        first = int(kind == "sigmoid" or len(planes) < self.channels)
+        drawn = tuple(planes.index(c) + first if c in planes else 0 for c in range(self.channels))
+        return Effect(kind, drawn, (), planes, early)
+
+    def _order(self, drawn: tuple[int, ...]) -> tuple[int, ...]:
+        """Of the channels that are on together, the one whose label shows was painted last."""
+        left, order = [channel for channel, label in enumerate(drawn) if label], []
+        while left and self.channels > 1:
+            case = torch.isin(torch.arange(self.channels), torch.tensor(left))
+            shown = self._outcome(case[None], self.chain.steps).item()
+            order.append(next((channel for channel in left if drawn[channel] == shown), left[-1]))
+            left.remove(order[-1])
+        return tuple(reversed(order))
+
+    def _outcome(self, cases: Tensor, steps: tuple[BundleStep, ...]) -> Tensor:
+        """(cases, channels). Each case says which channels are on throughout a small volume."""
+        volumes = [self._filled(case) for case in cases]
+        for step in steps:
+            if step.name in _TIDYING + _SMOOTHING:
+                step(volumes[0])  # so that bad arguments show now
+                continue
+            results = [step(volume) for volume in volumes]
+            if not _only_erases(self._middles(volumes), self._middles(results)):
+                volumes = results
+        return self._middles(volumes)
+
+    def _check_still(self, cases: Tensor, outcomes: Tensor) -> None:
+        """What is drawn in one corner must not turn up in another."""
+        drawn = int(outcomes[: self.channels].sum(1).argmax())
+        other = next((n for n, one in enumerate(outcomes) if (one != outcomes[drawn]).any()), None)
+        if other is None:
+            raise unrepeatable("it draws the same whatever the network finds")
+        volume, corner = self._filled(cases[other]), (slice(5),) * self.dims
+        volume[:, *corner] = self._filled(cases[drawn])[:, *corner]
+        for step in self.chain.steps:
+            volume = volume if step.name in _TIDYING + _SMOOTHING else step(volume)
+        _, *others = product((2, -3), repeat=self.dims)
+        if any(torch.equal(_at(volume, place), outcomes[drawn]) for place in others):
+            raise unrepeatable("one of its steps moves the mask, which only Invertd may do")
+
+    def _filled(self, case: Tensor) -> Tensor:
+        values = torch.where(case, self.levels[1], self.levels[0])
+        return values.view(-1, *[1] * self.dims).repeat(1, *_SIDES[: self.dims])
+
+    def _middles(self, volumes: list[Tensor]) -> Tensor:
+        return torch.stack([_at(volume, (5,) * self.dims) for volume in volumes])
+
+
+def _at(volume: Tensor, place: tuple[int, ...]) -> Tensor:
+    return volume.movedim(0, -1)[place]
+
+
+def _only_erases(before: Tensor, after: Tensor) -> bool:
+    """As a step that removes small pieces may do to these small volumes."""
+    if before.shape != after.shape or not is_decided(before):
+        return False
+    return bool(((after == before) | (after == 0)).all())
+
 
 _SURE = 40.0  # above `ChannelLabels.background`
 

@@ -1,15 +1,19 @@
 """Building a bundle's transforms. Without `trust`, only MONAI's harmless ones are built."""
 
 import re
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
+import torch
 from monai import transforms as monai
+from monai.data import MetaTensor
+from torch import Tensor
 
 from medtta.errors import InputError
 from medtta.models.bundles.bundle import EXPRESSION, Bundle
-from medtta.models.bundles.lambdas import function_of
-from medtta.models.bundles.values import NeedsCode, linked
-from medtta.preprocessing.pipelines.loading import NamedReader
+from medtta.models.bundles.expressions import NeedsCode, function_of, linked
+from medtta.preprocessing.pipeline import NamedReader, steps_of
+from medtta.preprocessing.way_back import name_of
 
 # They take numbers and words, and neither import what an argument names nor write files.
 _HARMLESS_MODULES = tuple(
@@ -99,3 +103,164 @@ def _number_type(written: Any) -> Any:
     if isinstance(written, str):
         return re.sub(r"^\$(?:torch|np|numpy)\.((?:u?int|float)\d+)$", r"\1", written)
     return written
+
+
+_INPUT_KEYS, _OUTPUT = {"image", "label"}, "pred"
+# They change neither a mask's values nor where it lies in the patient.
+_IDLE = re.compile(
+    "(EnsureType|ToTensor|ToNumpy|ToDevice|FromMetaTensor|ToMetaTensor|Identity|Orientation"
+    "|DeleteItems|SelectItems|DataStats)d?"
+)
+_DECIDING = ("Activations", "AsDiscrete", "CopyItems")
+_WAY_OUT = "set `postprocessing: false`"
+
+
+class BundleStep(NamedTuple):
+    transform: Any
+    key: str
+
+    @property
+    def name(self) -> str:
+        """Without the d of a dictionary transform. A user's class never passes for MONAI's."""
+        own = not type(self.transform).__module__.startswith("monai.")
+        return (
+            f"own {name_of(self.transform)}" if own else name_of(self.transform).removesuffix("d")
+        )
+
+    def setting(self, name: str) -> Any:
+        """A dictionary transform has one for each of its keys."""
+        value, keys = getattr(self.transform, name, None), getattr(self.transform, "keys", None)
+        return value[keys.index(self.key)] if keys and isinstance(value, list | tuple) else value
+
+    @property
+    def is_voxelwise(self) -> bool:
+        converter = getattr(self.transform, "converter", self.transform)
+        usual = not (self.setting("other") or getattr(converter, "kwargs", None))
+        return self.name in ("Activations", "AsDiscrete") and usual
+
+    def __call__(self, values: Tensor, affine: Tensor | None = None) -> Tensor:
+        """The result, on the same voxels as the (channels, ...) `values`."""
+        image = MetaTensor(values.clone(), affine)
+        try:
+            keyed = isinstance(self.transform, monai.MapTransform) or self.name.startswith("own")
+            result = self.transform({self.key: image})[self.key] if keyed else self.transform(image)
+            result = torch.as_tensor(result).as_subclass(Tensor).float()
+        except MemoryError:
+            raise
+        except Exception as error:  # the bundle's own code, or a library that is missing
+            why = f"needs {error}" if isinstance(error, KeyError) else f"fails ({error})"
+            raise unrepeatable(f"its {self.name} {why}") from error
+        if values.shape[1:] not in (result.shape, result.shape[1:]):
+            raise unrepeatable(f"its {self.name} changes the mask's shape")
+        return result.reshape(-1, *values.shape[1:])
+
+
+class Chain(NamedTuple):
+    early: tuple[BundleStep, ...] = ()
+    """Those on the network's grid."""
+    late: tuple[BundleStep, ...] = ()
+    """Those on the scan's, after Invertd."""
+    nearest: bool | None = None
+    """Invertd's `nearest_interp`; None without one."""
+    resampled: bool = False
+    """Whether SaveImaged takes the mask to the scan's grid instead."""
+
+    @property
+    def steps(self) -> tuple[BundleStep, ...]:
+        return (*self.early, *self.late)
+
+    def has(self, *names: str) -> bool:
+        return any(step.name.startswith(names) for step in self.steps)
+
+    def setting(self, transform: str, name: str) -> Any:
+        values = (step.setting(name) for step in self.steps if step.name == transform)
+        return next((value for value in values if value is not None and value is not False), None)
+
+    @property
+    def only_decides(self) -> bool:
+        """Whether it does no more than activate, and take the highest channel or a threshold."""
+        flags = [
+            flag
+            for step in self.steps
+            for flag in ("sigmoid", "softmax", "argmax", "to_onehot", "threshold", "rounding")
+            if step.setting(flag) is not None and step.setting(flag) is not False
+        ]
+        usual = "(sigmoid|softmax)?(argmax(to_onehot(threshold)?)?)?|(sigmoid)?threshold"
+        voxelwise = all(step.is_voxelwise for step in self.steps)
+        return voxelwise and re.fullmatch(usual, "".join(flags)) is not None
+
+
+def chain_of(bundle: Bundle) -> Chain:
+    transforms = list(_transforms(bundle))
+    keys = [key for transform in transforms for key in getattr(transform, "keys", ())]
+    saved = [
+        (end, key, transform.resample)
+        for end, transform in enumerate(transforms)
+        if isinstance(transform, _Saving)
+        for key in transform.keys
+        if key not in _INPUT_KEYS
+    ]
+    ends = saved or [(len(transforms), key, False) for key in (*keys, _OUTPUT)]
+    traced = [_chain(transforms[:end], key, resampled) for end, key, resampled in ends]
+    outputs = {_OUTPUT} if _OUTPUT in keys else {_OUTPUT, *keys} - _INPUT_KEYS
+    if strays := [origin for origin, _ in traced if saved and origin not in outputs]:
+        raise unrepeatable(f"it saves {strays[0]!r}, which is not a copy of the prediction")
+    chains = [chain for origin, chain in traced if origin in outputs]
+    # A bundle may save its probabilities too. Of equals, `max` takes the first.
+    return max(reversed(chains), key=lambda chain: (chain.has("AsDiscrete"), len(chain.steps)))
+
+
+def unrepeatable(why: str) -> InputError:
+    return InputError(
+        f"medtta cannot repeat the bundle's postprocessing: {why}. To do without all but its "
+        f"activation and threshold, {_WAY_OUT} under `model`."
+    )
+
+
+class _Saving(NamedTuple):
+    keys: tuple[str, ...]
+    resample: bool
+
+
+def _transforms(bundle: Bundle) -> Iterator[Any]:
+    """Invertd and SaveImaged are never run, so that what their arguments name is not needed."""
+    for name, step in bundle.transforms("postprocessing"):
+        kind, keys = monai_class(step), step.get("keys", _OUTPUT)
+        keys = bundle.value("postprocessing", keys, _WAY_OUT)
+        keys = tuple(keys) if isinstance(keys, list | tuple) else (keys,)
+        if _INPUT_KEYS.issuperset(keys) or (kind and _IDLE.fullmatch(kind.__name__)):
+            continue
+        if name.startswith("Save"):
+            yield _Saving(keys, step.get("resample") is True)
+        elif kind is monai.Invertd:
+            if step.get("post_func") and bundle.spec.postprocessing:
+                raise unrepeatable("its Invertd has a `post_func`")
+            nearest = bundle.value("postprocessing", step.get("nearest_interp", True), _WAY_OUT)
+            yield monai.Invertd(keys, monai.Compose([]), nearest_interp=nearest)
+        elif bundle.spec.postprocessing or (kind and name in _DECIDING):
+            keyed = kind and issubclass(kind, monai.MapTransform)
+            made = built(
+                bundle, "postprocessing", step | {"keys": keys} if keyed else step, _WAY_OUT
+            )
+            for transform in steps_of(monai.Compose(made)):
+                if isinstance(transform, monai.SaveImaged):
+                    yield _Saving(tuple(map(str, transform.keys)), False)
+                elif not _IDLE.fullmatch(name_of(transform)):
+                    yield transform
+
+
+def _chain(transforms: list[Any], key: str, resampled: bool) -> tuple[str, Chain]:
+    """The key from which `key` was copied, and the steps that it has been through."""
+    steps: list[BundleStep] = []
+    for transform in reversed(transforms):
+        if isinstance(transform, monai.CopyItemsd):
+            origins = dict(zip(transform.names, transform.keys * transform.times, strict=True))
+            key = str(origins.get(key, key))
+        elif not isinstance(transform, _Saving) and key in getattr(transform, "keys", [key]):
+            transform.allow_missing_keys = True
+            steps.insert(0, BundleStep(transform, key))
+    turn = next((n for n, step in enumerate(steps) if step.name == "Invert"), None)
+    if turn is None:
+        return key, Chain(tuple(steps), resampled=resampled)
+    late = tuple(step for step in steps[turn:] if step.name != "Invert")
+    return key, Chain(tuple(steps[:turn]), late, bool(steps[turn].setting("nearest_interp")))

@@ -1,7 +1,7 @@
 """nnU-Net's own preprocessing, and its way back, a few slices at a time."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -13,15 +13,14 @@ from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 from torch import Tensor
 
 from medtta.data.io.files import MOST_VALUES
-from medtta.data.io.volume import Axes, Shape, Volume
+from medtta.data.io.volume import Activity, Axes, Shape, Volume
 from medtta.errors import InputError
 from medtta.models.loaded import read_description
 from medtta.models.nnunet.folder import ResultsFolder
 from medtta.models.nnunet.readers import PlannedReader, ReadScan
-from medtta.models.nnunet.units import in_training_units
 from medtta.preprocessing.channel_labels import ChannelLabels
-from medtta.preprocessing.prepared import Prepared
-from medtta.preprocessing.resizing import Batch, resized_batches
+from medtta.preprocessing.intensity import in_units
+from medtta.preprocessing.prepared import Batch, Prepared, resized_batches
 
 _MOST_SHRINKING = 100  # Beyond this, the scan and the plans are in different units.
 # The ways back that nnU-Net's planners choose.
@@ -183,3 +182,28 @@ class PlannedPreprocess:
         separate, axis = determine_do_sep_z_and_axis(forced, planned, original)
         linear = settings == _LINEAR.get(written["resampling_fn_probabilities"])
         return linear, int(axis) if separate else None
+
+
+_SCALE_FREE = ("ZScoreNormalization", "RescaleTo01Normalization")
+# A tissue's mean uptake is a few standardised uptake values (SUV), or thousands of Bq/ml.
+_HIGHEST_MEAN_SUV, _LOWEST_MEAN_BQ = 100, 500
+
+
+def in_training_units(
+    volume: Volume, pet: str | None, schemes: list[str], statistics: dict[str, dict]
+) -> Volume:
+    """Only DICOM states its units. Other files go in as they are, as in nnU-Net."""
+    for activity in volume.activities:
+        mean = statistics.get(str(activity.channel), {}).get("mean", 0)
+        units = pet or _by_plans(activity, schemes[activity.channel], mean)
+        try:
+            volume = in_units(replace(volume, activities=(activity,)), units, "model")
+        except InputError as error:
+            raise InputError(f"{volume.path}: {error}") from error
+    return volume
+
+
+def _by_plans(activity: Activity, scheme: str, mean: float) -> str | None:
+    if scheme in _SCALE_FREE or (mean > _LOWEST_MEAN_BQ and activity.units == "Bq/ml"):
+        return "stored"
+    return "suv" if 0 < mean < _HIGHEST_MEAN_SUV else None

@@ -244,7 +244,7 @@ def _by_content(step: Any) -> Any:
 
 def _without_seed(pipeline: object) -> object:
     """A Compose holds a random generator, which differs in every process."""
-    from medtta.preprocessing.pipelines.steps import steps_of
+    from medtta.preprocessing.pipeline import steps_of
 
     return pipeline if isinstance(pipeline, str) else list(steps_of(pipeline))
 

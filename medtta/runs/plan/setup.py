@@ -19,7 +19,7 @@ from medtta.errors import InputError
 from medtta.models.loaded import LoadedModel
 from medtta.models.loading import load_model
 from medtta.models.outputs import Output
-from medtta.models.probe import spatial_dims
+from medtta.models.probing import spatial_dims
 from medtta.names import BASELINE, class_name
 from medtta.preprocessing.prepared import Prepared
 from medtta.preprocessing.preprocess import Preprocess, Preprocessor

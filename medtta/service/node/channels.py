@@ -7,7 +7,7 @@ import numpy as np
 from medtta.config.study import ServeSpec
 from medtta.data.io.volume import LPS_TO_RAS, Grid, Volume
 from medtta.errors import InputError
-from medtta.models.probe import first_convolution
+from medtta.models.probing import first_convolution
 from medtta.names import BASELINE
 from medtta.runs.plan.resolving import Method
 from medtta.runs.plan.setup import Setup

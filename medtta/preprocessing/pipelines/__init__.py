@@ -1,1 +1,0 @@
-"""A user's own MONAI transforms as preprocessing, with the way back to the scan's grid."""
