@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from studies import print_table
 
-from medtta.commissioning.doubts import LabelledScan
+from medtta.commissioning.labels import LabelledScan
 from medtta.config.loading import load_config
 from medtta.data.cohorts.sites import find_cases
 from medtta.runs.plan.setup import Setup

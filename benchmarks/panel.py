@@ -22,9 +22,9 @@ from panel_studies import Study, all_studies
 
 from medtta.adapter.calibration import Calibration
 from medtta.config.loading import load_config
+from medtta.engine.prediction import predict
 from medtta.runs.plan.resolving import Method
 from medtta.runs.plan.setup import Setup
-from medtta.segmentation import predict
 from medtta.training.calibration import calibrate
 
 

@@ -6,11 +6,11 @@ from . import report as report
 from .adapter.registry import adapt as adapt
 from .checks.contract import check_adapter as check_adapter
 from .commissioning.command import commission as commission
+from .engine.prediction import segment as segment
 from .errors import InputError as InputError
 from .preprocessing.preprocess import Preprocess as Preprocess
 from .report.paper_table import compare as compare
 from .report.results import load_results as load_results
 from .runs.study import run as run
-from .segmentation import segment as segment
 
 __version__: str

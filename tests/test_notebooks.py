@@ -12,7 +12,7 @@ each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path
 
 # The notebooks run unchanged, each in an empty namespace, but get the small cohort.
 PRELUDE = """
-import os, medtta.demo.study as demo
+import os, medtta.demo as demo
 demo.FULL = demo.SMALL
 os.chdir({folder!r})
 %reset -f

@@ -1,15 +1,14 @@
 """Whether `source` gives the masks of the user's own pipeline and, if not, what would."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import permutations, product
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from tqdm import tqdm
 
 from medtta.adapter.base import Adapter
-from medtta.checks.findings import Topic
 from medtta.data.cohorts.case import Case
 from medtta.data.cohorts.folders import labelled
 from medtta.data.io.files import files_of
@@ -17,13 +16,13 @@ from medtta.data.io.labels import read_mask
 from medtta.data.io.listing import Entry, list_images
 from medtta.data.io.mask import Mask
 from medtta.data.io.volume import Volume
+from medtta.engine.prediction import predict
 from medtta.errors import InputError
 from medtta.models.nnunet.folder import results_folder
 from medtta.names import some_of
 from medtta.preprocessing.preprocess import Preprocess, Preprocessor
 from medtta.runs.execution.segmenting import with_largest_components
 from medtta.runs.plan.setup import Setup
-from medtta.segmentation import predict
 from medtta.training.cases import SourceCase, case_dice
 from medtta.training.tuning import mask_dice
 
@@ -42,40 +41,42 @@ _REFINEMENTS: dict[str, tuple[object, ...]] = {
 }
 
 Pair = tuple[Case, Mask]
+Level = Literal["ok", "warning", "problem"]
+Report = Callable[[Level, str], None]
 
 
-def check_reproduction(setup: Setup, cases: Sequence[Case], masks: Path, topic: Topic) -> None:
-    pairs = _paired(setup, cases, masks, topic)
+def check_reproduction(setup: Setup, cases: Sequence[Case], masks: Path, report: Report) -> None:
+    pairs = _paired(setup, cases, masks, report)
     scores = [_agreement(setup, setup.preprocess, pair) for pair in pairs]
     listed = ", ".join(
         f"{case.name} {dice:.3f}" for (case, _), dice in zip(pairs, scores, strict=True)
     )
     if min(scores) >= REPRODUCED:
-        topic.add("ok", f"source reproduces them. Dice: {listed}.")
+        report("ok", f"source reproduces them. Dice: {listed}.")
         return
     worst_first = [pairs[i] for i in sorted(range(len(pairs)), key=scores.__getitem__)]
     advice = _advice(setup, worst_first[:CONFIRMING_SCANS], min(scores))
-    topic.add("problem", f"source does not reproduce them. Dice: {listed}. {advice}")
+    report("problem", f"source does not reproduce them. Dice: {listed}. {advice}")
 
 
-def _paired(setup: Setup, cases: Sequence[Case], masks: Path, topic: Topic) -> list[Pair]:
+def _paired(setup: Setup, cases: Sequence[Case], masks: Path, report: Report) -> list[Pair]:
     """Only masks with something in them can show agreement."""
     scans = {Entry(case.name, case.images[0], case.name): case for case in cases}
     problems: list[str] = []
     entries, pairs = list_images(masks, problems=problems), []
     for problem in problems:
-        topic.add("warning", problem)
+        report("warning", problem)
     found = labelled(list(scans), entries, problems=[])
     used = {file for source in found.values() for file in files_of(source)}
     if spare := [entry.name for entry in entries if files_of(entry.source)[0] not in used]:
-        topic.add("warning", f"no single scan is named like {some_of(spare)}.")
+        report("warning", f"no single scan is named like {some_of(spare)}.")
     for scan, source in found.items():
-        with topic.catching():
-            mask = read_mask(
-                source, scans[scan].read_scan().grid, classes=setup.classes, predicted=True
-            )
-            if mask.values():
+        try:
+            grid = scans[scan].read_scan().grid
+            if (mask := read_mask(source, grid, classes=setup.classes, predicted=True)).values():
                 pairs.append((scans[scan], mask))
+        except InputError as error:
+            report("problem", str(error))
     if not pairs:
         raise InputError(
             f"{masks}: holds no usable mask that is named after one scan of the config and is "

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from medtta.cli.options import SOME_CASES_FAILED
+from medtta.cli import SOME_CASES_FAILED
 from medtta.errors import InputError
 
 

@@ -1,73 +1,57 @@
 """`medtta commission`, from the config to each site's folder and report."""
 
+from __future__ import annotations
+
 import logging
 import shutil
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
+import numpy as np
 from filelock import FileLock, Timeout
 
-from medtta.commissioning.budget import Budget
-from medtta.commissioning.candidates import StartingPoint
-from medtta.commissioning.choosing import choose
-from medtta.commissioning.comparison import Comparison
-from medtta.commissioning.export import folder as site_folder
-from medtta.commissioning.export.expectations import expectations
-from medtta.commissioning.export.folder import CommissionRecord
-from medtta.commissioning.export.next_labels import worth_labelling, write_drafts
-from medtta.commissioning.export.patient_names import PatientNames
-from medtta.commissioning.export.review import Review, expected_table
+from medtta import __version__
+from medtta.adapter.calibration import Calibration
+from medtta.commissioning.comparison import DEFAULT, Comparison, choose, expectations
+from medtta.commissioning.export import (
+    CONFIG,
+    CommissionRecord,
+    check_replaceable,
+    move_in,
+    stage,
+)
 from medtta.commissioning.fine_tuning import TUNED
-from medtta.commissioning.site import SiteScans
+from medtta.commissioning.patient_names import PatientNames
+from medtta.commissioning.review import Review, expected_table, worth_labelling, write_drafts
+from medtta.commissioning.site import (
+    Budget,
+    CandidateModel,
+    SiteScans,
+    bounded_sample,
+    signature_of,
+)
 from medtta.config.loading import ConfigSource, load_config
 from medtta.config.sites import SiteSpec
 from medtta.config.study import Config
-from medtta.data.cohorts.case import Case
+from medtta.data.cohorts.case import Case, signs_of
 from medtta.data.cohorts.sites import find_cases
+from medtta.engine.failures import memory_explained
 from medtta.errors import InputError
 from medtta.evaluation.tables import write_table
+from medtta.models.hardware import choose_device
 from medtta.models.network import weights_hash
-from medtta.runs.failures import memory_explained
-from medtta.runs.plan.fingerprints import digest
+from medtta.runs.calibrating import calibration_files
+from medtta.runs.execution.workbench import load_calibration
+from medtta.runs.plan.fingerprints import Fingerprints, digest, digest_label, digest_scan
 from medtta.runs.plan.learnt import EVIDENCE, REVIEW, LearntLabels
-from medtta.runs.plan.resolving import Plan, resolve_plan
+from medtta.runs.plan.resolving import Method, Plan, resolve_plan
+from medtta.runs.plan.setup import Setup, SourceCases
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Commissioned:
-    """What became of one site."""
-
-    config: Path
-    report: Path
-    record: CommissionRecord
-    label_next: list[str]
-    """The cases most worth labelling, whose masks are in `to_label/` beside the report."""
-    problems: list[str]
-    """Scans, labels and methods that could not be used."""
-
-    def __str__(self) -> str:
-        record = self.record
-        table = replace(expected_table(record.expected_dice), notes=())
-        lines = [f"{record.site}: chose {record.chosen}. {record.reason}", "", str(table), ""]
-        lines += [f"Label next: {', '.join(self.label_next)}"] * bool(self.label_next)
-        return "\n".join([*lines, f"Config: {self.config}", f"Report: {self.report}"])
-
-
-@dataclass(frozen=True)
-class _Order:
-    """What is asked for at every site."""
-
-    config: Config
-    sites: Mapping[str, SiteSpec]
-    out: Path
-    steps: int
-    keep_aside: int | None
-    trust_labels: bool
-    patients: PatientNames
 
 
 @memory_explained()
@@ -129,7 +113,7 @@ def _check_possible(plan: Plan, out: Path) -> None:
             raise InputError(f"{REVIEW.format(site)} will hold {site}'s report. Rename that site.")
         if model.is_relative_to((out / site).resolve()):
             raise InputError(f"{out / site}: holds the config's own model. Choose another --out.")
-        site_folder.check_replaceable(out / site)
+        check_replaceable(out / site)
 
 
 def _commission_site(
@@ -145,7 +129,7 @@ def _commission_site(
     settings, staging = {"seeds": [seed]} | daily, cache / "staging"
     # So that a model which cannot be shared is refused before hours of work.
     for candidate in [one for one in candidates if not one.method.built_in] or candidates[:1]:
-        site_folder.stage(candidate, settings, order.patients, staging)
+        stage(candidate, settings, order.patients, staging)
     shutil.rmtree(staging)
     trials, source = cache / "trials", start.rehearsal
     comparison = Comparison(site, candidates, source, trials, seed, budget, order.trust_labels)
@@ -172,10 +156,10 @@ def _commission_site(
         original_weights=weights_hash(start.setup.model.network),
         material=digest(sorted((one.scan_digest, one.label_digest) for one in surveyed)),
     )
-    site_folder.stage(chosen, settings, order.patients, staging)
+    stage(chosen, settings, order.patients, staging)
     # So that an earlier report is never taken for that of the new folder.
     (report := review / "report.html").unlink(missing_ok=True)
-    record = site_folder.move_in(record, staging, folder)
+    record = move_in(record, staging, folder)
     suggested = worth_labelling(comparison.masks[label], comparison.cases)
     write_drafts(comparison.masks[label], suggested, review / "to_label", cache / "drafts.json")
     write_table(evidence, review / EVIDENCE)
@@ -183,4 +167,99 @@ def _commission_site(
     Review(comparison, record, suggested).write(report, order.config.report.pictures)
     comparison.trials.discard_unused()
     names = [case.name for case in suggested]
-    return Commissioned(folder / site_folder.CONFIG, report, record, names, site.problems)
+    return Commissioned(folder / CONFIG, report, record, names, site.problems)
+
+
+@dataclass(frozen=True)
+class Commissioned:
+    """What became of one site."""
+
+    config: Path
+    report: Path
+    record: CommissionRecord
+    label_next: list[str]
+    """The cases most worth labelling, whose masks are in `to_label/` beside the report."""
+    problems: list[str]
+    """Scans, labels and methods that could not be used."""
+
+    def __str__(self) -> str:
+        record = self.record
+        table = replace(expected_table(record.expected_dice), notes=())
+        lines = [f"{record.site}: chose {record.chosen}. {record.reason}", "", str(table), ""]
+        lines += [f"Label next: {', '.join(self.label_next)}"] * bool(self.label_next)
+        return "\n".join([*lines, f"Config: {self.config}", f"Report: {self.report}"])
+
+
+@dataclass(frozen=True)
+class _Order:
+    """What is asked for at every site."""
+
+    config: Config
+    sites: Mapping[str, SiteSpec]
+    out: Path
+    steps: int
+    keep_aside: int | None
+    trust_labels: bool
+    patients: PatientNames
+
+
+class StartingPoint:
+    def __init__(self, plan: Plan) -> None:
+        self.methods, self.seed = _with_default(plan.methods), plan.seeds[0]
+        self._fingerprints = Fingerprints(plan.setup, self.methods)
+        self.setup = Setup(plan.setup)
+        self._fingerprints.loaded(self.setup.model.network)
+
+    def candidates(self, cache: Path) -> list[CandidateModel]:
+        prints = self._fingerprints
+        found = load_calibration(calibration_files(self.setup, self.methods, prints, cache))
+        calibration = Calibration.load(found) if isinstance(found, Path) else found or Calibration()
+        device = choose_device(self.setup.spec.device).type
+        shared = digest(__version__, prints.shared, prints.calibration, device)
+        keys = [(prints.of_method(m, self.seed), prints.code_of(m)) for m in self.methods]
+        return [
+            CandidateModel(method, self.setup, calibration, digest(shared, key))
+            for method, key in zip(self.methods, keys, strict=True)
+        ]
+
+    @property
+    def source_patients(self) -> list[Case]:
+        """The cases of `source.train` and, if they are at hand, of `source.val`."""
+        source, validation = self.setup.spec.source, []
+        with suppress(InputError):
+            validation = find_cases("source.val", source.val) if source and source.val else []
+        return [*self._source_cases, *validation]
+
+    @cached_property
+    def source_signatures(self) -> dict[Case, str]:
+        signatures = {}
+        for case in self._source_cases:
+            with suppress(InputError):  # whatever needs that scan gives the cause
+                signatures[case] = str(signature_of(case))
+        return signatures
+
+    @cached_property
+    def source_signs(self) -> np.ndarray:
+        return signs_of(self.source_signatures.values())
+
+    @cached_property
+    def rehearsal(self) -> tuple[SourceCases, str]:
+        """A sample of the labelled source scans, to fine-tune on, and its digest."""
+        labelled = [case for case in self._source_cases if case.label]
+        if labelled:
+            labelled = bounded_sample(labelled, len(self.setup.read(labelled[0]).prepared.slices))
+        key = digest([(digest_scan(case), digest_label(case)) for case in labelled])
+        return SourceCases(self.setup, labelled), key
+
+    @cached_property
+    def _source_cases(self) -> Sequence[Case]:
+        return self.setup.source_cases().cases if self.setup.spec.source else []
+
+
+def _with_default(methods: Sequence[Method]) -> list[Method]:
+    for method in methods:
+        method.settings()
+        if method.label == TUNED or (method.label == DEFAULT and method.name != DEFAULT):
+            raise InputError(f"Commissioning uses the label {method.label} itself. Choose another.")
+    labels = [method.label for method in methods]
+    return [*methods] if DEFAULT in labels else [*methods, Method(DEFAULT, DEFAULT)]

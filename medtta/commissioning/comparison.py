@@ -1,32 +1,56 @@
-"""Trying every candidate on one site, within its time."""
+"""Trying every candidate on one site, choosing among them, and saying what Dice to expect.
+
+The evidence has a row for each candidate, case and structure. Its columns are `contender`, `case`,
+`structure`, `patient`, `estimate`, `volume` and `dice`. `dice` is NaN unless the case has a label
+that the row's network did not learn from, and that does not leave the structure out.
+"""
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
+from pydantic import BaseModel
+from scipy import stats
 
 from medtta.atomic import write_text
-from medtta.commissioning.budget import Budget, OutOfTimeError
-from medtta.commissioning.choosing import DEFAULT, has_something_to_learn, reliance_from
 from medtta.commissioning.fine_tuning import TUNED, FineTuner, trusted
 from medtta.commissioning.labels import Label, SiteLabels, doubt_about
-from medtta.commissioning.roles import folds
-from medtta.commissioning.site import SiteScans
-from medtta.commissioning.trials import CandidateModel, TrialMasks, Trials
+from medtta.commissioning.site import (
+    FEWEST_KEPT_ASIDE,
+    FOLDS,
+    Budget,
+    CandidateModel,
+    OutOfTimeError,
+    SiteScans,
+    TrialMasks,
+    Trials,
+    folds,
+)
 from medtta.data.cohorts.case import Case
 from medtta.data.io.mask import Mask
 from medtta.errors import InputError
 from medtta.names import BASELINE
+from medtta.quality.fine_tuned import Reliance
+from medtta.report.page import counted
+from medtta.report.review import ABOVE, BELOW
 from medtta.runs.plan.fingerprints import ChangedError, digest
 from medtta.training.cases import SourceCase
 
 logger = logging.getLogger(__name__)
 
 _FEWEST_STEPS = 16
+
+DEFAULT = "auto"
+_CONFIDENCE = 0.9  # one-sided, that a gain on labels is no accident of these patients
+_LEAST_GAIN = 0.005
+_NOISE = 0.05  # estimates this close could as well be the other way round
+_MOST_RESIZED = 2
+_ESTIMATE_SPREAD = 0.25  # one patient's estimate is seldom further above the true Dice
 
 
 class Comparison:
@@ -132,7 +156,7 @@ class Comparison:
         self._rows.append(self._evidence(label, masks, self.cases))
 
     def _fine_tune(self, steps: int) -> None:
-        if not (self.labelled or has_something_to_learn(self.evidence)):
+        if not (self.labelled or _has_something_to_learn(self.evidence)):
             self.site.notes.append(
                 "The network was not fine-tuned. There are no labels, and auto's masks seem no "
                 "better than the network's own, so it has nothing to learn from them."
@@ -216,3 +240,157 @@ def _dice(mask: Mask, label: Label, value: int) -> float:
         ours &= ~label.mask.unlabelled
     total = np.count_nonzero(ours) + np.count_nonzero(true)
     return 2 * np.count_nonzero(ours & true) / total if total else 1.0
+
+
+class Choice(NamedTuple):
+    label: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class PairedGains:
+    """One candidate against another, patient by patient."""
+
+    by_labels: pd.Series
+    by_estimate: pd.Series
+    estimate_bias: float
+    """How far the other's estimate lies above its Dice, where there are labels; 0 if nowhere."""
+    resized: bool
+    """Whether a structure's total volume over the site was halved or doubled."""
+
+    @classmethod
+    def of(
+        cls, evidence: pd.DataFrame, label: str, other: str = DEFAULT, *, taught: bool = False
+    ) -> "PairedGains":
+        """Unless labels `taught` it, a structure that it alone draws counts against it.
+
+        An absent structure's estimate is 0, so a false lesion would otherwise be a large gain.
+        """
+        rows = evidence.set_index(["contender", "patient", "case", "structure"]).sort_index()
+        ours, theirs = rows.loc[label].align(rows.loc[other], join="inner")
+        new = (theirs["volume"] == 0) & (not taught)
+        ours = ours.assign(estimate=ours["estimate"].mask(new, -ours["estimate"]))
+        cases = [one.groupby(["patient", "case"]).mean() for one in (ours, theirs)]
+        gains = (cases[0] - cases[1]).groupby("patient").mean()
+        volumes = [one.groupby("structure")["volume"].sum() for one in (ours, theirs)]
+        resized = (np.maximum(*volumes) > _MOST_RESIZED * np.minimum(*volumes)).any()
+        drawn = rows.loc[other].query("volume > 0 or dice < 1")
+        estimate_bias = np.fmax((drawn["estimate"] - drawn["dice"]).mean(), 0)
+        return cls(gains["dice"].dropna(), gains["estimate"].dropna(), estimate_bias, bool(resized))
+
+
+def _has_something_to_learn(evidence: pd.DataFrame) -> bool:
+    """A network that learns from its own masks only hardens its mistakes."""
+    return bool(PairedGains.of(evidence, DEFAULT, BASELINE).by_estimate.mean() > _LEAST_GAIN)
+
+
+def reliance_from(evidence: pd.DataFrame) -> Reliance:
+    """How far the guard should rely on a network that has learnt these cases' labels."""
+    rows = evidence[evidence["contender"] == BASELINE].dropna(subset="dice")
+    overrated = (rows["estimate"] - rows["dice"]).where(rows["volume"] > 0).groupby(rows["patient"])
+    by_chance = max(_ESTIMATE_SPREAD / rows["patient"].nunique() ** 0.5, _NOISE)
+    return "high" if overrated.mean().mean() > by_chance else "medium"
+
+
+def choose(evidence: pd.DataFrame, labels_learnt: int, pictures: bool) -> Choice:
+    """`auto` stays unless there is clear evidence for another."""
+    supported = []
+    for label in evidence["contender"].unique():
+        against = PairedGains.of(evidence, label, taught=label == TUNED and labels_learnt > 0)
+        if label != DEFAULT and (reason := _support(label, against, labels_learnt, pictures)):
+            measured = len(against.by_labels) >= FOLDS
+            rank = against.by_labels.mean() if measured else against.by_estimate.mean()
+            supported.append((not measured and label == TUNED, rank, Choice(label, reason)))
+    if supported:
+        return max(supported)[-1]
+    return Choice(DEFAULT, "There was no clear evidence that anything does better, so auto stays.")
+
+
+def _support(label: str, against: PairedGains, labels_learnt: int, pictures: bool) -> str:
+    """Why a candidate should replace `auto`, or nothing."""
+    measured, estimated = against.by_labels, against.by_estimate
+    # It is adapting that must earn its place, and one false lesion is enough to lose it.
+    if label == BASELINE and measured.mean() > (_LEAST_GAIN if len(measured) >= FOLDS else _NOISE):
+        return (
+            f"Against the labels of {counted(len(measured), 'patient')}, auto scored "
+            f"{100 * measured.mean():.1f} points of Dice below the unadapted network."
+        )
+    if len(measured) >= FOLDS:
+        said = (
+            f"Against the labels of {len(measured)} patients that it had not learnt from, it "
+            f"gained {100 * measured.mean():.1f} points of Dice over auto"
+        )
+        margin = stats.t.ppf(_CONFIDENCE, len(measured) - 1) * measured.sem()
+        if measured.mean() > max(margin, _LEAST_GAIN):
+            return f"{said}."
+        agreed = label == TUNED and measured.mean() > _LEAST_GAIN and estimated.mean() > 0
+        return f"{said}, and its estimated Dice is higher too." if agreed else ""
+    if estimated.empty or measured.mean() < 0:
+        return ""
+    said = (
+        f"On {counted(len(estimated), 'patient')} without labels, its estimated Dice is "
+        f"{100 * abs(estimated.mean()):.1f} points {'above' if estimated.mean() > 0 else 'below'} "
+        "auto's."
+    )
+    if label == TUNED and labels_learnt:
+        learnt = f"It learnt from {counted(labels_learnt, 'label')}, too few to cross-validate."
+        return f"{learnt} {said}" if estimated.mean() + against.estimate_bias > -_NOISE else ""
+    if against.resized or len(estimated) < FOLDS:
+        return ""
+    if label == TUNED:
+        return f"It learnt from the site's trusted masks. {said}" if estimated.mean() > 0 else ""
+    # Many methods raise their own confidence, which on single pictures is most of the estimate.
+    return said if not pictures and estimated.quantile(0.25) > _NOISE else ""
+
+
+class Expectation(BaseModel):
+    """Of one structure, from 0 to 1."""
+
+    structure: str
+    basis: Literal["kept aside", "labels", "estimate"]
+    patients: int
+    mean: float
+    low: float
+    high: float
+    """With labels, the range over patients. Without, the likely range of the site's mean."""
+    bound: float | None = None
+    """A new patient's Dice is at least this, with probability `bound_level`."""
+    bound_level: float | None = None
+
+
+def expectations(evidence: pd.DataFrame, kept_aside: pd.DataFrame) -> list[Expectation]:
+    """Both tables hold the chosen candidate's rows alone."""
+    return [
+        _expectation(str(name), rows, kept_aside[kept_aside["structure"] == name])
+        for name, rows in evidence.groupby("structure", sort=False)
+    ]
+
+
+def conformal_bound(scores: pd.Series) -> tuple[float | None, float | None]:
+    """A new score falls below the k-th lowest of n with probability k / (n + 1) at most."""
+    rank = (len(scores) + 1) // (FEWEST_KEPT_ASIDE + 1)
+    if not rank:
+        return None, None
+    return scores.nsmallest(rank).max(), 1 - rank / (len(scores) + 1)
+
+
+def _expectation(name: str, rows: pd.DataFrame, aside: pd.DataFrame) -> Expectation:
+    # Healthy patients with an empty mask score 1, which says nothing about outlines.
+    unseen, labelled = (
+        _by_patient(t.query("volume > 0 or dice < 1"), "dice") for t in (aside, rows)
+    )
+    scores = unseen if len(unseen) >= FOLDS else labelled
+    if len(scores) >= FOLDS:
+        basis, low, high = "kept aside" if scores is unseen else "labels", min(scores), max(scores)
+    else:
+        basis, scores = "estimate", _by_patient(rows.fillna({"estimate": 0}), "estimate")
+        low, high = max(scores.mean() - BELOW, 0), min(scores.mean() + ABOVE, 1)
+    bound, level = conformal_bound(unseen)
+    figures = {"mean": scores.mean(), "low": low, "high": high, "bound": bound}
+    return Expectation.model_validate(
+        {"structure": name, "basis": basis, "patients": len(scores), "bound_level": level} | figures
+    )
+
+
+def _by_patient(rows: pd.DataFrame, column: str) -> pd.Series:
+    return rows.groupby("patient")[column].mean().dropna()

@@ -11,10 +11,15 @@ from statistics import fmean, median
 import torch
 
 from medtta.atomic import written_whole
-from medtta.commissioning.budget import Budget, OutOfTimeError
 from medtta.commissioning.labels import SiteLabels
-from medtta.commissioning.site import SiteScans
-from medtta.commissioning.trials import CandidateModel, TrialMasks, Trials
+from medtta.commissioning.site import (
+    Budget,
+    CandidateModel,
+    OutOfTimeError,
+    SiteScans,
+    TrialMasks,
+    Trials,
+)
 from medtta.data.cohorts.case import Case
 from medtta.models.loaded import LoadedModel
 from medtta.models.network import weights_hash

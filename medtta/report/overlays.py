@@ -19,8 +19,7 @@ from medtta.errors import InputError
 from medtta.evaluation.metrics import bounding_box
 from medtta.names import BASELINE
 from medtta.report.plots import ON_SCANS, NotebookFigure, encoded, literal
-from medtta.report.results import Results
-from medtta.report.stored import read_case
+from medtta.report.results import Results, read_case
 
 # For each plane, the directions in which slices, rows and columns run. The patient's right is on
 # the picture's left, and anterior or superior is up.

@@ -1,7 +1,7 @@
-"""A run's folder, read back as DataFrames."""
+"""A results folder, read back: its tables as DataFrames, and its scans, masks and labels."""
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +12,9 @@ from pydantic import BaseModel
 
 from medtta.atomic import write_text
 from medtta.data.cohorts.case import Case
+from medtta.data.io.labels import read_mask
+from medtta.data.io.mask import Mask, structure_path
+from medtta.data.io.volume import Grid, Volume
 from medtta.errors import InputError
 from medtta.evaluation.comparison import dice_table, statistics_table
 from medtta.evaluation.statistics import case_scores, method_order, summarise
@@ -179,3 +182,36 @@ def _read_record(path: Path) -> dict[str, Any]:
             f"{path}: has format {version}, which this version cannot read. Upgrade medtta."
         )
     return record
+
+
+def read_case(
+    results: Results, site: str, name: str, methods: Iterable[str]
+) -> tuple[Volume, dict[str, Mask], Mask | None]:
+    """The scan, each method's mask, and the reference if the case was scored."""
+    check_choice("site", site, results.provenance.cases)
+    cases = {case.name: case for case in results.provenance.cases[site]}
+    check_choice(f"case at {site} called", name, cases)
+    rows = results.review.query("site == @site and case == @name").set_index("method")
+    scan = cases[name].read_scan()
+    masks = {}
+    for method in methods:
+        if rows.at[method, "status"] == "failed":
+            raise InputError(f"{method} made no mask of {name}: {rows.at[method, 'error']}")
+        path = results.folder / rows.at[method, "mask"]
+        masks[method] = read_saved_mask(
+            path, results.classes, results.provenance.overlapping, scan.grid
+        )
+    scored = cases[name].label and (rows["status"] != "unscored").all()
+    return scan, masks, cases[name].read_label(scan.grid, results.classes) if scored else None
+
+
+def read_saved_mask(
+    path: Path, classes: Mapping[int, str], overlapping: bool, grid: Grid | None = None
+) -> Mask:
+    """What `Mask.save(path)` wrote: one file, or one for each overlapping class."""
+    if not overlapping:
+        return read_mask(path, grid, classes=classes, predicted=True)
+    files = {value: structure_path(path, name) for value, name in classes.items()}
+    grid = grid or read_mask(next(iter(files.values()))).grid
+    structures = ((value, read_mask(file, grid).select(1)) for value, file in files.items())
+    return Mask.of_structures(structures, grid)

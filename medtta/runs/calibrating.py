@@ -6,9 +6,9 @@ from pathlib import Path
 
 from medtta.adapter.calibration import Calibration
 from medtta.config.study import Config
+from medtta.engine.failures import memory_explained
 from medtta.errors import InputError
 from medtta.runs.execution.misread import check_source_labels
-from medtta.runs.failures import memory_explained
 from medtta.runs.plan.fingerprints import Fingerprints, check_unchanged, with_code
 from medtta.runs.plan.origin import checked_calibration, with_origin
 from medtta.runs.plan.resolving import Method

@@ -13,6 +13,7 @@ from medtta import __version__
 from medtta.config.loading import ConfigSource, load_config
 from medtta.config.study import Config, Extra
 from medtta.data.cohorts.sites import find_cases
+from medtta.engine.failures import memory_explained
 from medtta.errors import InputError
 from medtta.evaluation.doubts import log_run_doubts
 from medtta.evaluation.tables import write_table
@@ -25,7 +26,6 @@ from medtta.runs.execution.misread import without_misread
 from medtta.runs.execution.scoring import scoring_tasks
 from medtta.runs.execution.streaming import adapting_tasks
 from medtta.runs.execution.workbench import Job, Workbench, load_calibration
-from medtta.runs.failures import memory_explained
 from medtta.runs.plan import preflight
 from medtta.runs.plan.fingerprints import Fingerprints, check_scan, check_unchanged, snapshot
 from medtta.runs.plan.resolving import Plan, resolve_plan

@@ -9,11 +9,11 @@ from torch import nn
 
 from medtta.config.model import ModelSpec
 from medtta.config.study import Config
+from medtta.engine.failures import memory_explained
 from medtta.errors import InputError
 from medtta.models.checkpoints import SUFFIXES, build_network, write_checkpoint
 from medtta.models.loaded import LoadedModel
 from medtta.norms import batch_norm_layers, with_iabn
-from medtta.runs.failures import memory_explained
 from medtta.runs.plan.setup import Setup
 from medtta.training.cases import case_dice
 from medtta.training.fitting import Augment, Lesson, Recipe, train

@@ -17,13 +17,13 @@ from medtta.atomic import write_text
 from medtta.config.study import Config
 from medtta.data.cohorts.case import Case
 from medtta.data.io.mask import Mask
+from medtta.engine.failures import memory_explained
 from medtta.errors import InputError
 from medtta.evaluation.doubts import check_reference
 from medtta.preprocessing.prepared import Prepared
 from medtta.runs.calibrating import calibration_for
 from medtta.runs.execution.misread import check_source_labels
 from medtta.runs.execution.segmenting import with_largest_components
-from medtta.runs.failures import memory_explained
 from medtta.runs.plan.resolving import Method, resolve_plan
 from medtta.runs.plan.setup import Setup
 from medtta.training.tuning import CONDITIONS, candidates, dice_under_shifts

@@ -1,19 +1,29 @@
-"""`medtta segment`: the scans of one call, from the config to the masks and their rows."""
+"""`medtta segment`: from a call's SCAN arguments to their cases, and on to masks and rows."""
 
 import logging
-from collections.abc import Callable, Sequence
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from medtta.config.loading import ConfigSource
 from medtta.data.cohorts.case import Case
+from medtta.data.cohorts.folders import Channels, as_channels, cases_of, chosen_series, file_cases
+from medtta.data.cohorts.manifest import is_manifest
+from medtta.data.cohorts.sites import is_bids, listed_cases, sites_in
+from medtta.data.io.dicom.headers import index_files
+from medtta.data.io.files import READABLE, is_dicom, suffix_of
+from medtta.data.io.listing import Entry, images_among, without_strays
+from medtta.engine.failures import memory_explained
 from medtta.errors import InputError
+from medtta.names import checked_name, shortened, some_of
 from medtta.preprocessing.prepared import Prepared
-from medtta.runs.failures import memory_explained
 from medtta.runs.plan import preflight
 from medtta.service.mask_folder import opened, output_test
-from medtta.service.scans import find_scans, path_argument
 from medtta.service.segmenter import Segmenter, daily_config
 from medtta.service.state import StateFolder, locked
 
@@ -77,3 +87,140 @@ def _try_method(segmenter: Segmenter, probe: Prepared, alone: bool) -> None:
     # A study refuses this, as there is nothing to compare. Here the mask is still wanted.
     if alone and (idle := adapter.idle_reason(adapter.as_case(probe.slices))):
         logger.warning("%s gives this scan the mask of `source`, because %s.", label, idle)
+
+
+def path_argument(path: str | Path, argument: str) -> Path:
+    # An unset shell variable would otherwise stand for the working folder.
+    if not str(path).strip():
+        raise InputError(f"{argument} is empty. Give a path.")
+    full = Path(path).expanduser().absolute()
+    return full.resolve() if full.name == ".." else full
+
+
+def find_scans(
+    paths: Sequence[Path], is_output: Callable[[Path], bool], series: Sequence[str] = ()
+) -> list[Case]:
+    """Cases without site or label, in the order given; those of one folder in name order.
+
+    Files for which `is_output` holds are left out, since masks look just like scans.
+    `series` chooses among DICOM series as a site's key does: several are a case's channels.
+    """
+    places = {path: place for place, path in enumerate(dict.fromkeys(paths))}
+    found: list[tuple[int, Case]] = []
+    listed: list[tuple[int, Case]] = []
+    folders: dict[Path, list[Path]] = defaultdict(list)
+    for path, place in places.items():
+        if path.is_file() and not is_manifest(path):
+            folders[path.parent].append(path)
+        else:
+            cohort = listed if is_manifest(path) or is_bids(path) else found
+            cohort += [(place, case) for case in _listed(path, tuple(series))]
+    for files in folders.values():
+        for case in _joined(files):
+            found.append((min(places[file] for file in case.image_files if file in places), case))
+    found = list({case.images: (place, case) for place, case in reversed(found)}.values())[::-1]
+    found = sorted(listed + _of_series(found, series), key=lambda pair: pair[0])
+    cases, outputs = [], []
+    for case in {case.images: case for _, case in found}.values():
+        if all(map(is_output, case.image_files)):
+            outputs.append(str(case.images[0]))
+        else:
+            name = checked_name(case.name, "case name")
+            cases.append(replace(case, site="", name=name, label=None))
+    if outputs:
+        logger.info("Left out, since medtta wrote them: %s.", some_of(outputs, 3))
+    if not cases:
+        raise InputError("There is no scan to segment. Give a scan's file, or a folder of scans.")
+    return _named_apart(cases)
+
+
+def _listed(path: Path, series: tuple[str, ...]) -> list[Case]:
+    """A folder, glob or manifest is read as a run reads its sites."""
+    cases = []
+    for name, spec in sites_in(path, series).items():
+        found = listed_cases(name, spec)
+        cases += found.cases
+        for problem in found.problems:
+            if not problem.endswith("scored."):  # missing labels do not matter here
+                logger.warning("%s", problem)
+    return cases
+
+
+def _of_series(found: list[tuple[int, Case]], series: Sequence[str]) -> list[tuple[int, Case]]:
+    """Chosen from all arguments at once, since each channel's folder may be given on its own."""
+    if not series:
+        return found
+    others, entries, places = [], [], {}
+    for place, case in found:
+        files = case.image_files
+        if len(case.images) == 1 and is_dicom(files[0]):
+            core = case.name.rpartition("_series")[0] or case.name
+            entries.append(Entry(case.name, case.images[0], core, dicom=index_files(files)[0]))
+            places[case.images[0]] = place
+        else:
+            others.append((place, case))
+    problems: list[str] = []
+    if len(series) > 1:
+        scans = as_channels(entries, series, problems)
+    else:
+        scans = {
+            one: Channels((one.source,)) for one in chosen_series(entries, series[0], problems)
+        }
+    if problems and not (scans or others):
+        raise InputError(f"{problems[0]} Check the series' descriptions and numbers.")
+    for problem in problems:
+        logger.warning("%s", problem)
+    return others + [(places[case.images[0]], case) for case in cases_of(scans, {})]
+
+
+def _named_apart(cases: list[Case]) -> list[Case]:
+    """Scans that would share a name each get as much of their path as tells them apart."""
+    groups = defaultdict(list)
+    for case in cases:
+        groups[case.name.casefold()].append(case)
+    taken, renamed = set(groups), {}
+    for group in (group for group in groups.values() if len(group) > 1):
+        for case, longer in zip(group, _longer_names(group), strict=True):
+            names = (shortened(f"{longer}-{n}" if n > 1 else longer) for n in count(1))
+            name = next(name for name in names if name.casefold() not in taken)
+            taken.add(name.casefold())
+            renamed[case] = replace(case, name=name, patient=name)
+            logger.info(
+                "%s: is the case %s, since its name is another's too.", case.images[0], name
+            )
+    return [renamed.get(case, case) for case in cases]
+
+
+def _longer_names(cases: list[Case]) -> Iterator[str]:
+    paths = [Path(str(case.images[0])) for case in cases]
+    common = len(Path(os.path.commonpath([path.parent for path in paths])).parts)
+    several_formats = len(set(map(suffix_of, paths))) > 1
+    for case, path in zip(cases, paths, strict=True):
+        suffix = suffix_of(path).split(".")[1:] if several_formats else []
+        yield "_".join([*path.parent.parts[common:], case.name, *suffix])
+
+
+def _joined(files: list[Path]) -> list[Case]:
+    cases = file_cases(files)
+    used = {file for case in cases for file in case.image_files}
+    if unused := [str(file) for file in files if file not in used]:
+        raise InputError(
+            f"{some_of(unused)}: not a scan, which is an image in {READABLE}. "
+            "Convert it or leave it out, or give the folder instead of its files."
+        )
+    if not any(map(is_dicom, used.intersection(files))):
+        return cases
+    _refuse_parts_of_series(files[0].parent, used)
+    scans = {entry.source for entry in without_strays(images_among(files))}
+    return [case for case in cases if case.images[0] in scans]
+
+
+def _refuse_parts_of_series(folder: Path, given: set[Path]) -> None:
+    """Viewers open a whole series from any one of its files, so users expect that here too."""
+    for series in file_cases([*given.union(filter(Path.is_file, folder.glob("[!.]*")))]):
+        files = series.image_files
+        if 0 < (number := len(given.intersection(files))) < len(files):
+            raise InputError(
+                f"{folder}: only {number} of the {len(files)} files of {series.name} were given. "
+                "Give them all, or the folder."
+            )

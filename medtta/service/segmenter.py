@@ -11,12 +11,12 @@ from typing import Any
 from medtta.config.loading import ConfigSource, load_config
 from medtta.config.study import Config
 from medtta.data.cohorts.case import Case
+from medtta.engine.failures import blamed_on
 from medtta.errors import InputError
 from medtta.preprocessing.prepared import Prepared
 from medtta.runs.calibrating import calibration_files
 from medtta.runs.execution.saving import ResultFiles
 from medtta.runs.execution.workbench import load_calibration
-from medtta.runs.failures import blamed_on
 from medtta.runs.plan import preflight
 from medtta.runs.plan.fingerprints import (
     Fingerprints,

@@ -11,8 +11,8 @@ import torch
 from medtta.adapter.base import Adapter
 from medtta.data.io.mask import Mask
 from medtta.dense.shifts import SHIFTS
+from medtta.engine.prediction import predict
 from medtta.preprocessing.prepared import Prepared
-from medtta.segmentation import predict
 
 UNSHIFTED = "none"
 CONDITIONS = (UNSHIFTED, *SHIFTS)

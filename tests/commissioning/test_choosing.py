@@ -2,10 +2,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from medtta.commissioning.choosing import choose, reliance_from
-from medtta.commissioning.export.expectations import conformal_bound
+from medtta.commissioning.comparison import choose, conformal_bound, reliance_from
 from medtta.commissioning.labels import with_gaps_marked
-from medtta.commissioning.roles import bounded_sample
+from medtta.commissioning.site import bounded_sample
 from medtta.data.io.mask import Mask
 from medtta.data.io.volume import Grid
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from medtta.commissioning.doubts import LabelledScan
+from medtta.commissioning.labels import LabelledScan
 from medtta.data.cohorts.case import Signature, signs_of
 from medtta.data.io.volume import Grid, Volume
 

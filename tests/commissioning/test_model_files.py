@@ -11,7 +11,7 @@ import torch
 from models.nnunet_folders import edit_json, write_cascade, write_postprocessing
 from models.nnunet_masks import our_mask, write_scan
 
-from medtta.commissioning.export.model_files import write_model
+from medtta.commissioning.export import write_model
 from medtta.config.model import ModelSpec
 from medtta.errors import InputError
 from medtta.models.loading import load_model

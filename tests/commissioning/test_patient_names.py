@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from medtta.commissioning.export.patient_names import PatientNames
+from medtta.commissioning.patient_names import PatientNames
 from medtta.data.cohorts.case import Case
 from medtta.errors import InputError
 

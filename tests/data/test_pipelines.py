@@ -22,9 +22,9 @@ import medtta
 from medtta.data.io.mask import Mask
 from medtta.data.io.reading import read_scan
 from medtta.data.io.volume import Activity
+from medtta.engine.prediction import predict
 from medtta.errors import InputError
 from medtta.preprocessing.pipeline import Pipeline
-from medtta.segmentation import predict
 from medtta.service.batch import segment_scans
 
 KEYS = ["image", "label"]

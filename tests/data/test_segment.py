@@ -11,10 +11,10 @@ from torch import nn
 
 import medtta
 from medtta.data.io.reading import read_scan
+from medtta.engine.prediction import predict
 from medtta.methods.source import Source
 from medtta.preprocessing.channel_labels import ChannelLabels
 from medtta.preprocessing.preprocess import Preprocess
-from medtta.segmentation import predict
 
 RECIPE = {"orientation": "LPS", "layout": "zyx", "intensity": "zscore"}
 

@@ -13,7 +13,7 @@ from medtta.config.loading import load_config
 from medtta.config.sites import SiteSpec
 from medtta.data.cohorts.sites import find_cases
 from medtta.data.io.volume import why_uncovered
-from medtta.service.scans import find_scans
+from medtta.service.batch import find_scans
 
 T2, ADC = voxels(4, 1), voxels(4, 2)
 

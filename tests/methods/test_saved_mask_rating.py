@@ -14,13 +14,13 @@ from torch import nn
 import medtta
 from medtta.adapter import Adapter
 from medtta.data.io.reading import read_scan
+from medtta.engine.prediction import predict
 from medtta.models.finishing import drawing_of
 from medtta.models.outputs import Output
 from medtta.preprocessing.channel_labels import ChannelLabels
 from medtta.quality.anatomy import Anatomy
 from medtta.quality.rating import anatomy_of
 from medtta.runs.execution.segmenting import with_largest_components
-from medtta.segmentation import predict
 
 RECIPE = {"orientation": "RAS", "layout": "zxy", "intensity": "none"}
 X, Y, _ = np.indices((40, 40, 4))

@@ -13,9 +13,9 @@ from scipy import ndimage
 import medtta
 from medtta.config.model import ModelSpec
 from medtta.data.io.reading import read_scan
+from medtta.engine.prediction import predict
 from medtta.errors import InputError
 from medtta.models.loading import load_model
-from medtta.segmentation import predict
 from medtta.service.batch import segment_scans
 
 

@@ -12,7 +12,7 @@ from transformers import (
 )
 
 import medtta
-from medtta.commissioning.export.model_files import write_model
+from medtta.commissioning.export import write_model
 from medtta.config.model import ModelSpec
 from medtta.errors import InputError
 from medtta.models.loading import load_model

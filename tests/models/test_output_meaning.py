@@ -10,8 +10,8 @@ from torch import nn
 
 import medtta
 from medtta.data.io.reading import read_scan
+from medtta.engine.prediction import predict
 from medtta.preprocessing.channel_labels import ChannelLabels
-from medtta.segmentation import predict
 
 RECIPE = {"orientation": "RAS", "layout": "zxy", "intensity": "none"}
 X, Y, Z = np.indices((32, 32, 12))

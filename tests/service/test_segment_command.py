@@ -17,9 +17,8 @@ from medtta import InputError
 from medtta.adapter.base import Adapter
 from medtta.evaluation.tables import read_table
 from medtta.runs import calibrating
-from medtta.service.batch import segment_scans
+from medtta.service.batch import find_scans, segment_scans
 from medtta.service.mask_folder import opened
-from medtta.service.scans import find_scans
 
 
 @pytest.fixture

@@ -32,11 +32,12 @@ from medtta.data.io.dicom.pixels import decoded
 from medtta.evaluation.tables import read_table
 from medtta.runs.execution.saving import ResultFiles, _description
 from medtta.runs.store.record import Columns
+from medtta.service import inbox, status
+from medtta.service import node as node_module
 from medtta.service.batch import segment_scans
-from medtta.service.node import inbox, status, worker
-from medtta.service.node.drift import signs_of_drift
-from medtta.service.node.receiving import decodable_syntaxes
-from medtta.service.node.server import serve
+from medtta.service.network import decodable_syntaxes
+from medtta.service.node import serve
+from medtta.service.status import signs_of_drift
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:pydicom")
 
@@ -82,7 +83,7 @@ class Served:
 def node(study, tmp_path, caplog, monkeypatch):
     caplog.set_level("INFO", "medtta")
     monkeypatch.setattr(status, "_SOONEST_SECONDS", 0)
-    monkeypatch.setattr(worker, "_RETRY_SECONDS", 0.1)
+    monkeypatch.setattr(node_module, "_RETRY_SECONDS", 0.1)
     return Served(study, tmp_path, caplog)
 
 

@@ -20,9 +20,9 @@ from stepped_node import SLICES, SteppedNode, box_series, widths
 
 from medtta import InputError
 from medtta.config.study import ServeSpec
-from medtta.service.node import arrivals, outbox
-from medtta.service.node.arrivals import Arrivals
-from medtta.service.node.headers import describe
+from medtta.service import arrivals, network
+from medtta.service.arrivals import Arrivals
+from medtta.service.inbox import describe
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:pydicom")
 
@@ -62,7 +62,7 @@ class History:
         self.settings = {"keep_hours": self.random.choice([1e-12, 24, 24])}
         self.series = [Series("counted", True), Series("uncounted", False)]
         self.open, self.events, self.late = [], Counter(), 0
-        monkeypatch.setattr(outbox, "_LONGEST_PAUSE", 0)
+        monkeypatch.setattr(network, "_LONGEST_PAUSE", 0)
         monkeypatch.setattr(arrivals, "time", SimpleNamespace(time=lambda: time.time() + self.late))
         self.restart()
 

@@ -17,9 +17,9 @@ import torch
 from tqdm import tqdm
 
 from medtta.adapter.registry import METHODS
+from medtta.engine.failures import memory_explained
 from medtta.errors import InputError
 from medtta.runs.execution.workbench import Job, Workbench
-from medtta.runs.failures import memory_explained
 
 Tick = Callable[[int], object]
 Task = Callable[[Workbench, Tick], None]

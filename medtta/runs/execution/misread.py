@@ -10,6 +10,7 @@ from medtta.config.study import Evaluation
 from medtta.data.cohorts.case import Case
 from medtta.data.io.labels import read_mask
 from medtta.data.io.numbering import WHITES, Numbering
+from medtta.engine.prediction import predict
 from medtta.errors import InputError
 from medtta.evaluation.doubts import Names, check_numbering
 from medtta.evaluation.metrics import score_masks
@@ -17,7 +18,6 @@ from medtta.names import BASELINE, class_name
 from medtta.runs.plan.schedule import Slot, Visit
 from medtta.runs.plan.setup import Setup
 from medtta.runs.store.record import Record
-from medtta.segmentation import predict
 
 _SOURCE_SCANS_TRIED = 3
 

@@ -10,14 +10,14 @@ from medtta.data.io.files import Structures, is_dicom
 from medtta.data.io.labels import ignored_by_dataset
 from medtta.data.io.mask import Mask
 from medtta.data.io.volume import Grid
+from medtta.engine.failures import reading
 from medtta.errors import InputError
 from medtta.evaluation.doubts import check_reference
 from medtta.evaluation.metrics import score_masks
 from medtta.preprocessing.channel_labels import check_regions
-from medtta.report.stored import read_saved_mask
+from medtta.report.results import read_saved_mask
 from medtta.runs.execution.executors import Task, Tick
 from medtta.runs.execution.workbench import Job, Workbench
-from medtta.runs.failures import reading
 from medtta.runs.plan.fingerprints import ChangedError, digest, digest_label
 from medtta.runs.plan.learnt import check_not_learnt
 from medtta.runs.plan.preflight import Classes

@@ -11,11 +11,11 @@ from scipy import ndimage
 from medtta.adapter.base import Adapter
 from medtta.config.study import Extra
 from medtta.data.io.mask import Mask
+from medtta.engine.failures import blamed_on
+from medtta.engine.prediction import predict
 from medtta.preprocessing.prepared import Prepared
-from medtta.runs.failures import blamed_on
 from medtta.runs.plan.setup import Scan
 from medtta.runs.store.record import Columns
-from medtta.segmentation import predict
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,11 +9,11 @@ from pydantic import BaseModel, ValidationError
 
 from medtta.adapter.calibration import Calibration
 from medtta.data.cohorts.case import Case
+from medtta.engine.failures import reading
 from medtta.errors import InputError
 from medtta.models.network import Network, weights_hash
 from medtta.preprocessing.phantom import Phantom, PreprocessingRecord, Sample
 from medtta.preprocessing.prepared import Prepared
-from medtta.runs.failures import reading
 from medtta.runs.plan.setup import Setup
 from medtta.training.cases import SourceCase, SourceData
 

@@ -15,6 +15,8 @@ from medtta.config.study import SetupSpec
 from medtta.data.cohorts.case import Case
 from medtta.data.cohorts.sites import find_cases
 from medtta.data.io.mask import Mask
+from medtta.engine.failures import blamed_on, reading
+from medtta.engine.prediction import check_reading
 from medtta.errors import InputError
 from medtta.models.loaded import LoadedModel
 from medtta.models.loading import load_model
@@ -23,10 +25,8 @@ from medtta.models.probing import spatial_dims
 from medtta.names import BASELINE, class_name
 from medtta.preprocessing.prepared import Prepared
 from medtta.preprocessing.preprocess import Preprocess, Preprocessor
-from medtta.runs.failures import blamed_on, reading
 from medtta.runs.plan.learnt import LabelLearnt, LearntLabels, as_commissioned
 from medtta.runs.plan.resolving import Method
-from medtta.segmentation import check_reading
 from medtta.training.cases import SourceCase
 from medtta.user_code import is_own_module, refresh
 

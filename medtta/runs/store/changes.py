@@ -12,10 +12,10 @@ from medtta.config.study import Precision, SetupSpec
 from medtta.data.cohorts.case import Case
 from medtta.data.io.files import stem_of
 from medtta.data.io.reading import read_image
+from medtta.engine.failures import reading
 from medtta.errors import InputError
 from medtta.names import file_safe, some_of
 from medtta.preprocessing.prepared import Prepared
-from medtta.runs.failures import reading
 from medtta.runs.plan.fingerprints import Fingerprints, digest
 from medtta.runs.plan.schedule import Cohort, Lane, Slot, Visit, streams_of
 from medtta.runs.store.folder import RunFolder

@@ -1,44 +1,164 @@
-"""The node's own work: it takes the scans whose turn has come, one at a time."""
+"""`medtta serve`: scans arrive in a folder or over the network, and masks go back.
+
+`serve` checks the config and starts the threads. `Worker` segments the scans whose turn has come,
+one at a time, and at each start takes up what the last one left.
+"""
 
 import logging
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from itertools import count
+from math import isclose
 from pathlib import Path
+from threading import Event
 from typing import Any
 
+import numpy as np
+
+from medtta.config.loading import ConfigSource
 from medtta.config.study import ServeSpec
 from medtta.data.cohorts.case import Case
+from medtta.data.io.volume import LPS_TO_RAS, Grid, Volume
+from medtta.engine.failures import memory_explained
 from medtta.errors import InputError
-from medtta.names import shortened
+from medtta.models.probing import first_convolution
+from medtta.names import BASELINE, shortened
 from medtta.runs.plan.fingerprints import ChangedError, digest_files
+from medtta.runs.plan.resolving import Method
 from medtta.runs.plan.schedule import Visit
-from medtta.service.mask_folder import MaskFolder
-from medtta.service.node import resuming
-from medtta.service.node.arrivals import FILE, Arrival, Arrivals
-from medtta.service.node.assembling import (
+from medtta.runs.plan.setup import Setup
+from medtta.service.arrivals import FILE, Arrival, Arrivals, queue_again
+from medtta.service.batch import path_argument
+from medtta.service.inbox import (
+    Inbox,
     ReceivedSeries,
     candidates_of,
     case_of,
     channels_among,
+    describe,
     flaw_of,
 )
-from medtta.service.node.drift import appearance
-from medtta.service.node.inbox import Inbox
-from medtta.service.node.outbox import Outbox
-from medtta.service.node.privacy import logged_as, make_all_private, make_private, without_text
-from medtta.service.node.sending import Sender
-from medtta.service.node.watching import channels_of, paths_of
-from medtta.service.segmenter import Segmenter
+from medtta.service.mask_folder import MaskFolder, opened
+from medtta.service.network import Destination, Outbox, Receiver, Sender, check_exposure
+from medtta.service.privacy import (
+    discreet_log,
+    logged_as,
+    make_all_private,
+    make_private,
+    without_text,
+)
+from medtta.service.segmenter import Segmenter, daily_config
 from medtta.service.state import StateFolder, unwritable
+from medtta.service.status import StatusPage, appearance
+from medtta.service.watching import Watcher, channels_of, paths_of
 
 logger = logging.getLogger(__name__)
+
+_MOST_CHANNELS = 8
+_GREY_MODALITIES = {"ct", "mr", "pt", "nm"}
 
 FOR_ARCHIVES = ("dicom_seg", "rtstruct")
 _IDENTIFYING = (*FOR_ARCHIVES, "corrected")
 _IDLE_SECONDS = 0.1
 _RETRY_SECONDS = 10
+
+_STOPPED = "The node has stopped several times while at work on it, perhaps for lack of memory."
+_RENAMED = "`classes` changed before its result was sent. Send the whole series again."
+_BROKEN_OFF = 6
+"""0.2.0 marked a transfer that had not ended properly by waiting this much longer."""
+
+
+@memory_explained()
+def serve(
+    config: ConfigSource,
+    out: str | Path,
+    *,
+    watch: str | Path | None = None,
+    dicom_port: int | None = None,
+    send: str | None = None,
+    method: str | None = None,
+    stop: Event | None = None,
+) -> None:
+    """`medtta serve`, until `stop` is set."""
+    loaded, root, stop = daily_config(config, method), path_argument(out, "--out"), stop or Event()
+    settings = loaded.serve
+    watched = None if watch is None else _watched(path_argument(watch, "--watch"), root)
+    if not (watched or dicom_port):
+        raise InputError("No scan could arrive. Give --watch DIR, --dicom-port N, or both.")
+    if dicom_port:
+        check_exposure(settings)
+    sender = None if send is None else Sender(Destination.parse(send), settings)
+    if set(loaded.save).isdisjoint(FOR_ARCHIVES):
+        loaded = loaded.model_copy(update={"save": [*loaded.save, *FOR_ARCHIVES]})
+    segmenter = Segmenter(loaded, method)
+    if dicom_port:  # a watched scan may bring its channels in one file
+        check_channels(segmenter.setup, settings)
+
+    with ExitStack() as stack:
+        folder = stack.enter_context(opened(root, wait=False))
+        stack.enter_context(discreet_log())
+        worker = Worker(segmenter, folder, settings, sender)
+        page = StatusPage(root / "status.html", worker.arrivals, worker.outbox)
+        helpers: list[Callable[[Event], None]] = [page.refresh_until]
+        if sender:
+            helpers.append(worker.outbox.send_until)
+        if dicom_port:
+            stack.enter_context(Receiver(worker.inbox, settings).listening(dicom_port))
+            logger.info("Listening as %s@%s:%d.", settings.ae_title, settings.host, dicom_port)
+        if watched:
+            watcher = Watcher(watched, root.resolve(), worker.inbox, worker.arrivals, settings)
+            helpers.append(watcher.watch_until)
+            logger.info("Watching %s.", watched)
+        pool = stack.enter_context(ThreadPoolExecutor())
+        stack.callback(stop.set)
+        threads = [pool.submit(helper, stop) for helper in helpers]
+        while not (stop.is_set() or any(thread.done() for thread in threads)):
+            stop.wait(worker.work())
+    for thread in threads:
+        thread.result()
+
+
+def _watched(folder: Path, out: Path) -> Path:
+    if not folder.is_dir():
+        raise InputError(f"--watch {folder}: is not a folder. Create it, or check the path.")
+    if folder.resolve().is_relative_to(out.resolve()):
+        raise InputError(
+            f"--watch {folder}: lies within --out, where masks would be taken for scans. "
+            f"Choose another --out, such as {folder / 'segmented'}."
+        )
+    return folder.resolve()
+
+
+def check_channels(setup: Setup, settings: ServeSpec) -> None:
+    named, first = max(len(settings.series), 1), first_convolution(setup.model.network)
+    if (named == 1 and (first is None or first.in_channels == 1)) or _takes(setup, named):
+        return
+    # If no number works, the made-up scan is at fault, and real ones will tell.
+    needed = next((n for n in range(1, _MOST_CHANNELS + 1) if _takes(setup, n)), named)
+    modalities = settings.wanted(settings.modality)
+    in_colour = (needed, named) == (3, 1) and modalities and _GREY_MODALITIES.isdisjoint(modalities)
+    if needed == named or in_colour:
+        return
+    colour = " If they are a picture's colours, set `serve.modality`, such as US." * (needed == 3)
+    raise InputError(
+        f"The network takes {needed} channel(s), and `serve.series` names {len(settings.series)}. "
+        "List there which series of a study is each channel, in the network's order, by "
+        f"description or number, as in [t2, adc].{colour}"
+    )
+
+
+def _takes(setup: Setup, channels: int) -> bool:
+    """Only trying tells, since preprocessing and the network may both add or merge channels."""
+    voxels = np.random.default_rng(0).uniform(0, 255, (channels, 32, 32, 32)).astype(np.float32)
+    volume = Volume(voxels, Grid(voxels.shape[1:], LPS_TO_RAS), Path("A made-up scan"))
+    try:
+        # An adapter of its own, so that nothing is concluded about the network from noise.
+        setup.adapter(Method(BASELINE, BASELINE)).inspect(setup.preprocess.prepare(volume).slices)
+    except Exception:
+        return False
+    return True
 
 
 class Worker:
@@ -62,10 +182,10 @@ class Worker:
         segmenter.start(private / "calibration")
         self.inbox = Inbox(private / "inbox", self.arrivals, settings)
         self.outbox = Outbox(private / "outbox", self.arrivals, sender)
-        resuming.list_older_files(private / "inbox", self.arrivals, settings)
-        resuming.queue_failures(self.arrivals, settings)
+        _list_older_files(private / "inbox", self.arrivals, settings)
+        _queue_failures(self.arrivals, settings)
         classes = segmenter.setup.classes or {}
-        resuming.check_unsent(self.outbox, self.inbox, self.arrivals, folder, classes)
+        _check_unsent(self.outbox, self.inbox, self.arrivals, folder, classes)
         self._started = time.time()
 
     def work(self) -> float:
@@ -211,3 +331,47 @@ class Worker:
         if status != "ok":
             level = logging.INFO if status == "skipped" else logging.ERROR
             logger.log(level, "%s (%s): %s", arrivals[0]["key"], status, reason)
+
+
+def _list_older_files(root: Path, arrivals: Arrivals, settings: ServeSpec) -> None:
+    """0.2.0 kept neither a list of a series' files nor its study."""
+    for arrival in arrivals.where("held AND study IS NULL"):
+        key, study = arrival["key"], arrival["key"]
+        files = sorted((root / key).glob("*.dcm"), key=lambda file: file.stat().st_mtime_ns)
+        with suppress(InputError, IndexError):
+            study = describe(files[0].read_bytes(), settings).study
+        broken_off = isclose(arrival["patience"], _BROKEN_OFF * settings.quiet_seconds)
+        with arrivals.transaction():
+            for file in files:
+                entry = key, file.name, file.stem, file.stat().st_size
+                arrivals.query("INSERT INTO received VALUES (NULL, ?, ?, ?, '', '', ?)", *entry)
+            if broken_off and not arrival["instances"]:
+                arrivals.query("INSERT INTO unfinished VALUES (?, '', ?)", key, arrival["arrived"])
+            arrivals.update(key, study=study)
+
+
+def _queue_failures(arrivals: Arrivals, settings: ServeSpec) -> None:
+    """The config, the software or the disk may have been mended since."""
+    with arrivals.transaction():
+        for arrival in arrivals.where("status = 'failed' AND (held OR scanner = 'files')"):
+            queue_again(arrivals, arrival, settings.quiet_seconds)
+        waiting = "UPDATE arrivals SET {} WHERE status = 'waiting'"
+        arrivals.query(waiting.format("patience = MIN(patience, ?)"), settings.quiet_seconds)
+        arrivals.query(waiting.format("reason = ?") + " AND attempts > 2", _STOPPED)
+
+
+def _check_unsent(
+    outbox: Outbox, inbox: Inbox, arrivals: Arrivals, folder: MaskFolder, classes: dict[int, str]
+) -> None:
+    """Hold back the results that would not be sent if they were made now."""
+    for key in outbox.cases():
+        arrival, receipt = arrivals.get(key), folder.receipt(key)
+        if not (arrival and receipt and arrival["status"] in ("ok", "incomplete")):
+            continue
+        is_current = receipt.names_classes_as(classes)
+        if receipt.row["unsuitable"]:
+            arrivals.update(key, status="unsuitable", reason=receipt.row["unsuitable"])
+        elif not (arrival["held"] or is_current):
+            arrivals.update(key, status="failed", reason=_RENAMED)
+        elif not is_current or (arrival["held"] and candidates_of(inbox.deliveries(key))[0].flaw):
+            queue_again(arrivals, arrival)

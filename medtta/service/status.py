@@ -1,19 +1,25 @@
-"""status.html: each scanner's recent cases and estimates, and whatever needs a person."""
+"""status.html: each scanner's recent cases, any sign of drift, and what needs a person."""
+
+from __future__ import annotations
 
 import logging
 import time
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from threading import Event
 from typing import Any
 
+import numpy as np
+from scipy.stats import mannwhitneyu
+
 from medtta.errors import InputError
+from medtta.preprocessing.prepared import Prepared
 from medtta.report.page import write_page
 from medtta.runs.store.record import LOW_ESTIMATE
-from medtta.service.node.arrivals import FAILED, Arrivals
-from medtta.service.node.drift import HISTORY, signs_of_drift
-from medtta.service.node.outbox import Outbox
+from medtta.service.arrivals import FAILED, Arrivals
+from medtta.service.network import Outbox
 
 logger = logging.getLogger(__name__)
 
@@ -22,15 +28,12 @@ _MOST_FAILURES = 1000
 _NEEDS_A_PERSON = f"{FAILED} OR status = 'waiting' AND reason != ''"
 _SOONEST_SECONDS, _LATEST_SECONDS = 2, 60
 
-
-@dataclass(frozen=True)
-class ScannerStatus:
-    name: str
-    recent: list[dict[str, Any]]
-    """The newest first."""
-    rated: list[dict[str, Any]]
-    """The earliest first."""
-    drift: list[str]
+LATEST = 8
+HISTORY = 200
+_FEWEST_EARLIER = 10
+# The test is repeated for three measures after every scan, so a false alarm must be very rare.
+_CHANCE = 0.001
+_MEASURES = {"estimate": "estimated Dice", "brightness": "brightness", "grain": "graininess"}
 
 
 class StatusPage:
@@ -89,5 +92,37 @@ class StatusPage:
         return [dict(row) | {"time": _clock(row["first_arrived"])} for row in rows]
 
 
+@dataclass(frozen=True)
+class ScannerStatus:
+    name: str
+    recent: list[dict[str, Any]]
+    """The newest first."""
+    rated: list[dict[str, Any]]
+    """The earliest first."""
+    drift: list[str]
+
+
 def _clock(seconds: float) -> str:
     return f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M}"
+
+
+def appearance(scan: Prepared) -> dict[str, float]:
+    """Of the scan as the network sees it: a change that preprocessing removes does no harm."""
+    slices = scan.slices[:: 1 + len(scan.slices) // 8]
+    grain = slices.diff(dim=-1).abs().mean() / slices.std().clamp(min=1e-12)
+    return {"brightness": float(slices.median()), "grain": float(grain)}
+
+
+def signs_of_drift(scans: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    """`scans` are one scanner's, the earliest first."""
+    versions = [scan["software"] for scan in scans[-LATEST - 1 :] if scan["software"]]
+    if earlier_version := next((one for one in versions if one != versions[-1]), ""):
+        yield f"Its software has changed from {earlier_version} to {versions[-1]}."
+    if len(scans) < LATEST + _FEWEST_EARLIER:
+        return
+    for column, name in _MEASURES.items():
+        values = np.array([scan[column] for scan in scans], float)
+        earlier, latest = values[:-LATEST], values[-LATEST:]
+        if mannwhitneyu(latest, earlier).pvalue < _CHANCE:
+            direction = "higher" if np.median(latest) > np.median(earlier) else "lower"
+            yield f"The {name} of its last {LATEST} scans is {direction} than before."

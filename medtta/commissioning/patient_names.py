@@ -1,7 +1,11 @@
 """Making sure that a folder which is to be shared names no patient."""
 
+import io
+import pickletools
 import re
+import tokenize
 import unicodedata
+import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -10,7 +14,6 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TypeVar
 
-from medtta.commissioning.export.file_texts import text_of
 from medtta.data.cohorts.case import Case
 from medtta.data.io.dicom.headers import discreetly, read_dataset
 from medtta.data.io.files import DICOM, ITK, NIFTI, PICTURES, is_dicom, stem_of
@@ -30,6 +33,9 @@ _FILE_NAME = re.compile(rf"""["'/\\]([\w^-][\w^ .-]{{0,100}}?)(?:{_SUFFIX})(?=["
 _RECORD_NUMBER = 6  # Shorter numbers are more likely sizes, seeds and years.
 _BEYOND_CHANCE = 12  # A name with this many letters counts even inside a longer word.
 _LIST = 3  # So many numbered files are a list of cases, and not an example.
+
+_NARROW, _WIDE = ("utf-8", "cp1252"), ("utf-16-le", "utf-16-be", "utf-32-le")
+_ESCAPE = re.compile(r"\\(?:x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|U(000[0-9a-fA-F]{5})|[nrt])")
 
 
 class PatientNames:
@@ -57,7 +63,7 @@ class PatientNames:
             if "__pycache__" in file.parts:
                 continue
             name = file.relative_to(folder).as_posix()
-            text = f"/{name}\n{text_of(file)}"
+            text = f"/{name}\n{_text_of(file)}"
             if found := min(self._named_in(text), default="") or _listed_scan(text):
                 raise InputError(
                     f"{name}: names a patient or a scan ({found}), and would be part of the "
@@ -185,3 +191,45 @@ def _listed_scan(text: str) -> str:
     personal = [stem for stem in stems if any(all(map(_is_rare, part)) for part in _parts(stem))]
     numbered = [stem for stem in stems if re.search(r"\d\d|\d$", stem) and _could_be_a_code(stem)]
     return min(personal or (numbered if len(numbered) >= _LIST else []), default="")
+
+
+def _text_of(file: Path) -> str:
+    """Every reading of the file, one after another. Wrong ones are gibberish, and do no harm."""
+    text = "\n".join(_readings(file))
+    return _ESCAPE.sub(lambda found: chr(int("".join(found.groups("")) or "20", 16)), text)
+
+
+def _readings(file: Path) -> Iterator[str]:
+    # Megabytes of random numbers would spell any short name.
+    if file.suffix == ".safetensors":
+        with file.open("rb") as stream:
+            yield stream.read(int.from_bytes(stream.read(8), "little")).decode(errors="replace")
+    elif zipfile.is_zipfile(file):
+        with zipfile.ZipFile(file) as archive:
+            for name in archive.namelist():
+                if name.endswith(".pkl"):
+                    yield from _pickled(archive.read(name))
+                elif not re.search(r"/data/\d+$", name):
+                    yield from _decoded(archive.read(name))
+    elif file.suffix == ".pkl":
+        yield from _pickled(file.read_bytes())
+    else:
+        yield from _decoded(file.read_bytes())
+
+
+def _pickled(data: bytes) -> Iterator[str]:
+    for _, value, _ in pickletools.genops(data):
+        if isinstance(value, str) and "\0" in value:  # how NumPy's arrays of text are kept
+            value = value.encode("latin-1", "replace")
+        if isinstance(value, bytes):
+            yield from (f'"{text}"' for text in _decoded(value))
+        elif isinstance(value, str | int):
+            yield f'"{value}"'
+
+
+def _decoded(data: bytes) -> Iterator[str]:
+    declared = "utf-8"
+    with suppress(SyntaxError):
+        declared, _ = tokenize.detect_encoding(io.BytesIO(data).readline)
+    for encoding in dict.fromkeys([declared, *_NARROW, *(_WIDE if b"\0" in data else ())]):
+        yield data.decode(encoding, "replace")

@@ -1,17 +1,25 @@
-"""The page on which somebody accepts a site's model. It shows patients, so stays behind."""
+"""`<site>-review/`: the page on which somebody accepts a model, and the masks to correct next.
 
+Both show patients, so they stay behind when the model's folder is shared.
+"""
+
+import json
+import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 
+import numpy as np
 import pandas as pd
 
-from medtta.commissioning.choosing import DEFAULT
-from medtta.commissioning.comparison import Comparison
-from medtta.commissioning.export.expectations import Expectation
-from medtta.commissioning.export.folder import CommissionRecord
+from medtta.atomic import write_text
+from medtta.commissioning.comparison import DEFAULT, Comparison, Expectation
+from medtta.commissioning.export import CommissionRecord
 from medtta.commissioning.fine_tuning import TUNED
+from medtta.commissioning.site import TrialMasks
 from medtta.data.cohorts.case import Case
+from medtta.data.io.mask import Mask
 from medtta.evaluation.comparison import GAP, figure
 from medtta.evaluation.statistics import MARGIN
 from medtta.evaluation.tables import Table
@@ -19,6 +27,7 @@ from medtta.names import BASELINE
 from medtta.report.overlays import Overlay, Projection
 from medtta.report.page import pictured, write_page
 from medtta.report.review import RANGE_RULE
+from medtta.runs.plan.fingerprints import digest_files
 
 _BASES = {
     "kept aside": "Kept aside: these patients had no part in training or in the choice. The range "
@@ -29,6 +38,10 @@ _BASES = {
     "estimate": f"Estimate: the range is for the site's mean, and was measured on means over all "
     f"structures. {RANGE_RULE}",
 }
+
+logger = logging.getLogger(__name__)
+
+_SUGGESTED = 3
 
 
 @dataclass(frozen=True)
@@ -123,3 +136,46 @@ def _tried_table(evidence: pd.DataFrame) -> Table:
     )
     header = ["", "estimated Dice", "Dice against labels", "scans harmed"]
     return Table("What was tried (%)", header, rows, [note])
+
+
+def worth_labelling(masks: TrialMasks, cases: Sequence[Case]) -> list[Case]:
+    """The lowest estimates among patients with no label yet, one scan of each."""
+    done = {case.patient for case in cases if case.label}
+    estimates = {c: fmean(masks.columns[c].estimates.values()) for c in cases if not c.label}
+    by_patient: dict[str, Case] = {}
+    # An empty mask may be a healthy patient's, and then there is nothing to draw.
+    for case in sorted(
+        estimates, key=lambda c: (c.patient in done, not estimates[c], estimates[c])
+    ):
+        by_patient.setdefault(case.patient, case)
+    return list(by_patient.values())[:_SUGGESTED]
+
+
+def write_drafts(masks: TrialMasks, cases: Sequence[Case], folder: Path, ledger: Path) -> None:
+    """Earlier drafts go, unless somebody has worked on them."""
+    written = json.loads(ledger.read_bytes()) if ledger.exists() else {}
+    for file in folder.glob("*"):
+        if written.get(file.name) == digest_files([file]):
+            file.unlink()
+        else:
+            logger.warning(
+                "%s: was edited, so is kept. It counts once it is among the labels.", file
+            )
+    written = {}
+    for case in cases:
+        mask = _in_site_numbers(masks.mask(case), case.label_map)
+        path = folder / f"{case.name}{masks.site.surveyed[case.name].mask_suffix}"
+        present = set(folder.glob("*"))
+        if present.isdisjoint(mask.files(path)):
+            mask.save(path)
+            written |= {file.name: digest_files([file]) for file in set(folder.glob("*")) - present}
+    write_text(ledger, json.dumps(written))
+
+
+def _in_site_numbers(mask: Mask, label_map: dict[str, int]) -> Mask:
+    """The corrected mask will be read through the site's `label_map`."""
+    numbers = {value: int(key) for key, value in label_map.items() if value and key.isdecimal()}
+    if mask.overlapping or not numbers:
+        return mask
+    table = np.array([numbers.get(value, value) for value in range(256)], np.uint16)
+    return replace(mask, stored=table[mask.array], bits=(), names={})

@@ -1,1 +1,0 @@
-"""What commissioning leaves behind: the site's model, and the evidence for it."""
