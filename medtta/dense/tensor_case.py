@@ -10,7 +10,6 @@ from torch import Tensor
 
 from medtta.dense.windows import Batches, Slices
 from medtta.models.outputs import Output
-from medtta.pixelwise import below_top, first_zero, pieces
 
 Predict = Callable[[Tensor], Tensor]
 
@@ -95,10 +94,7 @@ class Tally:
             self._finish(self.output.finish(self.decisions.cpu()).to(self.decisions.device))
 
     def _count(self, indices: Tensor, logits: Tensor) -> None:
-        taken, highest, masses, totals = zip(*map(self._read, pieces(logits)), strict=True)
-        decided, sureness = (
-            torch.cat(x, 2).unflatten(2, logits.shape[2:]) for x in (taken, highest)
-        )
+        decided, sureness, mass, checksum = self._read(logits)
         decisions, sums, total, _ = self.counts
         if not len(decisions):
             decisions = decided.new_empty(self._slices, *decided.shape[1:])
@@ -106,8 +102,8 @@ class Tally:
         decisions[indices] = decided
         if self.output.finish:
             self._sureness[indices] = (255 * sureness).nan_to_num().round().to(torch.uint8)
-        sums = sums + torch.stack([torch.stack(masses).sum(0), *self._drawn(decided, sureness)])
-        self.counts = Counts(decisions, sums, total + torch.stack(totals).mean())
+        sums = sums + torch.stack([mass, *self._drawn(decided, sureness)])
+        self.counts = Counts(decisions, sums, total + checksum)
 
     def _drawn(self, decisions: Tensor, sureness: Tensor) -> tuple[Tensor, Tensor]:
         """Σp·m and Σm."""
@@ -135,12 +131,15 @@ class Tally:
 
     def _read(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Each pixel's class and its probability, each class's summed probability, and a total."""
-        gaps = below_top(self.output.structure_scores(logits))
-        taken, total = first_zero(gaps), gaps.sum()
+        scores = self.output.structure_scores(logits)
+        top, taken = scores.max(2, keepdim=True)
+        gaps = scores - top
+        total = gaps.sum()
         # The clamp spares the CPU subnormal numbers, on which softmax is many times slower.
         odds = gaps.clamp_min_(_LEAST_LOG).exp_()
         highest = odds.sum(2, keepdim=True).reciprocal_()
-        return taken[:, :, 0], highest[:, :, 0], odds.mul_(highest).sum((0, 3)), total
+        mass = odds.mul_(highest).flatten(3).sum((0, 3))
+        return taken[:, :, 0].to(torch.uint8), highest[:, :, 0], mass, total
 
     @cached_property
     def finite(self) -> bool:

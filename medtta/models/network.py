@@ -16,12 +16,10 @@ from torch.utils import checkpoint
 
 from medtta.errors import InputError
 from medtta.models import probing
-from medtta.models.convolutions import quicken_convolutions
 from medtta.models.hardware import choose_device, full_float32, uses_bfloat16, voxels_at_once
 from medtta.models.outputs import Output
 from medtta.models.probing import LABELS, ActivationWatch, Ending, find_ending
 from medtta.norms import InstanceNorm, with_own_instance_norm
-from medtta.pixelwise import channels_first
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _SIZE_MULTIPLES = (1, 8, 16, 32, 64, 128)
@@ -51,7 +49,6 @@ class Network(nn.Module):
         self.reduced_precision = uses_bfloat16(precision)
         self.module = copy_of(module)
         with_own_instance_norm(self.module)
-        quicken_convolutions(self.module)
         for layer in self.module.modules():
             if isinstance(layer, nn.GroupNorm) and not isinstance(layer, InstanceNorm):
                 layer.register_forward_pre_hook(_contiguous_for_learning)
@@ -107,7 +104,7 @@ class Network(nn.Module):
         if logits.shape[2:] != size:
             mode = "bilinear" if len(size) == 2 else "trilinear"
             logits = functional.interpolate(logits.float(), size, mode=mode)
-        return channels_first(logits)[:, :, *map(slice, batch.shape[2:])].float().contiguous()
+        return logits[:, :, *map(slice, batch.shape[2:])].float().contiguous()
 
     def original_state(self) -> dict[str, Tensor]:
         """The weights, under the keys of the caller's own network."""

@@ -7,8 +7,6 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from medtta.pixelwise import top_channel
-
 OutputKind = Literal["softmax", "sigmoid"]
 
 
@@ -71,18 +69,14 @@ class Output:
 
     def decide(self, logits: Tensor) -> Tensor:
         """The class taken in each choice, as (B, G, ...) uint8. Class 0 is background."""
-        if self.kind == "softmax":
-            return top_channel(logits)
-        return (logits > 0).to(torch.uint8)
+        # On a CPU, `argmax` takes 5 to 15 times as long.
+        return self.structure_scores(logits).max(2).indices.to(torch.uint8)
 
     def erased(self, logits: Tensor, where: Tensor) -> Tensor:
         """The logits with background chosen `where`, a (B, G, ...) mask, as surely as before."""
         if self.kind == "sigmoid":
             return logits.where(~where, -logits.abs())
-        top, chosen = logits.max(1, keepdim=True)
-        swapped = logits.scatter(1, chosen, logits[:, :1])
-        swapped[:, :1] = top
-        return logits.where(~where, swapped)
+        return logits.where(~where, _with_top(logits, 0))
 
 
 _CERTAIN = 20.0  # a logit whose probability rounds to 1 in float32
@@ -133,14 +127,9 @@ class Drawing(Output):
             return self._painted(margins)[:, None]
         if len(set(self.drawn) - {0}) < self.channels:
             margins = _highest(margins, self.drawn, self.drawn)
-            margins[
-                :, [channel for channel, label in enumerate(self.drawn) if not label]
-            ] = -_CERTAIN
+            undrawn = [channel for channel, label in enumerate(self.drawn) if not label]
+            margins[:, undrawn] = -_CERTAIN
         return self.scores(margins)
-
-    def decide(self, logits: Tensor) -> Tensor:
-        scores = self.structure_scores(logits)
-        return top_channel(scores.flatten(0, 1)).view(scores[:, :, 0].shape)
 
     def erased(self, logits: Tensor, where: Tensor) -> Tensor:
         if not self.competing:
@@ -148,11 +137,7 @@ class Drawing(Output):
             return logits.where(~where, cuts - (logits - cuts).abs())
         if 0 not in self.drawn:
             return logits
-        background = self.drawn.index(0)
-        top, chosen = logits.max(1, keepdim=True)
-        swapped = logits.scatter(1, chosen, logits[:, background, None])
-        swapped[:, background, None] = top
-        return logits.where(~where, swapped)
+        return logits.where(~where, _with_top(logits, self.drawn.index(0)))
 
     def logits_for(self, decisions: Tensor) -> Tensor:
         """Logits from which these decisions follow."""
@@ -194,6 +179,14 @@ class Drawing(Output):
             covered = covered.maximum(margins[:, channel])
         scores = _highest(torch.stack([*shown, -covered], 1), (*drawn, 0), (0, *self.labels))
         return scores / 2  # the two sides of a boundary then differ by its channel's logit
+
+
+def _with_top(logits: Tensor, channel: int) -> Tensor:
+    """At each pixel, this channel changes places with the highest."""
+    top, chosen = logits.max(1, keepdim=True)
+    swapped = logits.scatter(1, chosen, logits[:, channel, None])
+    swapped[:, channel, None] = top
+    return swapped
 
 
 def _highest(values: Tensor, drawn: tuple[int, ...], labels: tuple[int, ...]) -> Tensor:

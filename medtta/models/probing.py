@@ -221,7 +221,7 @@ Place = tuple[Key, ...]
 
 _USUAL_KEYS = ("logits", "out", "output", "seg", "segmentation", "pred", "mask", "masks")
 _TELLING = re.compile(r"^(?!.*(aux|deep|ds|side|coarse|low)).*(seg|mask|logit|pred|prob)", re.I)
-_LEARNT = re.compile(r"Convolution|Addmm|^Mm|Rearranged")  # among autograd's names
+_LEARNT = re.compile(r"Convolution|Addmm|^Mm|Checkpoint")  # among autograd's names
 
 
 def at(result: Any, place: Place) -> Tensor:

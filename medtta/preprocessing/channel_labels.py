@@ -13,7 +13,6 @@ from torch import Tensor
 from medtta.data.io.mask import Mask
 from medtta.errors import InputError
 from medtta.names import folded
-from medtta.pixelwise import top_channel
 
 _CERTAIN = 20.0  # a logit whose probability rounds to 1 in float32
 
@@ -108,7 +107,7 @@ class ChannelLabels:
     def decide(self, logits: Tensor, kind: str) -> np.ndarray:
         """uint8 (B, 1, ...) labels or, if they overlap, (B, bytes, ...) with a bit for each."""
         if self.competing(kind):
-            return np.array(self.drawn, np.uint8).take(top_channel(logits).numpy())
+            return np.array(self.drawn, np.uint8).take(logits.max(1, keepdim=True).indices.numpy())
         on = (logits.movedim(1, -1) > torch.tensor(self.thresholds or 0)).movedim(-1, 1).numpy()
         if self.overlapping(kind):
             planes = [on[:, np.equal(self.drawn, label)].any(1) for label in self.labels]
