@@ -59,7 +59,7 @@ def _calibration(setup: Setup, file: Path) -> Calibration:
 
 def _rows(setup, adapter, volume, label):
     prepared, started = setup.preprocess.prepare(volume), time.process_time()
-    mask, rating = predict(prepared, adapter).mask, adapter._rated()
+    mask, rating = predict(prepared, adapter).mask, adapter.rating
     shared = {"seconds": time.process_time() - started, "picture": volume.pictures}
     shared |= {"quality": rating.quality, "unsuitable": rating.unsuitable, **vars(adapter.outcome)}
     for index, estimate in enumerate(rating.estimates.values()):

@@ -17,8 +17,9 @@ import typer.main
 from pydantic import BaseModel, RootModel
 
 import medtta
+from medtta.adapter.base import Settings
+from medtta.adapter.gradient import GradientSettings
 from medtta.adapter.registry import METHODS
-from medtta.adapter.settings import GradientSettings, Settings
 from medtta.cli.main import app
 from medtta.config.study import Config
 from medtta.report.paper_table import PaperTable

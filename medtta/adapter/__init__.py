@@ -1,7 +1,6 @@
 """What every method shares. It knows tensors only, and never sees a label."""
 
-from medtta.adapter.base import Adapter
-from medtta.adapter.gradient import GradientAdapter
-from medtta.adapter.settings import GradientSettings, Settings
+from medtta.adapter.base import Adapter, Settings
+from medtta.adapter.gradient import GradientAdapter, GradientSettings
 
 __all__ = ["Adapter", "GradientAdapter", "GradientSettings", "Settings"]

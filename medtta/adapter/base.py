@@ -1,8 +1,11 @@
-"""The bookkeeping of an adapter, so that a method's own file is mostly its formula."""
+"""`Adapter`: a stream of cases, and what a method has learnt from them.
+
+It does the bookkeeping, so that a method's own file is mostly its formula.
+"""
 
 import json
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -10,28 +13,57 @@ from functools import cached_property, partial
 from inspect import getmembers
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar
 
 import torch
+from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from medtta.adapter import state, state_file
 from medtta.adapter.calibration import Calibration
-from medtta.adapter.interface import MethodInterface, S
-from medtta.adapter.sharing import Shared
-from medtta.dense.tensor_case import Counts, HeldLogits, Predict, Tally, TensorCase
-from medtta.dense.windows import Batches, Sliding, windows_for
+from medtta.adapter.state_file import Fields
+from medtta.config.validation import Section, validated
 from medtta.errors import InputError
 from medtta.models.folding import FoldedNetwork
 from medtta.models.hardware import in_full_float32
 from medtta.models.network import Network
 from medtta.models.outputs import Drawing, Output
+from medtta.models.windows import Batches, Predict, Sliding, TensorCase, windows_for
 from medtta.norms import mixes_windows
-from medtta.quality.anatomy import Anatomy, Appearance
-from medtta.quality.guard import NOT_FINITE, Candidate, Decision, Guard, Outcome
-from medtta.quality.rating import Rating, anatomy_of, rate
-from medtta.quality.reading import Check, Response, checks_for
-from medtta.quality.signs import stability
+from medtta.quality.anatomy import Anatomy
+from medtta.quality.candidate import Candidate
+from medtta.quality.estimate import Rating
+from medtta.quality.guard import NOT_FINITE, Choice, Decision, Guard, Outcome
+from medtta.quality.reading import Check, Response, check_reading
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Order = Literal["sequential", "interleaved", "shuffled"]
+
+
+class Settings(Section):
+    """Those of every method. Each one's description is the docstring under it."""
+
+    batch_size: PositiveInt = 8
+    """Slices or windows in a batch."""
+    order: Order = "sequential"
+    """Whether a batch holds neighbouring slices, evenly spread ones, or random ones."""
+    guard: bool = False
+    """Check each mask against the unadapted network's, and keep the sounder one."""
+
+    @classmethod
+    def parse(cls, method: str, given: dict[str, Any]) -> Self:
+        return validated(cls, given, f"Method {method}")
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        """A setting that only gets another default keeps its description."""
+        for base in cls.__mro__[1:]:
+            for name, field in getattr(base, "__pydantic_fields__", {}).items():
+                own = cls.model_fields[name]
+                own.description = own.description or field.description
+
+
+S = TypeVar("S", bound=Settings)
 
 
 @dataclass(frozen=True)
@@ -47,38 +79,38 @@ class Conditions:
     sliding: Sliding
 
 
-class DivergedError(InputError):
-    """The network's output is no longer finite."""
-
-
-class Adapter(MethodInterface[S]):
+class Adapter(Generic[S]):
     """Predicts with a private copy of a network, adapting as it goes. `medtta.adapt` makes one.
 
-    To write a method, subclass this and override what `MethodInterface` lists.
+    A method is a subclass that overrides `step`, and often `setup`. Whatever it keeps on `self` is
+    reset, rolled back and saved for it.
     """
 
-    untracked = frozenset(
+    summary: ClassVar[str] = ""
+    Settings: ClassVar[type[Any]] = Settings
+    search_space: ClassVar[dict[str, tuple[Any, ...]]] = {}  # what `medtta tune` tries
+    learns = False  # whether state carries from one case to the next
+    whole_case = False  # whether `look` must see a case before its slices stream
+    holds_scans: ClassVar[frozenset[str]] = frozenset()  # attributes that `save` empties first
+    untracked: ClassVar[frozenset[str]] = frozenset(  # attributes that are not state
         {"settings", "conditions", "calibration", "anatomy", "notes", "outcome", "scan_sizes"}
-        | {"_given", "_initial", "_last", "_plain", "_folded", "_shared", "_drawing", "_borne_out"}
+        | {"_given", "_initial", "_rating", "_plain", "_folded", "_drawing", "_passed_checks"}
     )
 
     def __init__(self, name: str, network: Network, settings: S, conditions: Conditions) -> None:
         self.name = name
-        self.network = network
+        self.network = network  # in eval mode: call it for logits
         self.settings = self._given = settings
         self.conditions = conditions
         self.calibration = conditions.calibration
         self.anatomy = conditions.anatomy
-        # It rates every method's masks, but decides only those of a method that asks for it.
-        self._heeds_anatomy = "anatomy" in self.wanted_calibration(settings)
         self.generator = torch.Generator().manual_seed(conditions.seed)
         self.notes: list[str] = []
         self.outcome = Outcome("source", "No case has been seen yet.")
-        self._last: _LastCase | None = None
-        self._shared = Shared()
-        self._drawing: Drawing | None = None
-        self._borne_out: set[Check] = set()
         self.scan_sizes: set[tuple[int, ...]] = set()  # by which `save` knows a picture
+        self._rating: Rating | None = None
+        self._drawing: Drawing | None = None
+        self._passed_checks: set[Check] = set()
         self._plain = FoldedNetwork(deepcopy(network)) if settings.guard else None
         # A list in the class's body would be shared by every adapter, and outlive a reset.
         for key, value in getmembers(
@@ -93,6 +125,70 @@ class Adapter(MethodInterface[S]):
         super().__init_subclass__(**kwargs)
         cls.untracked = Adapter.untracked.union(cls.untracked)
 
+    # What a method overrides.
+
+    def setup(self) -> None:
+        """Prepare the network and create the method's state; raise InputError if it cannot run."""
+
+    def step(self, batch: Tensor) -> Tensor:
+        """Adapt to a batch and return its logits. Gradients are off unless it turns them on."""
+        return self.predict(batch)
+
+    def predict(self, batch: Tensor) -> Tensor:
+        """The logits as things stand, learning nothing."""
+        return self.network(batch)
+
+    def look(self, case: TensorCase) -> TensorCase:
+        """See a whole case before it streams, and return it, perhaps corrected."""
+        return case
+
+    @classmethod
+    def wanted_calibration(cls, settings: S) -> frozenset[str]:
+        """The parts of a calibration that it would use."""
+        return frozenset()
+
+    def propose(self, case: TensorCase, guard: Guard | None) -> list[Candidate]:
+        """The masks to choose from. With no guard, or on recording `source`, the first stands."""
+        return [self.stepping(self.look(case))]
+
+    def hear(self, choice: Choice) -> None:
+        """Learn what the guard made of the candidates. It comes after any rollback."""
+
+    def stored_fields(self) -> Fields:
+        """What a built-in method saves, under names that are part of the file's format."""
+        return {"network": self.network.module, "generator": self.generator}
+
+    def idle_reason(self, case: TensorCase) -> str | None:
+        """Why, straight after a reset, this case would get just the source's mask."""
+        return None
+
+    def keeps_network(self) -> bool:
+        """Whether it predicts with the network as it was trained, one window like another."""
+        return False
+
+    # What a method calls.
+
+    @property
+    def output(self) -> Output:
+        """Reads the logits of softmax and sigmoid networks alike."""
+        return self.network.output
+
+    def record(self, decision: Decision, reason: str) -> None:
+        """Say whose mask the present case gets, and add to the reason."""
+        self.outcome = Outcome(decision, f"{self.outcome.reason} {reason}".strip())
+
+    def candidate(self, name: str, case: TensorCase, predict: Predict) -> Candidate:
+        return Candidate(name, case, self._drawing or self.output, predict)
+
+    def stepping(self, case: TensorCase) -> Candidate:
+        """The candidate whose logits come from `step`, and so from learning."""
+        return replace(
+            self.candidate("adapted", case, self.predict),
+            predictions=partial(case.predictions, self.step),
+            bookmark=self.bookmark,
+            weights_are_finite=partial(state.is_finite, self),
+        )
+
     # What users call.
 
     def __call__(self, slices: Tensor) -> Tensor:
@@ -105,7 +201,7 @@ class Adapter(MethodInterface[S]):
 
     def stream(self, volume: Tensor) -> Batches:
         """Yield a case's (slice indices, logits) a few at a time, as they may not fit in memory."""
-        return ((indices, logits.cpu()) for indices, logits in self._checked(volume))
+        return ((indices, logits.cpu()) for indices, logits in self._logits(volume))
 
     @torch.inference_mode(False)
     def reset(self) -> None:
@@ -115,11 +211,12 @@ class Adapter(MethodInterface[S]):
     @torch.inference_mode(False)
     def save(self, path: str | Path) -> None:
         """Store what has been learnt, for `load` to carry on from exactly. It stores no scan."""
-        state_file.save(state.capture(self, self._initial), self._initial, path, self._identity())
+        state_file.save(self, self._initial, path, self._identity())
 
     @torch.inference_mode(False)
     def load(self, path: str | Path) -> None:
-        self._restore(state_file.load(path, self._initial, self._identity(), self.network.device))
+        state_file.load(self, self._initial, path, self._identity())
+        self.forget_case()
 
     def export(self) -> dict[str, Tensor]:
         """The adapted weights, as a state dict for the original network."""
@@ -131,35 +228,45 @@ class Adapter(MethodInterface[S]):
     @property
     def corrected(self) -> Tensor | None:
         """The last case's input, if its mask came from a corrected one."""
-        last = self._last
-        return last.seen.image() if last and last.seen is not last.given else None
+        last = self._rating
+        return last.chosen.case.image() if last and last.chosen.case is not last.scan else None
 
     def quality(self) -> float:
         """How sound the last case's mask looks without labels, from 0 to 1. It only ranks."""
-        return self._rated().quality
+        return self.rating.quality
 
     def estimated_dice(self, label: int | None = None) -> float:
         """The last mask's likely Dice, from 0 to 1: of one label, or the mean over all."""
-        estimates = self._rated().estimates
+        estimates = self.rating.estimates
         if label is not None and label not in estimates:
             raise InputError(f"The mask's labels are {sorted(estimates)}, without {label}.")
         return fmean(estimates.values()) if label is None else estimates[label]
 
     def unsuitable(self) -> str:
         """Why the last case seems not to be one for this network; empty if it does."""
-        return self._rated().unsuitable
+        return self.rating.unsuitable
 
-    # What runs and the built-in methods call.
+    # What the engine calls.
+
+    @property
+    def rating(self) -> Rating:
+        """That of the last case's mask."""
+        if self._rating is None:
+            raise InputError("There is no case to rate yet: predict one first.")
+        return self._rating
 
     def estimates(self) -> dict[int, float]:
-        """The last mask's likely Dice, by label."""
-        return dict(self._rated().estimates)
+        return self.rating.estimates
+
+    def note_saved(self, labels: Sequence[int], flaw: str = "") -> None:
+        """Say which labels the last mask holds on its scan's grid, and any flaw that it has."""
+        if self._rating:
+            self._rating.note_saved(labels, flaw)
 
     def decide_volume(self, volume: Tensor) -> Tensor:
         """As `stream`, but only each voxel's class, for which no logits need be made again."""
-        deque(self._checked(volume, replay=False), maxlen=0)
-        assert self._last
-        return self._last.mask.decisions.cpu()
+        deque(self._logits(volume, replay=False), maxlen=0)
+        return self.rating.chosen.mask.decisions.cpu()
 
     @contextmanager
     def drawing(self, drawing: Drawing) -> Iterator[None]:
@@ -170,28 +277,13 @@ class Adapter(MethodInterface[S]):
         finally:
             self._drawing = None
 
-    def note_saved(self, labels: Sequence[int], flaw: str = "") -> None:
-        """Say which labels the last mask holds on its scan's grid, and any flaw that it has."""
-        if self._last:
-            self._last.saved = labels, flaw
-
-    def idle_reason(self, case: TensorCase) -> str | None:
-        """Why, straight after a reset, this case would get just the source's mask."""
-        return None
-
-    def share(self, shared: Shared) -> None:
-        """Pool the unadapted network's results with other adapters of the very same network."""
-        self._shared = shared
-        if self._plain:
-            self._plain.through = shared.logits
-
-    def keeps_network(self) -> bool:
-        """Whether it predicts with the network as it was trained, one window like another."""
-        return False
+    def bookmark(self) -> Callable[[], None]:
+        """A function that puts back the present state."""
+        return partial(self._restore, state.capture(self, self._initial))
 
     def forget_case(self) -> None:
         """Let go of the last case's voxels, which `quality` and `corrected` need."""
-        self._last = None
+        self._rating = None
 
     @torch.inference_mode(False)
     def inspect(self, volume: Tensor) -> None:
@@ -204,123 +296,9 @@ class Adapter(MethodInterface[S]):
     def check_reading(self, volume: Tensor) -> None:
         """Stop if the network's response to this case contradicts how its output is read."""
         self.inspect(volume)
-        for check in checks_for(self.network, self._drawing):
-            if check in self._borne_out:
-                continue
-            if check(Response(self._raw_logits, self.as_case(volume)), self._drawing):
-                self._borne_out.add(check)
-
-    def record(self, decision: Decision, reason: str) -> None:
-        """Say whose mask the present case gets, and add to the reason."""
-        self.outcome = Outcome(decision, f"{self.outcome.reason} {reason}".strip())
-
-    def bookmark(self) -> Callable[[], None]:
-        """A function that puts back the present state."""
-        return partial(self._restore, state.capture(self, self._initial))
-
-    def candidates(self, case: TensorCase, seen: TensorCase, guard: Guard) -> list[Candidate]:
-        """What the guard may choose from, for a case that `look` returned as `seen`."""
-        predictions = partial(seen.predictions, self.step)
-        logits = HeldLogits(seen, self._judged, predictions, self.bookmark)
-        logits.finite &= self.is_finite()
-        return [Candidate("adapted", seen, logits, self.predict)]
-
-    def candidate(
-        self, name: str, case: TensorCase, predict: Predict, counts: Counts | None = None
-    ) -> Candidate:
-        logits = HeldLogits(case, self._judged, partial(case.predictions, predict), counts=counts)
-        return Candidate(name, case, logits, predict)
-
-    def is_finite(self) -> bool:
-        return state.is_finite(self)
-
-    def _raw_logits(self, batch: Tensor) -> Tensor:
-        """The network's own, since a method may return log-probabilities in their place."""
-        return (self._plain or self.network)(batch)
-
-    @property
-    def _judged(self) -> Output:
-        return self._drawing or self.output
-
-    @torch.inference_mode(False)
-    @torch.no_grad()
-    @in_full_float32
-    def _checked(
-        self, volume: Tensor, batch_size: int | None = None, replay: bool = True
-    ) -> Batches:
-        self.forget_case()
-        self.check_reading(volume)
-        self.scan_sizes.add(tuple(volume.shape[-2:]))
-        case = self.as_case(volume, batch_size)
-        self.outcome = Outcome("adapted")
-        tally = Tally(len(volume), self._judged)
-        undo = state.capture(self, self._initial) if self._plain else None
-        if self._plain and undo:
-            seen, stable = yield from self._guarded(case, tally, self._plain, undo, replay)
-        else:
-            seen, stable = self.look(case), None
-            yield from tally.counting(seen.predictions(self.step))
-        if not tally.finite:
-            raise DivergedError(
-                f"{self.name} gave non-finite logits. Check the input's range and the checkpoint; "
-                "if the method diverged, lower its lr or set `guard: true`."
-            )
-        if self.keeps_network() and self.outcome.decision == "source":
-            self._shared.keep_counts(case, tally)
-        used = self.outcome.decision in ("adapted", "blended")
-        self._last = _LastCase(case, seen if used else case, tally, stable)
-        if undo and self._heeds_anatomy and self.unsuitable():
-            state.restore(undo)
-            self.record(self.outcome.decision, "Nothing was learnt from it.")
-
-    def _guarded(
-        self, case: TensorCase, tally: Tally, plain: Predict, before: state.State, replay: bool
-    ) -> Generator[tuple[Tensor, Tensor], None, tuple[TensorCase, Tensor | None]]:
-        """Stream the sounder logits. Returns the input behind them, and their stability."""
-        anatomy = anatomy_of(tally.output, self.anatomy) if self._heeds_anatomy else Anatomy({})
-        if self._heeds_anatomy and anatomy.flaw_in_appearance(Appearance(case)):
-            self.outcome = Outcome("source", "It seems unsuitable, so it was left alone.")
-            yield from tally.counting(case.predictions(plain))
-            return case, stability(case, tally, plain)
-        seen = self.look(case)
-        if self.outcome.decision == "source":
-            yield from tally.counting(seen.predictions(self.step))
-            if not self.is_finite():
-                state.restore(before)
-                self.record("rolled back", NOT_FINITE)
-            return case, None
-        unadapted = self.candidate("unadapted", case, plain, self._shared.counts(case))
-        guard = Guard(unadapted, anatomy)
-        outcome, logits, seen, stable = guard.judge(self.candidates(case, seen, guard))
-        if outcome.decision == "rolled back":
-            state.restore(before)
-        failed = outcome.decision == "rolled back" and not self.learns
-        self.record("fallback" if failed else outcome.decision, outcome.reason)
-        if isinstance(logits, HeldLogits):
-            tally.counts = logits.counts
-            yield from logits if replay else ()
-        else:
-            yield from tally.counting(logits)
-        return seen, stable
-
-    @torch.inference_mode(False)
-    @torch.no_grad()
-    @in_full_float32
-    def _rated(self) -> Rating:
-        if (last := self._last) is None:
-            raise InputError("There is no case to rate yet: predict one first.")
-        if last.rating is None:
-            stable = last.stability
-            stable = stability(last.seen, last.mask, self.predict) if stable is None else stable
-            last.rating = rate(
-                last.given, last.mask, stable, anatomy_of(last.mask.output, self.anatomy)
-            )
-        return last.rating.as_saved(*last.saved) if last.saved else last.rating
-
-    def _collect(self, volume: Tensor, batch_size: int | None = None) -> Tensor:
-        indices, logits = zip(*self._checked(volume, batch_size), strict=True)
-        order = torch.cat(indices).argsort().to(logits[0].device)
-        return torch.cat(logits).index_select(0, order).to(volume.device)
+        response = Response(self._raw_logits, self.as_case(volume))
+        passed = self._passed_checks
+        passed |= check_reading(self.network, response, self._drawing, passed)
 
     def as_case(self, volume: Tensor, batch_size: int | None = None) -> TensorCase:
         if not isinstance(volume, Tensor):
@@ -344,6 +322,90 @@ class Adapter(MethodInterface[S]):
         batches = windows.batches(size, self.settings.order, given.seed)
         return TensorCase(volume, windows, batches, self.network.device)
 
+    @classmethod
+    def parse_settings(cls, given: dict[str, Any], name: str | None = None) -> S:
+        return cls.Settings.parse(name or cls.__name__.lower(), given)
+
+    def __repr__(self) -> str:
+        return f"<medtta adapter {self.name}: {self.settings}>"
+
+    # One case.
+
+    def _segment(self, case: TensorCase, replay: bool) -> Batches:
+        """The method proposes masks, the guard chooses one, and the estimate rates it."""
+        guard = self._guard(case)
+        before = state.capture(self, self._initial) if guard else None
+        candidates = self.propose(case, guard)
+        chosen = self._choose(candidates, guard, before)
+        yield from chosen.logits(replay)
+        self._rating = Rating(case, chosen, self.anatomy)
+        if before:
+            self._unlearn_if_unsound(before)
+
+    def _guard(self, case: TensorCase) -> Guard | None:
+        if self._plain is None:
+            return None
+        plain = self.candidate("unadapted", case, self._plain)
+        # Anatomy rates every method's masks, but decides only those of a method that asks for it.
+        anatomy = self.anatomy if self._asks_for_anatomy else Anatomy({})
+        return Guard(plain, anatomy.for_output(plain.output))
+
+    def _choose(
+        self, candidates: list[Candidate], guard: Guard | None, before: state.State | None
+    ) -> Candidate:
+        if guard is None or before is None or self.outcome.decision == "source":
+            return candidates[0]
+        choice = guard.choose(candidates)
+        decision = choice.outcome.decision
+        if decision == "rolled back":
+            state.restore(before)
+            decision = decision if self.learns else "fallback"
+        self.record(decision, choice.outcome.reason)
+        self.hear(choice)
+        return choice.chosen
+
+    def _unlearn_if_unsound(self, before: state.State) -> None:
+        """A case can teach harm even where its mask is the unadapted network's."""
+        if self.outcome.decision == "source" and not state.is_finite(self):
+            state.restore(before)
+            self.record("rolled back", NOT_FINITE)
+        if self._asks_for_anatomy and self.unsuitable():
+            state.restore(before)
+            self.record(self.outcome.decision, "Nothing was learnt from it.")
+
+    @property
+    def _asks_for_anatomy(self) -> bool:
+        return "anatomy" in self.wanted_calibration(self._given)
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    @in_full_float32
+    def _logits(
+        self, volume: Tensor, batch_size: int | None = None, replay: bool = True
+    ) -> Batches:
+        self.forget_case()
+        self.check_reading(volume)
+        self.scan_sizes.add(tuple(volume.shape[-2:]))
+        self.outcome = Outcome("adapted")
+        yield from self._segment(self.as_case(volume, batch_size), replay)
+        chosen = self.rating.chosen
+        chosen.forget_logits()
+        if not chosen.mask.finite:
+            self.forget_case()
+            raise InputError(
+                f"{self.name} gave non-finite logits. Check the input's range and the checkpoint; "
+                "if the method diverged, lower its lr or set `guard: true`."
+            )
+
+    def _collect(self, volume: Tensor, batch_size: int | None = None) -> Tensor:
+        indices, logits = zip(*self._logits(volume, batch_size), strict=True)
+        order = torch.cat(indices).argsort().to(logits[0].device)
+        return torch.cat(logits).index_select(0, order).to(volume.device)
+
+    def _raw_logits(self, batch: Tensor) -> Tensor:
+        """The network's own, since a method may return log-probabilities in their place."""
+        return (self._plain or self.network)(batch)
+
     def _restore(self, earlier: state.State) -> None:
         self.forget_case()
         state.restore(earlier)
@@ -359,23 +421,6 @@ class Adapter(MethodInterface[S]):
             "settings": self._given.model_dump_json(),
         }
 
-    @classmethod
-    def parse_settings(cls, given: dict[str, Any], name: str | None = None) -> S:
-        return cls.Settings.parse(name or cls.__name__.lower(), given)
-
-    def __repr__(self) -> str:
-        return f"<medtta adapter {self.name}: {self.settings}>"
-
-
-@dataclass
-class _LastCase:
-    given: TensorCase
-    seen: TensorCase
-    mask: Tally
-    stability: Tensor | None
-    rating: Rating | None = None
-    saved: tuple[Sequence[int], str] | None = None
-
 
 class FrozenAdapter(Adapter[S]):
     """A method that leaves the network as it is, which lets it predict faster."""
@@ -389,8 +434,3 @@ class FrozenAdapter(Adapter[S]):
 
     def _raw_logits(self, batch: Tensor) -> Tensor:
         return self._folded(batch)
-
-    def share(self, shared: Shared) -> None:
-        super().share(shared)
-        if self.keeps_network():
-            self._folded.through = shared.logits

@@ -2,19 +2,37 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import torch
+from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from medtta.adapter import normalisation
-from medtta.adapter.base import Adapter
-from medtta.adapter.settings import GradientSettings, NormChoice
-from medtta.dense.tensor_case import TensorCase
+from medtta.adapter.base import Adapter, Settings
+from medtta.adapter.normalisation import NormChoice
+from medtta.adapter.state_file import Fields
 from medtta.errors import InputError
+from medtta.models.windows import TensorCase
 from medtta.norms import TTN, Norm
 from medtta.quality.guard import Outcome
+
+Timing = Literal["before", "after"]
+
+
+class GradientSettings(Settings):
+    lr: PositiveFloat = 1e-3
+    """Adam's learning rate."""
+    steps: PositiveInt = 1
+    """Updates on each batch."""
+    predict: Timing = "before"
+    """Whether a batch's mask is predicted before or after its update."""
+    parameters: Literal["norm", "all"] = "norm"
+    """What is trained: the norm layers' scales and shifts, or all weights."""
+    norm: NormChoice = "batch"
+    """The statistics that norm layers use: the source's, the batch's, or those of IABN or TTN."""
+
 
 G = TypeVar("G", bound=GradientSettings)
 
@@ -37,6 +55,9 @@ class GradientAdapter(Adapter[G]):
         for parameter in self.trained.values():
             parameter.requires_grad_()
         self.optimizer = torch.optim.Adam(self.trained.values(), self.settings.lr, foreach=True)
+
+    def stored_fields(self) -> Fields:
+        return {**super().stored_fields(), "optimizer": self.optimizer}
 
     def install_norm(self, choice: NormChoice) -> bool:
         """Returns whether the norm layers now behave otherwise than they were trained to."""

@@ -1,9 +1,10 @@
 """Giving a network the norm layers that a method asks for."""
 
+from typing import Literal
+
 from torch import nn
 
 from medtta.adapter.calibration import Calibration
-from medtta.adapter.settings import NormChoice
 from medtta.errors import InputError
 from medtta.norms import (
     IABN,
@@ -16,6 +17,8 @@ from medtta.norms import (
     norm_layers,
     replace_layers,
 )
+
+NormChoice = Literal["source", "batch", "iabn", "ttn"]
 
 PARTS_FOR_NORM: dict[NormChoice, frozenset[str]] = {
     "source": frozenset(),

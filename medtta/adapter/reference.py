@@ -10,17 +10,30 @@ from torch import Tensor
 
 from medtta.adapter.calibration import Calibration, LayerStatistics
 from medtta.adapter.normalisation import GET_CALIBRATION, layers_with_source
-from medtta.dense.tensor_case import TensorCase
 from medtta.errors import InputError
 from medtta.models.network import Network
+from medtta.models.windows import TensorCase
 from medtta.norms import Moments, norm_layers, recording, watched_layers
 
 _LEAST_STD = 0.1  # of a layer's median, so that a dead channel cannot outweigh the rest
 _LEAST_SPREAD = 0.01  # of the channel's deviation
-# Unshifted scans of the benchmarks lie up to 0.22 from a checkpoint's running statistics.
-USUAL_GAP = 0.23
-# Evidence stops growing here, since even the source's own new scans differ a little on average.
-_REMEMBERED = 16
+
+
+@dataclass(frozen=True)
+class ShiftThresholds:
+    """Those by which a scan counts as shifted, and a correction as real."""
+
+    usual_gap: float = 0.23
+    """Unshifted scans of the benchmarks lie up to 0.22 from a checkpoint's running statistics."""
+    remembered: int = 16
+    """Evidence stops growing at so many scans, as even the source's new ones differ a little."""
+    alone: float = 2
+    """A gap of so many times the source's range needs no other scan to confirm it."""
+    least_closed: float = 0.2
+    """The share of the gap that a real correction closes."""
+
+
+SHIFT = ShiftThresholds()
 
 
 @dataclass(frozen=True)
@@ -90,7 +103,7 @@ class Reference:
         # trained on oversampled lesions, no whole scan can reach them without growing some.
         aims = [expected.aim for expected in self._expected.values()]
         distance = torch.stack([aim.abs().sum(0).mean() for aim in aims]).mean()
-        self.oversampled = bool(distance > USUAL_GAP)
+        self.oversampled = bool(distance > SHIFT.usual_gap)
         for aim in aims if self.oversampled else ():
             aim.zero_()
 
@@ -116,7 +129,7 @@ class Reference:
 
 
 def appended(recent: Tensor, latest: Tensor) -> Tensor:
-    return torch.cat([recent, latest[None]])[-_REMEMBERED:]
+    return torch.cat([recent, latest[None]])[-SHIFT.remembered :]
 
 
 def _mean_and_std(moments: Moments) -> Tensor:

@@ -11,9 +11,9 @@ from torch import nn
 from medtta.adapter.base import Adapter, Conditions
 from medtta.adapter.calibration import Calibration
 from medtta.adapter.state import capture
-from medtta.dense.windows import Sliding
 from medtta.errors import InputError
 from medtta.models.network import Network, weights_hash
+from medtta.models.windows import Sliding
 from medtta.quality.anatomy import Anatomy
 from medtta.user_code import resolve
 

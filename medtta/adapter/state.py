@@ -64,9 +64,7 @@ def restore(state: State, path: str = "") -> Any:
         if not np.array_equal(value, array):
             value[...] = array
     elif kind == "tensor":
-        if not _equal(value, saved := state.tensors[path]):
-            alike = (value.shape, value.dtype) == (saved.shape, saved.dtype)
-            value.data = value.data.copy_(saved) if alike else saved.to(value.device, copy=True)
+        overwrite(value, state.tensors[path])
         if value.is_leaf:
             value.requires_grad, has_grad = details
             value.grad = restore(state, f"{path}.grad") if has_grad else None
@@ -74,6 +72,12 @@ def restore(state: State, path: str = "") -> Any:
         parts = {name: restore(state, f"{path}.{name}") for name in details}
         value = state.objects[path] = _refilled(value, parts)
     return value
+
+
+def overwrite(tensor: Tensor, saved: Tensor) -> None:
+    if not _equal(tensor, saved):
+        alike = (tensor.shape, tensor.dtype) == (saved.shape, saved.dtype)
+        tensor.data = tensor.data.copy_(saved) if alike else saved.to(tensor.device, copy=True)
 
 
 def is_finite(owner: object) -> bool:
@@ -120,9 +124,7 @@ def _parts(value: Any) -> dict[str, Any] | None:
         items = [x for pair in value.items() for x in pair] if isinstance(value, dict) else value
         return {str(position): item for position, item in enumerate(items)}
     if isinstance(value, torch.optim.Optimizer):
-        saved = value.state_dict()
-        moments = {f"{n}.{key}": x for n, own in saved["state"].items() for key, x in own.items()}
-        return {"param_groups": saved["param_groups"], **moments}
+        return {"param_groups": value.state_dict()["param_groups"], **moments(value)}
     if isinstance(value, Network):  # the rest is what it has found out about the module
         return {"module": value.module}
     if isinstance(value, nn.Module):
@@ -155,7 +157,9 @@ def _refilled(value: Any, parts: dict[str, Any]) -> Any:
         value.clear()
         (value.update if isinstance(value, set) else value.extend)(items)
     elif isinstance(value, torch.optim.Optimizer):
-        _refill_optimizer(value, parts)
+        for group, saved in zip(value.param_groups, parts.pop("param_groups"), strict=True):
+            group.update(saved, params=group["params"])
+        put_moments(value, parts)
     elif isinstance(value, torch.Generator):
         value.set_state(parts["state"].cpu())
     elif isinstance(value, np.random.RandomState):
@@ -174,10 +178,14 @@ def _refilled(value: Any, parts: dict[str, Any]) -> Any:
     return value
 
 
-def _refill_optimizer(optimizer: torch.optim.Optimizer, parts: dict[str, Any]) -> None:
+def moments(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """What it keeps for each weight, under names such as `0.exp_avg`."""
+    by_weight = optimizer.state_dict()["state"]
+    return {f"{n}.{key}": x for n, own in by_weight.items() for key, x in own.items()}
+
+
+def put_moments(optimizer: torch.optim.Optimizer, parts: dict[str, Any]) -> None:
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-    for group, saved in zip(optimizer.param_groups, parts.pop("param_groups"), strict=True):
-        group.update(saved, params=group["params"])
     optimizer.state.clear()
     for name, part in parts.items():
         index, _, key = name.partition(".")

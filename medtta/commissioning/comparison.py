@@ -35,7 +35,7 @@ from medtta.data.cohorts.case import Case
 from medtta.data.io.mask import Mask
 from medtta.errors import InputError
 from medtta.names import BASELINE
-from medtta.quality.fine_tuned import Reliance
+from medtta.quality.guard import Reliance
 from medtta.report.page import counted
 from medtta.report.review import ABOVE, BELOW
 from medtta.runs.plan.fingerprints import ChangedError, digest

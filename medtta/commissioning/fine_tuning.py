@@ -24,7 +24,7 @@ from medtta.data.cohorts.case import Case
 from medtta.models.loaded import LoadedModel
 from medtta.models.network import weights_hash
 from medtta.models.nnunet.loading import unmirrored
-from medtta.quality.fine_tuned import Reliance
+from medtta.quality.guard import Reliance
 from medtta.quality.structures import strays
 from medtta.runs.plan.fingerprints import digest
 from medtta.runs.plan.setup import Setup

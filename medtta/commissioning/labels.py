@@ -18,7 +18,7 @@ from medtta.commissioning.site import SiteScans, TrialMasks
 from medtta.data.cohorts.case import Case
 from medtta.data.io.mask import Mask
 from medtta.preprocessing.channel_labels import check_regions
-from medtta.quality.edges import edge_contrast
+from medtta.quality.structures import edge_contrast
 
 _MOST_BEYOND = 1 / 3  # a mask overshoots a whole label by a slice or two, which is less
 _SOUND = 0.5  # an estimated Dice that stray voxels do not reach

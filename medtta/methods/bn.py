@@ -1,6 +1,5 @@
-from medtta.adapter.base import Adapter
+from medtta.adapter.base import Adapter, Settings
 from medtta.adapter.normalisation import require_batch_norm, use_batch_statistics
-from medtta.adapter.settings import Settings
 
 
 class BN(Adapter[Settings]):

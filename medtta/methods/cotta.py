@@ -3,13 +3,13 @@ from copy import deepcopy
 import torch
 from torch import Tensor
 
-from medtta.adapter.base import Adapter
-from medtta.adapter.gradient import GradientAdapter
-from medtta.adapter.settings import Fraction, GradientSettings, NormChoice, Order
-from medtta.dense.pixels import uniform
-from medtta.dense.views import average_over_views, standard_views
+from medtta.adapter.base import Adapter, Fraction, Order
+from medtta.adapter.gradient import GradientAdapter, GradientSettings
+from medtta.adapter.normalisation import NormChoice
+from medtta.adapter.state_file import Fields
 from medtta.models.folding import FoldedNetwork
 from medtta.norms import batch_norm_layers
+from medtta.quality.perturbations import average_over_views, standard_views, uniform
 
 _UNCALIBRATED_THRESHOLD = 0.9
 
@@ -53,6 +53,9 @@ class CoTTA(GradientAdapter[CoTTASettings]):
         self.source_weights = self.copy_of_trained()
         self.threshold = self._threshold()
         self.renormalises = True  # the views change the first prediction too
+
+    def stored_fields(self) -> Fields:
+        return {**super().stored_fields(), "teacher": self.teacher.module}
 
     def install_norm(self, choice: NormChoice) -> bool:
         can_mix = batch_norm_layers(self.network.module) or "statistics" in self.calibration

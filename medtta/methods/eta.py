@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from medtta.adapter.gradient import GradientAdapter
-from medtta.adapter.settings import Fraction, GradientSettings
-from medtta.dense.pixels import entropy, masked_mean
+from medtta.adapter.base import Fraction
+from medtta.adapter.gradient import GradientAdapter, GradientSettings
+from medtta.adapter.pixels import entropy, masked_mean
+from medtta.adapter.state_file import Fields
 
 
 class ETASettings(GradientSettings):
@@ -29,6 +30,9 @@ class ETA(GradientAdapter[ETASettings]):
     def setup(self) -> None:
         super().setup()
         self.kept_mean = torch.zeros((), device=self.network.device)
+
+    def stored_fields(self) -> Fields:
+        return {**super().stored_fields(), "kept_mean": self.kept_mean}
 
     def objective(self, batch: Tensor) -> tuple[Tensor, Tensor | None]:
         logits = self.network(batch)

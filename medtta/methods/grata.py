@@ -3,10 +3,8 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
-from medtta.adapter.gradient import GradientAdapter
-from medtta.adapter.settings import GradientSettings, Timing
-from medtta.dense.shifts import random_shift
-from medtta.dense.views import average_over_views, standard_views
+from medtta.adapter.gradient import GradientAdapter, GradientSettings, Timing
+from medtta.quality.perturbations import average_over_views, random_shift, standard_views
 
 
 class GraTaSettings(GradientSettings):

@@ -4,12 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from medtta.adapter.base import FrozenAdapter
+from medtta.adapter.base import FrozenAdapter, Settings
 from medtta.adapter.normalisation import GET_CALIBRATION
-from medtta.adapter.settings import Settings
-from medtta.dense.correction import masks_among
-from medtta.dense.tensor_case import TensorCase
 from medtta.errors import InputError
+from medtta.models.windows import TensorCase, masks_among
 
 
 class Histogram(FrozenAdapter[Settings]):

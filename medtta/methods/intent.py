@@ -2,10 +2,9 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from medtta.adapter.base import Adapter
+from medtta.adapter.base import Adapter, Settings
 from medtta.adapter.normalisation import use_blends
-from medtta.adapter.settings import Settings
-from medtta.dense.pixels import entropy
+from medtta.adapter.pixels import entropy
 
 _SHARES = (1.0, 0.8, 0.6, 0.4, 0.2, 0.0)  # the first pass measures the image's statistics
 

@@ -3,9 +3,8 @@ from pydantic import PositiveInt
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from medtta.adapter.base import Adapter
-from medtta.adapter.settings import Settings
-from medtta.dense.pixels import resized
+from medtta.adapter.base import Adapter, Settings
+from medtta.adapter.pixels import resized
 
 
 class LAMESettings(Settings):

@@ -1,14 +1,16 @@
+"""Prediction-balanced reservoir sampling (Gong et al. 2022, NOTE), for slices."""
+
+from collections import Counter
 from typing import Literal
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
-from torch import Tensor
+from torch import Tensor, nn
 
-from medtta.adapter.base import Adapter
-from medtta.adapter.gradient import GradientAdapter
-from medtta.adapter.normalisation import trained_with_iabn, use_iabn
-from medtta.adapter.settings import Fraction, GradientSettings, NormChoice
-from medtta.dense.reservoir import BalancedReservoir, slice_classes
+from medtta.adapter.base import Adapter, Fraction
+from medtta.adapter.gradient import GradientAdapter, GradientSettings
+from medtta.adapter.normalisation import NormChoice, trained_with_iabn, use_iabn
+from medtta.adapter.state_file import Fields
 from medtta.norms import IABN
 
 
@@ -43,8 +45,12 @@ class NOTE(GradientAdapter[NOTESettings]):
 
     def setup(self) -> None:
         super().setup()
-        self.reservoir = BalancedReservoir(self.settings.capacity)
+        self.reservoir = BalancedReservoir(self.settings.capacity, self.network.device)
         self.since_update = torch.tensor(0)
+
+    def stored_fields(self) -> Fields:
+        own = {"since_update": self.since_update, "reservoir": self.reservoir}
+        return {**super().stored_fields(), **own}
 
     def install_norm(self, choice: NormChoice) -> bool:
         module, settings = self.network.module, self.settings
@@ -82,3 +88,64 @@ class NOTE(GradientAdapter[NOTESettings]):
         finally:
             self.network.eval()
         return logits, self.output.entropy(logits).mean()
+
+
+def slice_classes(decisions: Tensor, classes: int) -> list[int]:
+    """Class each slice by the rarest structure predicted in it, or as 0 if it is empty.
+
+    Empty slices are thus one class among the others, and cannot crowd them out.
+    """
+    found = torch.cat([decisions.flatten(2) == c for c in range(1, classes)], 1).sum(2)
+    rarity = found.sum(0).expand_as(found).masked_fill(found == 0, torch.iinfo(torch.long).max)
+    return torch.where(found.any(1), rarity.argmin(1) + 1, 0).tolist()
+
+
+class BalancedReservoir(nn.Module):
+    """Prediction-balanced reservoir sampling.
+
+    It keeps `capacity` items: as many of each class as it can, uniform in time within a class.
+    """
+
+    classes: Tensor  # of the item in each place; −1 where the place is empty
+    arrivals: Tensor  # by class
+
+    def __init__(self, capacity: int, device: torch.device | None = None) -> None:
+        super().__init__()
+        self.register_buffer("classes", torch.full((capacity,), -1))
+        self.register_buffer("arrivals", torch.zeros(0, dtype=torch.long))
+        # A buffer each, since cases may differ in size.
+        for place in range(capacity):
+            self.register_buffer(f"item{place}", torch.empty(0, device=device))
+
+    def offer(self, item: Tensor, item_class: int, generator: torch.Generator) -> None:
+        unseen = max(0, item_class + 1 - len(self.arrivals))
+        self.arrivals = nn.functional.pad(self.arrivals, (0, unseen))
+        self.arrivals[item_class] += 1
+        place = self._place_for(item_class, generator)
+        if place is not None:
+            self.classes[place] = item_class
+            setattr(self, f"item{place}", item.clone())
+
+    def batch(self) -> Tensor:
+        """The items held, cropped about their centres to the smallest size among them."""
+        items = [self.get_buffer(f"item{place}") for place in range(int((self.classes >= 0).sum()))]
+        size = [min(sizes) for sizes in zip(*(item.shape for item in items), strict=True)]
+        for axis, length in enumerate(size):
+            items = [item.narrow(axis, (item.shape[axis] - length) // 2, length) for item in items]
+        return torch.stack(items)
+
+    def _place_for(self, item_class: int, generator: torch.Generator) -> int | None:
+        def draw(count: int) -> int:
+            return int(torch.randint(count, (), generator=generator))
+
+        held = self.classes.tolist()
+        if -1 in held:
+            return held.index(-1)
+        counts = Counter(held)
+        fullest = {c for c, count in counts.items() if count == max(counts.values())}
+        if item_class in fullest:
+            if draw(int(self.arrivals[item_class])) >= counts[item_class]:
+                return None
+            fullest = {item_class}
+        candidates = [place for place, c in enumerate(held) if c in fullest]
+        return candidates[draw(len(candidates))]

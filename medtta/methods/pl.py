@@ -1,8 +1,8 @@
 from torch import Tensor
 
-from medtta.adapter.gradient import GradientAdapter
-from medtta.adapter.settings import Fraction, GradientSettings
-from medtta.dense.pixels import masked_mean
+from medtta.adapter.base import Fraction
+from medtta.adapter.gradient import GradientAdapter, GradientSettings
+from medtta.adapter.pixels import masked_mean
 
 
 class PLSettings(GradientSettings):

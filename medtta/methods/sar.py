@@ -4,9 +4,10 @@ import torch
 from pydantic import PositiveFloat
 from torch import Tensor
 
-from medtta.adapter.gradient import GradientAdapter
-from medtta.adapter.settings import Fraction, GradientSettings
-from medtta.dense.pixels import entropy, masked_mean
+from medtta.adapter.base import Fraction
+from medtta.adapter.gradient import GradientAdapter, GradientSettings
+from medtta.adapter.pixels import entropy, masked_mean
+from medtta.adapter.state_file import Fields
 
 
 class SARSettings(GradientSettings):
@@ -31,6 +32,9 @@ class SAR(GradientAdapter[SARSettings]):
         super().setup()
         self.source_weights = self.copy_of_trained()
         self.average_and_peak = torch.zeros(2)
+
+    def stored_fields(self) -> Fields:
+        return {**super().stored_fields(), "average_and_peak": self.average_and_peak}
 
     def update(self, batch: Tensor) -> Tensor:
         logits = self.network(batch)

@@ -4,9 +4,9 @@ import torch
 from pydantic import PositiveFloat
 from torch import Tensor
 
-from medtta.adapter.gradient import GradientAdapter
-from medtta.adapter.settings import GradientSettings
-from medtta.dense.pixels import entropy
+from medtta.adapter.gradient import GradientAdapter, GradientSettings
+from medtta.adapter.pixels import entropy
+from medtta.adapter.state_file import Fields
 from medtta.errors import InputError
 
 
@@ -34,6 +34,9 @@ class SHOT(GradientAdapter[SHOTSettings]):
                 "SHOT's class prior is the stream's own mean prediction; "
                 "source scans would let it be measured."
             )
+
+    def stored_fields(self) -> Fields:
+        return {**super().stored_fields(), "shares_so_far": self.shares_so_far}
 
     def objective(self, batch: Tensor) -> tuple[Tensor, Tensor]:
         logits = self.network(batch)

@@ -1,9 +1,14 @@
-from torch import Tensor
+"""A commissioned network, guarded case by case against the network that it was made from."""
 
-from medtta.adapter.base import FrozenAdapter
-from medtta.adapter.settings import Settings
-from medtta.dense.tensor_case import TensorCase
-from medtta.quality.guard import Outcome
+from copy import deepcopy
+
+from torch import Tensor, nn
+
+from medtta.adapter.base import FrozenAdapter, Settings
+from medtta.models.folding import FoldedNetwork
+from medtta.models.windows import TensorCase
+from medtta.quality.candidate import Candidate
+from medtta.quality.guard import FineTunedGuard, Guard, Outcome, Reliance
 
 
 class Source(FrozenAdapter[Settings]):
@@ -20,3 +25,25 @@ class Source(FrozenAdapter[Settings]):
 
     def export(self) -> dict[str, Tensor]:
         return self.network.original_state()
+
+
+class FineTuned(FrozenAdapter[Settings]):
+    """Stands in for `source` where a config gives `model.original`, and is guarded against that."""
+
+    untracked = frozenset({"_reliance"})
+
+    def guard_with(self, original: nn.Module, reliance: Reliance) -> None:
+        view = deepcopy(self.network)
+        view.module.load_state_dict(view.module.state_dict() | original.state_dict())
+        self._plain, self._reliance = FoldedNetwork(view), reliance
+
+    def keeps_network(self) -> bool:
+        return True
+
+    def propose(self, case: TensorCase, guard: Guard | None) -> list[Candidate]:
+        return [self.candidate("fine-tuned", case, self.predict)]
+
+    def _guard(self, case: TensorCase) -> Guard:
+        assert self._plain
+        original = self.candidate("unadapted", case, self._plain)
+        return FineTunedGuard(original, self.anatomy.for_output(original.output), self._reliance)

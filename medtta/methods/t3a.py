@@ -2,10 +2,9 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from medtta.adapter.base import Adapter
-from medtta.adapter.settings import Settings
-from medtta.dense.bank import PixelBank
-from medtta.dense.pixels import resized, sample_by_class
+from medtta.adapter.base import Adapter, Settings
+from medtta.adapter.pixels import PixelBank, resized, sample_by_class
+from medtta.adapter.state_file import Fields
 
 _NEVER = -1e4  # the score of a class that has no prototype yet
 
@@ -26,7 +25,10 @@ class T3A(Adapter[T3ASettings]):
     learns = True
 
     def setup(self) -> None:
-        self.bank = PixelBank(self.settings.bank_size)
+        self.bank = PixelBank(self.settings.bank_size).to(self.network.device)
+
+    def stored_fields(self) -> Fields:
+        return {**super().stored_fields(), **self.bank.stored_fields()}
 
     def step(self, batch: Tensor) -> Tensor:
         logits, features = self.network.with_features(batch)

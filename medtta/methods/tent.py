@@ -1,7 +1,6 @@
 from torch import Tensor
 
-from medtta.adapter.gradient import GradientAdapter
-from medtta.adapter.settings import GradientSettings
+from medtta.adapter.gradient import GradientAdapter, GradientSettings
 
 
 class Tent(GradientAdapter[GradientSettings]):

@@ -5,10 +5,10 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validat
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from medtta.adapter.gradient import GradientAdapter
-from medtta.adapter.settings import GradientSettings, NormChoice
-from medtta.dense.bank import PixelBank
-from medtta.dense.pixels import Pixels, masked_mean, sample_by_class
+from medtta.adapter.gradient import GradientAdapter, GradientSettings
+from medtta.adapter.normalisation import NormChoice
+from medtta.adapter.pixels import PixelBank, Pixels, masked_mean, sample_by_class
+from medtta.adapter.state_file import Fields
 
 _FULL_BATCH = 8
 _PULL = 0.04  # the share of the way back to the source's weights, at each step
@@ -60,7 +60,11 @@ class TSD(GradientAdapter[TSDSettings]):
     def setup(self) -> None:
         super().setup()
         self.bank = PixelBank(self.settings.bank_size, self.settings.entropy_filter)
+        self.bank.to(self.network.device)
         self.source_weights = self.copy_of_trained()
+
+    def stored_fields(self) -> Fields:
+        return {**super().stored_fields(), **self.bank.stored_fields()}
 
     def update(self, batch: Tensor) -> Tensor:
         if not self.settings.steady:

@@ -1,6 +1,5 @@
-from medtta.adapter.base import Adapter
+from medtta.adapter.base import Adapter, Fraction, Order, Settings
 from medtta.adapter.normalisation import PARTS_FOR_NORM, use_ttn
-from medtta.adapter.settings import Fraction, Order, Settings
 
 
 class TTNSettings(Settings):

@@ -3,9 +3,9 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity
 
-from medtta.adapter.base import Adapter
+from medtta.adapter.base import Adapter, Settings
 from medtta.adapter.normalisation import use_blends
-from medtta.adapter.settings import Settings
+from medtta.adapter.state_file import Fields
 from medtta.errors import InputError
 from medtta.models.probing import first_convolution
 
@@ -47,6 +47,16 @@ class VPTTA(Adapter[VPTTASettings]):
         self.keys = self.prompt.new_zeros(_MEMORY, self.prompt.numel())
         self.prompts = self.prompt.new_zeros(_MEMORY, self.prompt.numel())
         self.seen = torch.tensor(0)
+
+    def stored_fields(self) -> Fields:
+        return {
+            **super().stored_fields(),
+            "optimizer": self.optimizer,
+            "prompt": self.prompt,
+            "keys": self.keys,
+            "prompts": self.prompts,
+            "images_seen": self.seen,
+        }
 
     def step(self, batch: Tensor) -> Tensor:
         amplitudes = torch.fft.fft2(batch)[..., *self._lowest(batch)].abs()

@@ -1,6 +1,5 @@
 """Quicker inference for a network that will never change: batch norm folded into convolutions."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import pairwise
 from typing import Any
@@ -24,12 +23,11 @@ class FoldedNetwork:
     def __init__(self, network: Network) -> None:
         self._network = network
         self._tried = False
-        self.through: Callable[[Network, Tensor], Tensor] = Network.__call__  # or a cache
 
     def __call__(self, batch: Tensor) -> Tensor:
         if not self._tried:
             self._network, self._tried = _folded(self._network, batch), True
-        return self.through(self._network, batch)
+        return self._network(batch)
 
 
 @torch.no_grad()

@@ -8,19 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from medtta.dense.tensor_case import TensorCase
+from medtta.models.outputs import Drawing, Output
+from medtta.models.windows import TensorCase
 from medtta.quality.structures import areas, largest_shares
+from medtta.quality.thresholds import THRESHOLDS
 
-FEWEST_CASES = 3
 _CELLS = 16
 _SAMPLED_SLICES = 32
-_ONE_PIECE = 0.95  # the share in the largest piece, since labels have specks
-_SETTLED = 0.075  # of the field of view: how far an organ's centre varies between patients
-_LEAST_TURN = 0.07  # in correlation
-_COMMON_LAYOUT = 0.1  # in correlation
-_BY_CHANCE = 0.6  # n unrelated scans reach a mean correlation of up to this over √n
-_MOST_RESCALED = 5
-_LEAST_EVIDENCE = 0.85  # half the likeness of the layout, plus the estimated Dice
+# Lowest and highest smoothness, depth of padding, and spread.
+_ANY_SCAN = torch.tensor([[0.6, 0, 0], [1, 1.5, torch.inf]])
 
 
 class Appearance:
@@ -32,7 +28,7 @@ class Appearance:
         self._values = case.voxel_sample(2**16).cpu()
 
     @cached_property
-    def sketch(self) -> Tensor:
+    def layout(self) -> Tensor:
         """Its mean brightness in 16×16 cells."""
         return _standardised(functional.adaptive_avg_pool2d(self._planes, _CELLS).mean((0, 1)))
 
@@ -55,34 +51,46 @@ class Anatomy:
     def measure(
         cases: Iterable[tuple[TensorCase, Tensor | None]], classes: int
     ) -> dict[str, Tensor]:
-        sketches, measures, wholes, centres, shares = [], [], [], [], []
+        layouts, measures, wholes, centres, shares = [], [], [], [], []
         for case, targets in cases:
-            sketches.append((appearance := Appearance(case)).sketch)
+            layouts.append((appearance := Appearance(case)).layout)
             measures.append(appearance.measures)
             if targets is not None:
                 wholes.append(largest_shares(targets, classes))
                 shares.append(areas(targets, classes) / targets[:, 0].numel())
                 centres.append(_centres(targets, classes))
-        if len(sketches) < FEWEST_CASES:
+        if len(layouts) < THRESHOLDS.fewest_cases:
             return {}
-        sketch = _standardised(torch.stack(sketches).mean(0))
+        layout = _standardised(torch.stack(layouts).mean(0))
         # A few scans always resemble their own mean. A common layout shows in the others' mean.
-        total = torch.stack(sketches).sum(0)
-        others = [_standardised(total - own) for own in sketches]
-        alike = sum(map(_likeness, sketches, others)) / len(sketches) ** 0.5 > _BY_CHANCE
-        common = alike & (_least_likeness(sketches, others) > _COMMON_LAYOUT)
+        total = torch.stack(layouts).sum(0)
+        others = [_standardised(total - own) for own in layouts]
+        chance = THRESHOLDS.chance_likeness
+        alike = sum(map(_likeness, layouts, others)) / len(layouts) ** 0.5 > chance
+        common = alike & (_least_likeness(layouts, others) > THRESHOLDS.common_layout)
         known = {
-            "sketch": sketch,
-            "likeness": common * _least_likeness(sketches, [sketch] * len(sketches)),
-            "turn": alike * torch.tensor(max(map(_turn, sketches, others))),
+            "sketch": layout,
+            "likeness": common * _least_likeness(layouts, [layout] * len(layouts)),
+            "turn": alike * torch.tensor(max(map(_turn, layouts, others))),
             "measures": torch.stack(torch.stack(measures).aminmax(dim=0)),
         }
-        if len(shares) >= FEWEST_CASES:
-            settled = torch.stack(centres).var(0).mean(-1).sqrt() < _SETTLED
-            known["organs"] = settled & (torch.stack(wholes) >= _ONE_PIECE).all(0)
+        if len(shares) >= THRESHOLDS.fewest_cases:
+            settled = torch.stack(centres).var(0).mean(-1).sqrt() < THRESHOLDS.centre_spread
+            known["organs"] = settled & (torch.stack(wholes) >= THRESHOLDS.one_piece).all(0)
             known["cohesion"] = torch.stack(wholes).nanmean(0).nan_to_num(1)
             known["shares"] = torch.stack(shares).median(0).values
         return known
+
+    def for_output(self, output: Output) -> "Anatomy":
+        """What was measured channel by channel, for the structures of the mask that is saved."""
+        if not isinstance(output, Drawing) or self.organs is None:
+            return self
+        by_structure = {
+            "organs": output.of_structures(self.organs, False),
+            "shares": output.of_structures(self.known["shares"], 0),
+            "cohesion": output.of_structures(self.known["cohesion"], 1, of_regions=True),
+        }
+        return Anatomy(self.known | by_structure)
 
     @property
     def organs(self) -> Tensor | None:
@@ -107,36 +115,28 @@ class Anatomy:
             return "It is padded with a value far below its others, which distorts its intensities."
         if smoothness < low[0] / 2 - 0.1:
             return "It looks like noise: neighbouring voxels are unrelated."
-        if not low[2] / _MOST_RESCALED <= spread <= high[2] * _MOST_RESCALED:
+        if not low[2] / THRESHOLDS.most_rescaled <= spread <= high[2] * THRESHOLDS.most_rescaled:
             usual = f"{low[2]:.3g} to {high[2]:.3g}"
             return (
                 f"Its values spread by {spread:.3g}, and the source's by {usual}. Check its units."
             )
         # Only where no source scan would itself look better turned.
-        if (
-            self.known
-            and self.known["turn"] < 0
-            and _turn(appearance.sketch, self.known["sketch"]) > _LEAST_TURN
-        ):
+        upright = self.known and self.known["turn"] < 0
+        if upright and _turn(appearance.layout, self.known["sketch"]) > THRESHOLDS.least_turn:
             return "It would look more usual turned by 90°. Check its orientation and body part."
         return ""
 
-    def flaw_in_hindsight(self, appearance: Appearance, estimated_dice: float) -> str:
+    def flaw_in_layout_and_mask(self, appearance: Appearance, estimated_dice: float) -> str:
         """Another scanner can change the layout or spoil the mask, but seldom does both."""
-        if not self.known or self.known["likeness"] <= _COMMON_LAYOUT:
+        if not self.known or self.known["likeness"] <= THRESHOLDS.common_layout:
             return ""
-        likeness = _likeness(appearance.sketch, self.known["sketch"]) / float(
-            self.known["likeness"]
-        )
+        likeness = _likeness(appearance.layout, self.known["sketch"])
+        likeness /= float(self.known["likeness"])
         # With no organ to find, a poor or empty mask alone may just be a healthy patient's.
         in_doubt = likeness < 0.5 or (self.organs is not None and self.organs.any())
-        if in_doubt and min(max(likeness, 0), 1) / 2 + estimated_dice < _LEAST_EVIDENCE:
+        if in_doubt and min(max(likeness, 0), 1) / 2 + estimated_dice < THRESHOLDS.least_evidence:
             return "Its layout and mask are too unlike the source's. It may be another body part."
         return ""
-
-
-# Lowest and highest smoothness, depth of padding, and spread.
-_ANY_SCAN = torch.tensor([[0.6, 0, 0], [1, 1.5, torch.inf]])
 
 
 def _padding_depth(values: Tensor) -> float:
@@ -159,23 +159,23 @@ def _centres(targets: Tensor, classes: int) -> Tensor:
     return centres
 
 
-def _standardised(sketch: Tensor) -> Tensor:
-    return (sketch - sketch.mean()) / sketch.std().clamp_min(1e-9)
+def _standardised(layout: Tensor) -> Tensor:
+    return (layout - layout.mean()) / layout.std().clamp_min(1e-9)
 
 
-def _likeness(sketch: Tensor, source: Tensor) -> float:
+def _likeness(layout: Tensor, source: Tensor) -> float:
     """The correlation of their detail, since shading differs between scanners."""
-    both = torch.stack([sketch, source])
+    both = torch.stack([layout, source])
     blurred = functional.avg_pool2d(functional.pad(both, [3] * 4, mode="replicate"), 7, 1)
     ours, theirs = map(_standardised, both - blurred)
     return float((ours * theirs).mean())
 
 
-def _least_likeness(sketches: list[Tensor], sources: list[Tensor]) -> Tensor:
-    return torch.tensor(list(map(_likeness, sketches, sources))).quantile(0.05)
+def _least_likeness(layouts: list[Tensor], sources: list[Tensor]) -> Tensor:
+    return torch.tensor(list(map(_likeness, layouts, sources))).quantile(0.05)
 
 
-def _turn(sketch: Tensor, source: Tensor) -> float:
+def _turn(layout: Tensor, source: Tensor) -> float:
     """How much better it correlates with the source after a quarter turn either way."""
-    upright, left, right = (float((sketch.rot90(turns) * source).mean()) for turns in (0, 1, 3))
+    upright, left, right = (float((layout.rot90(turns) * source).mean()) for turns in (0, 1, 3))
     return max(left, right) - upright

@@ -1,32 +1,27 @@
-"""The guard, which chooses between adapted masks and the unadapted one, without labels."""
+"""The guard, which chooses between a method's masks and the unadapted one, without labels."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from medtta.dense.tensor_case import HeldLogits, Predict, TensorCase
-from medtta.dense.windows import Batches
+from medtta.models.windows import Batches, TensorCase
 from medtta.quality.anatomy import Anatomy
-from medtta.quality.edges import edge_contrast
-from medtta.quality.signs import Signs, stability
-from medtta.quality.structures import SMALL, areas, new_structures, strays
+from medtta.quality.candidate import Candidate
+from medtta.quality.estimate import Signs
+from medtta.quality.structures import areas, edge_contrast, new_structures, overlap, strays
+from medtta.quality.thresholds import THRESHOLDS, Thresholds
 
 Decision = Literal["source", "adapted", "blended", "fallback", "rolled back"]
+Reliance = Literal["low", "medium", "high"]
+"""On a fine-tuned network. Low: no label taught it. Medium: labels did. High: they also showed
+that the original is sure of wrong masks at this site, so that its objections mean nothing."""
 
 NOT_FINITE = "The update was not finite."
-_COLLAPSE = 10  # a mask this many times smaller than the source's has collapsed
-_LEAST_STRUCTURE = 64  # voxels; a smaller class may vanish while the others remain
-_NOISE = 0.05  # scores this close could as well be the other way round
-_LEAST_WEIGHT = 0.1
-_KEPT_EXPONENT = 0.25
-_FAINT_SHARE = 1 / 8  # of an organ's usual size
-_FAINT_ESTIMATE = 0.3  # for a structure with no usual size
-_CLEAR_EDGES = 1.3  # in edge contrast, which is 1 by chance
 
 
 @dataclass(frozen=True)
@@ -37,78 +32,72 @@ class Outcome:
     reason: str = ""
 
 
-@dataclass(eq=False)
-class Candidate:
-    """One way of predicting a case. `name` completes "The mask scores 0.8 …"."""
-
-    name: str
-    case: TensorCase
-    logits: HeldLogits
-    predict: Predict
-
-    @cached_property
-    def stability(self) -> Tensor:
-        return stability(self.case, self.logits, self.predict)
-
-    @property
-    def areas(self) -> Tensor:
-        return self.logits.areas()
-
-
-class Verdict(NamedTuple):
+class Choice(NamedTuple):
     outcome: Outcome
-    logits: HeldLogits | Batches
-    seen: TensorCase  # the input behind most of the mask
-    stability: Tensor
+    chosen: Candidate
+    weights: dict[Candidate, float]
+    """The share in it of each candidate that has one, the unadapted network's included."""
+
+
+Rule = Callable[[Candidate], Outcome | None]
 
 
 class Guard:
-    """Scores each candidate for one case, and blends those that no rule objects to."""
+    """Scores one case's candidates, and blends those that no rule objects to."""
 
-    def __init__(self, plain: Candidate, anatomy: Anatomy) -> None:
-        self.plain, self._cohesion = plain, anatomy.cohesion
-        organs = anatomy.organs if anatomy.organs is not None else torch.tensor(False)
-        # Where the source finds nothing at all, the scan may not reach the organs.
-        self.organs = organs & (plain.areas.sum() > 0).expand_as(plain.areas)
-        usual = self.organs * anatomy.shares * plain.logits.decisions[:, 0].numel()
-        self._usual_areas, self.expected_areas = usual, plain.areas.maximum(usual)
-        self.rules: Sequence[Rule] = RULES
-        self.stray_share = SMALL
+    def __init__(
+        self, plain: Candidate, anatomy: Anatomy, thresholds: Thresholds = THRESHOLDS
+    ) -> None:
+        self.plain, self.anatomy, self.thresholds = plain, anatomy, thresholds
         # A volume is blended on a tie. A picture gives less evidence, so it must clearly gain.
-        self.least_gain = _NOISE if plain.case.is_picture else -_NOISE / 2
+        noise = thresholds.score_noise
+        self._least_gain = noise if plain.case.is_picture else -noise / 2
         self._scores: dict[Candidate, float] = {}
-        self._estimated: dict[Candidate, Tensor] = {}
 
-    def _estimates(self, candidate: Candidate) -> Tensor:
-        if candidate not in self._estimated:
-            signs = Signs.of(candidate.logits, candidate.stability, self._cohesion)
-            self._estimated[candidate] = signs.estimated_dice()
-        return self._estimated[candidate]
+    def choose(self, candidates: Sequence[Candidate]) -> Choice:
+        objections = {one: self._objection(one) for one in candidates}
+        sound = [one for one, objection in objections.items() if objection is None]
+        scored = [one for one in (self.plain, *candidates) if one in self._scores]
+        scores = ", ".join(f"{self.score(one):.2f} {one.name}" for one in scored)
+        said = [f"The mask scores {scores}."] if scored else []
+        said += dict.fromkeys(found.reason for found in objections.values() if found)
+        if not any(self.gain(one) > self._least_gain for one in sound):
+            failed = all(found and found.decision == "rolled back" for found in objections.values())
+            reason = " ".join([*said, "The unadapted mask stands."])
+            outcome = Outcome("rolled back" if failed else "fallback", reason)
+            return Choice(outcome, self.plain, {self.plain: 1.0})
+        weights = self._weights(sound)
+        if len(weights) > 1:
+            shares = ", ".join(f"{weight:.0%} {one.name}" for one, weight in weights.items())
+            said.append(f"It is a blend: {shares}.")
+        chosen = self._tidied(_blend(weights, self.plain), said)
+        outcome = Outcome("blended" if self.plain in weights else "adapted", " ".join(said))
+        return Choice(outcome, chosen, weights)
 
-    def estimate(self, candidate: Candidate) -> float:
-        """The mean estimated Dice of the structures that it or the unadapted network expects."""
-        expected = self.expected_areas > 0
-        counted = expected if expected.any() else candidate.areas > 0
-        return float(self._estimates(candidate)[counted].mean().nan_to_num(0))
-
-    @cached_property
-    def _core(self) -> Tensor:
-        decisions = self.plain.logits.decisions
-        return (decisions > 0) & ~strays(decisions).to(decisions.device)
+    def rules(self) -> list[Rule]:
+        """A candidate is out once one of these objects."""
+        return [self._not_finite, self._collapsed, self._mostly_new, self._too_large]
 
     def score(self, candidate: Candidate) -> float:
-        """Its estimated Dice, lowered where it abandons what the unadapted network found.
+        """Its estimated Dice, lowered where it drops what the unadapted network found.
 
-        A real rescue completes a structure. A correction that matched anatomy moves it.
+        A real improvement completes a structure. A correction that matched anatomy moves it.
         """
         if candidate not in self._scores:
-            agrees = candidate.logits.decisions == self.plain.logits.decisions
+            agrees = candidate.mask.decisions == self.plain.mask.decisions
             kept = ((agrees & self._core).count_nonzero() + 1) / (self._core.count_nonzero() + 1)
-            self._scores[candidate] = self.estimate(candidate) * float(kept) ** _KEPT_EXPONENT
+            penalty = float(kept) ** self.thresholds.kept_exponent
+            self._scores[candidate] = self.estimate(candidate) * penalty
         return self._scores[candidate]
 
     def gain(self, candidate: Candidate) -> float:
         return self.score(candidate) - self.score(self.plain)
+
+    def estimate(self, candidate: Candidate) -> float:
+        """The mean estimated Dice of the structures that are expected, or else that it draws."""
+        expected = self._expected_areas > 0
+        counted = expected if expected.any() else candidate.areas > 0
+        return float(self._estimates(candidate)[counted].mean().nan_to_num(0))
 
     def invented(self, decisions: Tensor) -> Tensor:
         """The voxels of structures that are made up rather than found.
@@ -116,126 +105,176 @@ class Guard:
         An organ may be completed from a fragment, but the scan may lack one of which the network
         draws only a few voxels. That grows only beside a sound structure, and along clear edges.
         """
-        ours, theirs = decisions.cpu(), self.plain.logits.decisions.cpu()
-        new = new_structures(ours, theirs, ~self.organs)
-        grown = areas(ours, self.plain.logits.output.classes) > 2 * self.plain.areas
+        plain, thresholds = self.plain, self.thresholds
+        ours, theirs = decisions.cpu(), plain.mask.decisions.cpu()
+        new = new_structures(ours, theirs, ~self._organs, thresholds)
+        grown = areas(ours, plain.output.classes) > thresholds.free_growth * plain.areas
         for choice, index in (grown & self._faint).nonzero().tolist():
             inside = ours[:, choice] == index + 1
-            if self._faint.all() or _contrast(self.plain.case, inside) < _CLEAR_EDGES:
+            if self._faint.all() or _contrast(plain.case, inside) < thresholds.clear_edges:
                 new[:, choice] |= inside & (theirs[:, choice] != index + 1)
         return new
 
-    @cached_property
-    def _faint(self) -> Tensor:
-        """The structures of which the unadapted network draws no more than stray voxels."""
-        small = self.plain.areas < _FAINT_SHARE * self._usual_areas
-        # A picture's estimate is too noisy for this, and it must clearly gain anyway.
-        unsound = (self._estimates(self.plain) < _FAINT_ESTIMATE) & (not self.plain.case.is_picture)
-        return small.where(self.organs, unsound)
-
-    def judge(self, candidates: Sequence[Candidate]) -> Verdict:
-        plain = self.plain
-        objections = {one: self._objection(one) for one in candidates}
-        sound = [one for one, objection in objections.items() if objection is None]
-        scored = [one for one in (plain, *candidates) if one in self._scores]
-        said = [", ".join(f"{self.score(one):.2f} {one.name}" for one in scored)] if scored else []
-        said = [f"The mask scores {text}." for text in said]
-        said += dict.fromkeys(found.reason for found in objections.values() if found)
-        if not any(self.gain(one) > self.least_gain for one in sound):
-            failed = all(found and found.decision == "rolled back" for found in objections.values())
-            reason = " ".join([*said, "The unadapted mask stands."])
-            outcome = Outcome("rolled back" if failed else "fallback", reason)
-            return Verdict(outcome, plain.logits, plain.case, plain.stability)
-        weights = self._weights([plain, *sound])
-        if len(weights) > 1:
-            shares = ", ".join(f"{weight:.0%} {one.name}" for one, weight in weights.items())
-            said.append(f"It is a blend: {shares}.")
-        logits = self._tidied(weights, said)
-        outcome = Outcome("blended" if plain in weights else "adapted", " ".join(said))
-        stable = torch.stack([weight * one.stability for one, weight in weights.items()]).sum(0)
-        best = max(weights.keys() - {plain}, key=lambda one: (weights[one], one.name))
-        return Verdict(outcome, logits, best.case, stable)
+    # The rules.
 
     def _objection(self, candidate: Candidate) -> Outcome | None:
-        return next(filter(None, (rule(self, candidate) for rule in self.rules)), None)
+        return next(filter(None, (rule(candidate) for rule in self.rules())), None)
 
-    def _weights(self, candidates: Sequence[Candidate]) -> dict[Candidate, float]:
-        weights = (torch.tensor([self.score(one) for one in candidates]) / _NOISE).softmax(0)
-        weights = weights * (weights >= _LEAST_WEIGHT)
+    def _not_finite(self, candidate: Candidate) -> Outcome | None:
+        finite = candidate.mask.finite and candidate.weights_are_finite()
+        return None if finite else Outcome("rolled back", NOT_FINITE)
+
+    def _collapsed(self, candidate: Candidate) -> Outcome | None:
+        ours, theirs = self.thresholds.collapse * candidate.areas, self.plain.areas
+        one_class = (ours < theirs) & (theirs >= self.thresholds.least_voxels)
+        if one_class.any() or ours.sum() < theirs.sum():
+            return Outcome("rolled back", f"The mask collapsed {candidate.name}.")
+        return None
+
+    def _mostly_new(self, candidate: Candidate) -> Outcome | None:
+        if 2 * self.invented(candidate.mask.decisions).count_nonzero() > candidate.areas.sum():
+            return Outcome("fallback", f"Most of the mask is new structures {candidate.name}.")
+        return None
+
+    def _too_large(self, candidate: Candidate) -> Outcome | None:
+        """A larger mask scores higher by its size alone, so each doubling must gain something."""
+        growth = float(candidate.areas.sum() / self._expected_areas.sum().clamp_min(1))
+        needed = self.thresholds.score_noise * math.log2(max(growth, 1))
+        if self.gain(candidate) < needed and growth > self.thresholds.free_growth:
+            reason = f"It gains too little {candidate.name} for being {growth:.1f} times as large."
+            return Outcome("fallback", reason)
+        return None
+
+    # The mask that is made of the sound candidates.
+
+    def _weights(self, sound: Sequence[Candidate]) -> dict[Candidate, float]:
+        candidates = [self.plain, *sound]
+        scores = torch.tensor([self.score(one) for one in candidates])
+        weights = (scores / self.thresholds.score_noise).softmax(0)
+        weights = weights * (weights >= weights.max().clamp_max(self.thresholds.least_weight))
         pairs = zip(candidates, (weights / weights.sum()).tolist(), strict=True)
         return {one: weight for one, weight in pairs if weight}
 
-    def _tidied(self, weights: dict[Candidate, float], said: list[str]) -> HeldLogits | Batches:
-        """The blend, without structures that it invents, and without stray pieces of organs."""
-        plain, output = self.plain, self.plain.logits.output
-        mask = next(iter(weights)).logits
-        if len(weights) > 1:
-            mask = HeldLogits(plain.case, output, partial(_blend, weights))
-        new = self.invented(mask.decisions)
-        stray = strays(mask.decisions, self.organs, plain.logits.decisions, self.stray_share)
+    def _tidied(self, blend: Candidate, said: list[str]) -> Candidate:
+        """Without the structures that it invents, and without stray pieces of organs."""
+        plain, decisions = self.plain, blend.mask.decisions
+        new = self.invented(decisions)
+        stray = strays(decisions, self._organs, plain.mask.decisions, self.thresholds)
         for voxels, what in ((new, "New structures"), (stray, "Stray pieces of organs")):
             if count := int(voxels.count_nonzero()):
                 said.append(f"{what} ({count} voxels) were left out.")
 
-        def batches() -> Batches:
-            sources = zip(mask, plain.logits, strict=True) if new.any() else ((x, x) for x in mask)
-            for (indices, ours), (_, theirs) in sources:
-                ours = theirs.where(new[indices].to(ours.device), ours)
-                yield indices, output.erased(ours, stray[indices].to(ours.device))
+        def predictions() -> Batches:
+            unadapted = plain.logits() if new.any() else None
+            for indices, logits in blend.logits():
+                if unadapted:
+                    logits = next(unadapted)[1].where(new[indices].to(logits.device), logits)
+                yield indices, plain.output.erased(logits, stray[indices].to(logits.device))
 
-        return batches() if new.any() or stray.any() else mask
+        return _made_like(blend, predictions, blend.stability) if (new | stray).any() else blend
+
+    # What the unadapted network and the source's anatomy lead one to expect.
+
+    def _estimates(self, candidate: Candidate) -> Tensor:
+        return Signs.of(candidate, self.anatomy.cohesion).estimated_dice(self.thresholds.exponents)
+
+    @cached_property
+    def _core(self) -> Tensor:
+        decisions = self.plain.mask.decisions
+        return (decisions > 0) & ~strays(decisions).to(decisions.device)
+
+    @cached_property
+    def _organs(self) -> Tensor:
+        """Where the unadapted network finds nothing at all, the scan may not reach any."""
+        known = torch.tensor(False) if self.anatomy.organs is None else self.anatomy.organs
+        return known & (self.plain.areas.sum() > 0).expand_as(self.plain.areas)
+
+    @cached_property
+    def _usual_areas(self) -> Tensor:
+        return self._organs * self.anatomy.shares * self.plain.mask.decisions[:, 0].numel()
+
+    @cached_property
+    def _expected_areas(self) -> Tensor:
+        return self.plain.areas.maximum(self._usual_areas)
+
+    @cached_property
+    def _faint(self) -> Tensor:
+        """The structures of which the unadapted network draws no more than stray voxels."""
+        small = self.plain.areas < self.thresholds.faint_share * self._usual_areas
+        unsound = self._estimates(self.plain) < self.thresholds.faint_estimate
+        # A picture's estimate is too noisy for this, and it must clearly gain anyway.
+        return small.where(self._organs, unsound & (not self.plain.case.is_picture))
 
 
-def _blend(weights: dict[Candidate, float]) -> Iterator[tuple[Tensor, Tensor]]:
-    output = next(iter(weights)).logits.output
-    for parts in zip(*(one.logits for one in weights), strict=True):
+class FineTunedGuard(Guard):
+    """Takes a fine-tuned network's mask or its original's. A blend keeps the worst mistakes."""
+
+    def __init__(self, original: Candidate, anatomy: Anatomy, reliance: Reliance) -> None:
+        super().__init__(original, anatomy)
+        self._reliance = reliance
+        if reliance == "high":
+            self._least_gain = -math.inf
+        elif not original.case.is_picture:
+            losses = {"low": THRESHOLDS.loss_without_labels, "medium": THRESHOLDS.loss_with_labels}
+            self._least_gain = -losses[reliance]
+            # A second piece of any size needs something to speak for it.
+            self.thresholds = replace(THRESHOLDS, stray_share=1.0)
+
+    def choose(self, candidates: Sequence[Candidate]) -> Choice:
+        (self._tuned,) = candidates
+        return super().choose(candidates)
+
+    def rules(self) -> list[Rule]:
+        if self._reliance == "high":
+            return [self._not_finite]
+        rules = super().rules()
+        return [*rules, self._no_clear_gain] if self.plain.case.is_picture else rules
+
+    def invented(self, decisions: Tensor) -> Tensor:
+        """Only labels can teach a network to find what its original does not see."""
+        sound = self._reliance == "medium" and self.estimate(self._tuned) >= THRESHOLDS.good_dice
+        if sound or self._reliance == "high":
+            return torch.zeros(decisions.shape, dtype=torch.bool)
+        return super().invented(decisions)
+
+    def _no_clear_gain(self, tuned: Candidate) -> Outcome | None:
+        """Fine-tuning makes a network surer of right and wrong masks alike, and one picture cannot
+        tell which. So it must turn a poor mask into a good and clearly different one.
+        """
+        agreement = overlap(tuned.mask.decisions, self.plain.mask.decisions, tuned.output.classes)
+        improved = self.score(self.plain) < THRESHOLDS.good_dice <= self.score(tuned)
+        if improved and agreement.nanmean() < THRESHOLDS.alike_dice:
+            return None
+        return Outcome("fallback", "Fine-tuning brings no clear gain here.")
+
+    def _weights(self, sound: Sequence[Candidate]) -> dict[Candidate, float]:
+        return {self._tuned: 1.0}
+
+
+def _blend(weights: dict[Candidate, float], plain: Candidate) -> Candidate:
+    """The weighted mean of their probabilities. Its case is that of the chief adapted one."""
+    if len(weights) == 1:
+        return next(iter(weights))
+    chief = max(weights.keys() - {plain}, key=lambda one: (weights[one], one.name))
+    stability = torch.stack([weight * one.stability for one, weight in weights.items()]).sum(0)
+    return _made_like(chief, partial(_mean_logits, weights), stability)
+
+
+def _mean_logits(weights: dict[Candidate, float]) -> Batches:
+    output = next(iter(weights)).output
+    for parts in zip(*(one.logits() for one in weights), strict=True):
         pairs = zip(weights.values(), parts, strict=True)
-        mean = torch.stack([weight * output.choices(logits) for weight, (_, logits) in pairs]).sum(
-            0
-        )
-        yield parts[0][0], output.from_choices(mean)
+        weighted = [weight * output.choices(logits) for weight, (_, logits) in pairs]
+        yield parts[0][0], output.from_choices(torch.stack(weighted).sum(0))
+
+
+def _made_like(like: Candidate, predictions: Callable[[], Batches], stability: Tensor) -> Candidate:
+    """A mask that no one network predicts, so that its stability is that of its parts."""
+    made = Candidate(like.name, like.case, like.output, like.predict, predictions)
+    made.stability = stability
+    return made
 
 
 def _contrast(case: TensorCase, inside: Tensor) -> float:
     planes = case.volume.cpu().movedim(1, -3).flatten(0, -4)
     return edge_contrast(planes.numpy(), inside.flatten(0, -3).to(torch.uint8).numpy())
-
-
-def not_finite(guard: Guard, candidate: Candidate) -> Outcome | None:
-    return None if candidate.logits.finite else Outcome("rolled back", NOT_FINITE)
-
-
-def _collapsed(guard: Guard, candidate: Candidate) -> Outcome | None:
-    ours, theirs = candidate.areas, guard.plain.areas
-    one_class = (_COLLAPSE * ours < theirs) & (theirs >= _LEAST_STRUCTURE)
-    if one_class.any() or _COLLAPSE * ours.sum() < theirs.sum():
-        return Outcome("rolled back", f"The mask collapsed {candidate.name}.")
-    return None
-
-
-def _invented(guard: Guard, candidate: Candidate) -> Outcome | None:
-    if 2 * guard.invented(candidate.logits.decisions).count_nonzero() > candidate.areas.sum():
-        return Outcome("fallback", f"Most of the mask is new structures {candidate.name}.")
-    return None
-
-
-def _swollen(guard: Guard, candidate: Candidate) -> Outcome | None:
-    """A larger mask scores higher by its size alone, so each doubling must earn its keep."""
-    growth = float(candidate.areas.sum() / guard.expected_areas.sum().clamp_min(1))
-    if guard.gain(candidate) < _NOISE * math.log2(max(growth, 1)) and growth > 2:
-        return Outcome(
-            "fallback",
-            f"It gains too little {candidate.name} for being {growth:.1f} times as large.",
-        )
-    return None
-
-
-Rule = Callable[[Guard, Candidate], Outcome | None]
-
-# A candidate is out once one of these objects.
-RULES: list[Rule] = [
-    not_finite,
-    _collapsed,
-    _invented,
-    _swollen,
-]

@@ -11,16 +11,27 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from medtta.dense.tensor_case import Predict, TensorCase
 from medtta.errors import InputError
 from medtta.models.network import Network
 from medtta.models.outputs import Drawing
+from medtta.models.windows import Predict, TensorCase
 
 _SURE = 2.0  # a logit, whose probability is 0.88
 _MOST = 0.6
 _NEARLY_ALL = 0.9
 _SAMPLED_WINDOWS = 16
 _KEPT_VALUES = 2**18  # of each sampled window
+
+# Raises InputError, or says whether the scan bears the assumption out.
+Check = Callable[["Response", Drawing | None], bool]
+
+
+def check_reading(
+    network: Network, response: "Response", drawing: Drawing | None, passed: set[Check]
+) -> set[Check]:
+    """Run the checks that no scan has passed yet, and return those that this one does."""
+    due = (check for check in _checks_for(network, drawing) if check not in passed)
+    return {check for check in due if check(response, drawing)}
 
 
 class Response:
@@ -52,11 +63,7 @@ class Response:
         return logits[..., ::stride, ::stride].clone()
 
 
-# Raises InputError, or says whether the scan bears the assumption out.
-Check = Callable[[Response, Drawing | None], bool]
-
-
-def checks_for(network: Network, drawing: Drawing | None) -> list[Check]:
+def _checks_for(network: Network, drawing: Drawing | None) -> list[Check]:
     """Without a `drawing` no mask is made, and the caller decides what each channel stands for."""
     if network.output.kind == "softmax":
         return [_is_a_softmax] if network.kind_is_assumed else []

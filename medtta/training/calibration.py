@@ -14,7 +14,6 @@ from medtta.adapter.calibration import Calibration, LayerStatistics
 from medtta.adapter.gradient import trainable_parameters
 from medtta.adapter.normalisation import layers_with_source
 from medtta.adapter.reference import Reference
-from medtta.dense.shifts import random_shift
 from medtta.errors import InputError
 from medtta.methods.histogram import intensity_quantiles
 from medtta.models.hardware import in_full_float32
@@ -29,6 +28,7 @@ from medtta.norms import (
     watched_layers,
 )
 from medtta.quality.anatomy import Anatomy
+from medtta.quality.perturbations import random_shift
 from medtta.training.cases import SourceCase, SourceData
 
 _QUANTILES = 257

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from medtta.adapter.base import Adapter
-from medtta.dense.tensor_case import TensorCase
-from medtta.dense.windows import windows_for
 from medtta.errors import InputError
 from medtta.models.network import Network
+from medtta.models.windows import TensorCase, windows_for
 
 _MOST_CASES = 256
 _BATCH_SIZE = 8

@@ -14,12 +14,12 @@ from torch import Generator, Tensor, nn
 from torch.nn import functional
 from tqdm import trange
 
-from medtta.dense import shifts
-from medtta.dense.windows import Slices, windows_for
 from medtta.errors import InputError
 from medtta.models.hardware import in_full_float32
 from medtta.models.network import Network
 from medtta.models.outputs import Output
+from medtta.models.windows import Slices, windows_for
+from medtta.quality import perturbations
 from medtta.training.cases import SourceCase
 
 FOREGROUND_SHARE = 1 / 3
@@ -245,13 +245,13 @@ def as_by_another_scanner(image: Tensor, generator: Generator, tone: bool) -> Te
     if tone and toned < 0.6:
         batch = _random_tone(batch, generator)
     if shaded < 0.5:
-        batch = shifts.bias_field(
+        batch = perturbations.bias_field(
             batch, generator, int(torch.randint(3, 8, (), generator=generator))
         )
     if curved < 0.3:
-        batch = shifts.gamma(batch, generator)
+        batch = perturbations.gamma(batch, generator)
     if coarse < 0.2:
-        batch = shifts.resolution(batch, generator)
+        batch = perturbations.resolution(batch, generator)
     return batch[0]
 
 
@@ -264,5 +264,5 @@ def _random_tone(batch: Tensor, generator: Generator) -> Tensor:
         planes = functional.leaky_relu(planes) if number else planes
         planes = functional.pad(planes, [side // 2] * 4, mode="replicate")
         planes = functional.conv2d(planes, kernel, torch.randn(width, generator=generator))
-    toned = shifts.rescaled(planes.transpose(0, 1).reshape(batch.shape), batch)
-    return shifts.rescaled(batch.lerp(toned, torch.rand((), generator=generator)), batch)
+    toned = perturbations.rescaled(planes.transpose(0, 1).reshape(batch.shape), batch)
+    return perturbations.rescaled(batch.lerp(toned, torch.rand((), generator=generator)), batch)

@@ -10,9 +10,9 @@ import torch
 
 from medtta.adapter.base import Adapter
 from medtta.data.io.mask import Mask
-from medtta.dense.shifts import SHIFTS
 from medtta.engine.prediction import predict
 from medtta.preprocessing.prepared import Prepared
+from medtta.quality.perturbations import SHIFTS
 
 UNSHIFTED = "none"
 CONDITIONS = (UNSHIFTED, *SHIFTS)

@@ -1,6 +1,7 @@
 """What a release stored opens whole, and carries on as it would have there."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -90,7 +91,10 @@ def test_each_methods_state_opens_whole_and_carries_on(stored, expected_in):
         adapter.save(stored / "again")
         kept = [tensor.tolist() for tensor in load_file(stored / "again").values()]
         # note's slices are loaded, as its logits show, but never saved again.
-        learnt = [tensor for key, tensor in load_file(file).items() if "reservoir" not in key]
+        # Nor is what a layer has `seen` of its last batch, which every pass measures again.
+        learnt = [
+            x for key, x in load_file(file).items() if not re.search(r"reservoir|\.seen\.", key)
+        ]
         assert all(tensor.tolist() in kept for tensor in learnt), name
         assert not holds_slices(stored / "again")
         assert holds_slices(file) == (name == "note")

@@ -79,7 +79,7 @@ def test_a_bare_network_is_refused_with_the_remedy(tmp_path):
 @pytest.mark.parametrize("method", ["source", "tent", "auto"])
 @pytest.mark.parametrize("recipe", [{}, {"pad": {"multiple": 8}}, {"size": [8, 8]}])
 def test_asking_for_maps_changes_no_mask_of_a_large_scan(tmp_path, monkeypatch, method, recipe):
-    monkeypatch.setattr("medtta.dense.tensor_case._MOST_KEPT", 0)
+    monkeypatch.setattr("medtta.quality.candidate._MOST_KEPT", 0)
     torch.manual_seed(0)
     network = nn.Sequential(nn.Conv2d(1, 4, 3, padding=1), nn.BatchNorm2d(4), nn.Conv2d(4, 3, 1))
     nib.Nifti1Image(ndimage.gaussian_filter(noise(11, 9, 7), 2), AFFINE).to_filename(

@@ -2,9 +2,8 @@ import pytest
 import torch
 from tiny_networks import scan
 
-from medtta.dense.correction import Correction
-from medtta.dense.tensor_case import TensorCase
-from medtta.dense.windows import windows_for
+from medtta.methods.harmonize import Correction
+from medtta.models.windows import TensorCase, windows_for
 
 
 def case_of(volume, dims=2, patch=None, context=0):

@@ -1,8 +1,7 @@
 import torch
 from torch.testing import assert_close
 
-from medtta.dense.bank import PixelBank
-from medtta.dense.pixels import Pixels
+from medtta.adapter.pixels import PixelBank, Pixels
 
 
 def pixels(*by_class):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from medtta.dense.pixels import entropy, masked_mean, sample_by_class
+from medtta.adapter.pixels import entropy, masked_mean, sample_by_class
 
 
 def sampled(labels, count, seed=0, stride=1):

@@ -1,7 +1,7 @@
 import numpy as np
 import torch
 
-from medtta.dense.reservoir import BalancedReservoir, slice_classes
+from medtta.methods.note import BalancedReservoir, slice_classes
 
 
 def survivors(stream, capacity, seed=0):

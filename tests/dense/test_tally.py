@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from medtta.dense.tensor_case import Tally
 from medtta.models.outputs import Output
+from medtta.quality.candidate import Tally
 
 
 def test_a_tie_goes_to_the_first_class():

@@ -5,9 +5,14 @@ import torch
 from tiny_networks import scan
 from torch.testing import assert_close
 
-from medtta.dense.shifts import SHIFTS, random_shift
-from medtta.dense.views import View, average_over_views, standard_views
 from medtta.models.outputs import Output
+from medtta.quality.perturbations import (
+    SHIFTS,
+    View,
+    average_over_views,
+    random_shift,
+    standard_views,
+)
 
 BINARY = Output("sigmoid", 1)
 # Linear about the centre, so that interpolation is exact away from the border.

@@ -9,7 +9,7 @@ from tiny_networks import adapt, scan, tiny
 from torch.testing import assert_close
 
 from medtta import InputError
-from medtta.dense.windows import Patches, Slices, windows_for
+from medtta.models.windows import Patches, Slices, windows_for
 
 
 def monai_windows(network, batch, patch):

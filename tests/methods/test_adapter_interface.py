@@ -82,3 +82,16 @@ def test_a_model_and_calibration_loaded_in_inference_mode_still_adapt(tmp_path):
         network, calibration = tiny(), Calibration.load(tmp_path / "calibration")
         logits = adapt(network, "eata", predict="after", calibration=calibration)(X)
     assert torch.equal(logits, expected)
+
+
+@pytest.mark.parametrize(
+    ("method", "running", "size"),
+    [("source", True, 2), ("auto", True, 2), ("tent", True, 8), ("source", False, 8)],
+)
+def test_large_slices_come_in_smaller_batches_only_where_no_mask_depends_on_it(
+    method, running, size
+):
+    norm = torch.nn.BatchNorm2d(4, track_running_stats=running)
+    network = torch.nn.Sequential(torch.nn.Conv2d(1, 4, 1), norm, torch.nn.Conv2d(4, 2, 1))
+    case = adapt(network, method).as_case(torch.zeros(8, 1, 512, 512))
+    assert len(case.batches[0]) == size

@@ -5,7 +5,7 @@ import torch
 from plain_maths import BATCHES, PLAIN, Learner, assert_near, every_output, rows
 from tiny_networks import OUTPUTS, adapt, calibration_of, tiny
 
-from medtta.dense.views import View
+from medtta.quality.perturbations import View
 
 
 @every_output

@@ -18,7 +18,7 @@ from tiny_networks import OUTPUTS, adapt, calibration_of, tiny
 from torch.nn.functional import cosine_similarity
 
 from medtta import InputError
-from medtta.dense.views import View
+from medtta.quality.perturbations import View
 
 
 def pair(method, output="softmax", **settings):

@@ -3,7 +3,7 @@ import torch
 from tiny_networks import adapt
 from torch import nn
 
-from medtta.adapter.fine_tuned import FineTuned
+from medtta.methods.source import FineTuned
 
 
 def reader(channel):

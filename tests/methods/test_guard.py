@@ -105,6 +105,7 @@ def invented(source, adapted, image):
     adapter = adapt(nn.Identity(), "source")
     adapter.inspect(logits := 8.0 * one_hot(source[:, 0].long(), 3).movedim(-1, 1))
     plain = adapter.candidate("unadapted", adapter.as_case(logits), adapter.predict)
+    assert plain.areas.any()
     plain.stability, plain.case = torch.ones(1, 2), replace(plain.case, volume=image)
     known = {"organs": torch.tensor([[True, True]]), "shares": torch.full((1, 2), 0.16)}
     return int(guard.Guard(plain, Anatomy(known)).invented(adapted).sum())
@@ -154,7 +155,7 @@ def test_a_case_too_large_to_keep_is_replayed_to_the_same_logits_and_state(metho
         return torch.cat([adapter.predict_volume(shifted_scan(seed)) for seed in (1, 2)])
 
     kept = two_cases()
-    monkeypatch.setattr("medtta.dense.tensor_case._MOST_KEPT", 0)
+    monkeypatch.setattr("medtta.quality.candidate._MOST_KEPT", 0)
     assert torch.equal(two_cases(), kept)
 
 
@@ -166,7 +167,7 @@ def test_losing_one_class_among_others_is_a_collapse():
 
 
 def test_a_rollback_forgets_the_correction_too(monkeypatch):
-    monkeypatch.setattr(guard, "RULES", [lambda *_: guard.Outcome("rolled back")])
+    monkeypatch.setattr(guard.Guard, "rules", lambda _: [lambda _: guard.Outcome("rolled back")])
     adapter = adapt(tiny(), "harmonize", guard=True)
     adapter.predict_volume(shifted_scan(1))
     assert (adapter.outcome.decision, adapter.corrected) == ("rolled back", None)

@@ -49,7 +49,7 @@ def test_the_signs_and_their_estimate_by_hand():
     volume[3, :, :2, :5] = torch.tensor(0.8).logit()
     adapter = adapt(nn.Identity(), "source")
     adapter.predict_volume(volume)
-    confidence, stability, continuity, cohesion = map(float, adapter._rated().signs)
+    confidence, stability, continuity, cohesion = map(float, adapter.rating.signs)
     expected = [2 * 0.8 / 1.8, 2 * 800 / (1200 + 810), 1200 / 1210]
     assert [confidence, continuity, cohesion] == pytest.approx(expected)
     product = confidence**0.9 * stability**0.66 * continuity**0.1 * cohesion**0.38
@@ -138,6 +138,6 @@ def test_a_few_source_scans_with_no_common_layout_flag_nothing(seed):
     as_case = adapt(nn.Conv2d(1, 2, 1), "source").as_case
     cases = [as_case(scan[None]) for scan in scans]
     anatomy = Anatomy(Anatomy.measure([(case, None) for case in cases[:3]], 2))
-    for glance in map(Appearance, cases[3:]):
-        assert not anatomy.flaw_in_appearance(glance)
-        assert not anatomy.flaw_in_hindsight(glance, 0.5)
+    for appearance in map(Appearance, cases[3:]):
+        assert not anatomy.flaw_in_appearance(appearance)
+        assert not anatomy.flaw_in_layout_and_mask(appearance, 0.5)

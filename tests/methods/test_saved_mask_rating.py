@@ -19,7 +19,6 @@ from medtta.models.finishing import drawing_of
 from medtta.models.outputs import Output
 from medtta.preprocessing.channel_labels import ChannelLabels
 from medtta.quality.anatomy import Anatomy
-from medtta.quality.rating import anatomy_of
 from medtta.runs.execution.segmenting import with_largest_components
 
 RECIPE = {"orientation": "RAS", "layout": "zxy", "intensity": "none"}
@@ -212,7 +211,7 @@ def test_the_sources_anatomy_follows_the_labels(prepare):
     prepared = replace(
         prepare(logits(CORE, ORGAN)), channel_labels=ChannelLabels.of_regions([[2], [1, 2]])
     )
-    found = anatomy_of(drawing_of(prepared, Output("sigmoid", 2), mask_of=None), anatomy)
+    found = anatomy.for_output(drawing_of(prepared, Output("sigmoid", 2), mask_of=None))
     assert found.organs.tolist() == [[False, True]]  # the rim may well be in pieces
     assert found.cohesion.tolist() == [[0.25, 0.5]]
 

@@ -7,8 +7,7 @@ from tiny_networks import OUTPUTS, adapt, shifted_scan, tiny
 from torch.nn.functional import normalize
 
 from medtta import InputError
-from medtta.dense.bank import PixelBank
-from medtta.dense.pixels import Pixels
+from medtta.adapter.pixels import PixelBank, Pixels
 from medtta.methods.tsd import clustering_loss, distillation_loss
 
 WHOLE = {

@@ -30,8 +30,8 @@ from medtta.adapter.calibration import Calibration
 from medtta.config.model import ModelSpec
 from medtta.data.io.mask import Mask
 from medtta.data.io.reading import read_scan
-from medtta.dense.correction import Correction
 from medtta.errors import InputError
+from medtta.methods.harmonize import Correction
 from medtta.models.loading import load_model, model_files
 from medtta.models.network import weights_hash
 

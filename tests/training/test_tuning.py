@@ -6,9 +6,8 @@ from blob_study import write_study
 from torch import nn
 
 import medtta
-from medtta.adapter.base import Adapter
+from medtta.adapter.base import Adapter, Settings
 from medtta.adapter.registry import METHODS
-from medtta.adapter.settings import Settings
 from medtta.config.loading import load_config
 from medtta.data.io.mask import Mask
 from medtta.data.io.volume import Axes, Grid

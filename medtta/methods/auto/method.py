@@ -1,18 +1,19 @@
 from torch import Tensor
 
-from medtta.adapter.base import FrozenAdapter
+from medtta.adapter.base import Fraction, FrozenAdapter
 from medtta.adapter.gradient import norm_weights
 from medtta.adapter.normalisation import GET_CALIBRATION
-from medtta.adapter.settings import Fraction
-from medtta.dense.tensor_case import Predict, TensorCase
+from medtta.adapter.reference import SHIFT
+from medtta.adapter.state_file import Fields
 from medtta.methods.auto.mixing import MixedNetwork
 from medtta.methods.auto.site import RecentGaps
 from medtta.methods.harmonize import Harmonize, HarmonizeSettings, InputFit
 from medtta.methods.tsd import TSD, TSDSettings
+from medtta.models.windows import Predict, TensorCase
 from medtta.norms import batch_norm_layers
-from medtta.quality.guard import Candidate, Decision, Guard, Outcome
-
-_LEAST_CLOSED = 0.2  # the share of the gap that a real correction closes
+from medtta.quality.anatomy import Appearance
+from medtta.quality.candidate import Candidate
+from medtta.quality.guard import Decision, Guard, Outcome
 
 
 class AutoSettings(HarmonizeSettings):
@@ -68,6 +69,12 @@ class Auto(FrozenAdapter[AutoSettings]):
         else:
             self.notes.append(f"This network has no norm layers to adapt by. {GET_CALIBRATION}")
 
+    def stored_fields(self) -> Fields:
+        if self.fit:
+            own = {"shift.gaps": self.recent.gaps, **self.fit.recent.stored_fields()}
+            return {**super().stored_fields(), **own}
+        return self.learner.stored_fields() if self.learner else super().stored_fields()
+
     def keeps_network(self) -> bool:
         return type(self) is Auto and self.learner is None
 
@@ -86,13 +93,17 @@ class Auto(FrozenAdapter[AutoSettings]):
             self._mixing = self._mix(seen)
         return seen
 
-    def candidates(self, case: TensorCase, seen: TensorCase, guard: Guard) -> list[Candidate]:
-        if self.learner:
-            return super().candidates(case, seen, guard)
+    def propose(self, case: TensorCase, guard: Guard | None) -> list[Candidate]:
+        if guard and guard.anatomy.flaw_in_appearance(Appearance(case)):
+            self.record("source", "It seems unsuitable, so it was left alone.")
+            return [guard.plain]
+        seen = self.look(case)
+        if guard is None or self.learner or self.outcome.decision == "source":
+            return [self.stepping(seen)]
         found, mixing_helps = [], False
         if self._may_mix(case):
             found.append(self.candidate("with mixed statistics", case, self._mix(case)))
-            mixing_helps = found[0].logits.finite and guard.gain(found[0]) > 0
+            mixing_helps = found[0].mask.finite and guard.gain(found[0]) > 0
         if seen is not case and mixing_helps:
             found.append(self.candidate("corrected and mixed", seen, self._mix(seen)))
         elif seen is not case:
@@ -128,7 +139,7 @@ class Auto(FrozenAdapter[AutoSettings]):
         if self.settings.guard and self.anatomy.organs is not None and self.anatomy.organs.all():
             return corrected  # there is no lesion to invent, so the guard can judge it
         closed = gap.closed_by(fit.reference.gap_of(corrected))
-        if self.settings.gate and not closed >= _LEAST_CLOSED:
+        if self.settings.gate and not closed >= SHIFT.least_closed:
             decision: Decision = "adapted" if self._may_mix(case) else "source"
             self.record(decision, f"Shading and tone explain only {max(0, closed):.0%} of that.")
             return case

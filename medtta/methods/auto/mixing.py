@@ -4,8 +4,8 @@ from functools import partial
 
 from torch import Tensor
 
-from medtta.dense.tensor_case import Predict, TensorCase
 from medtta.models.network import Network
+from medtta.models.windows import Predict, TensorCase
 from medtta.norms import TTN, Moments, batch_norm_layers, replace_layers
 
 _MEASURED_WINDOWS = {2: 8, 3: 2}  # by the network's spatial dimensions

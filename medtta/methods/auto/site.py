@@ -5,9 +5,7 @@ from typing import NamedTuple
 import torch
 
 from medtta.adapter.calibration import Calibration
-from medtta.adapter.reference import USUAL_GAP, Gap, appended
-
-_ALONE = 2  # times the limit: a gap that needs no other scan to confirm it
+from medtta.adapter.reference import SHIFT, Gap, appended
 
 
 class Shift(NamedTuple):
@@ -26,14 +24,14 @@ class RecentGaps:
         if self.limit is None:
             size = float(gap.size())
             evidence = f"Its statistics are {size:.2f} from the source's"
-            return Shift(size > USUAL_GAP, f"{evidence} (limit {USUAL_GAP})")
+            return Shift(size > SHIFT.usual_gap, f"{evidence} (limit {SHIFT.usual_gap})")
         earlier, self.gaps = self.gaps, appended(self.gaps, gap.values)
         own = gap.in_spreads(gap.values) / self.limit
         # Anatomy averages out as 1/√n, and a scanner does not.
         site = gap.in_spreads(self.gaps.mean(0)) * len(self.gaps) ** 0.5 / self.limit
         # An ordinary scan that is unlike the site's others must not inherit their shift.
-        stranger = len(earlier) and gap.in_spreads(gap.values - earlier.mean(0)) > self.limit
-        if not len(earlier) or own > _ALONE or (stranger and own <= 1):
+        unlike_site = len(earlier) and gap.in_spreads(gap.values - earlier.mean(0)) > self.limit
+        if not len(earlier) or own > SHIFT.alone or (unlike_site and own <= 1):
             return Shift(own > 1, f"Its shift is {own:.2f} times the range among source scans")
         scans = f"The last {len(self.gaps)} scans'"
         return Shift(site > 1, f"{scans} shift is {site:.2f} times the range among source scans")

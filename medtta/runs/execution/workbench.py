@@ -1,6 +1,6 @@
 """What one process keeps in memory while it works on a study's streams."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
 from operator import or_
 from pathlib import Path
@@ -8,9 +8,7 @@ from typing import Any
 
 from medtta.adapter.base import Adapter
 from medtta.adapter.calibration import Calibration
-from medtta.adapter.sharing import Shared
 from medtta.config.study import Evaluation, Extra, SetupSpec
-from medtta.names import BASELINE
 from medtta.runs.plan.fingerprints import Snapshot, check_scan, check_unchanged
 from medtta.runs.plan.preflight import Classes
 from medtta.runs.plan.schedule import Lane, Visit
@@ -40,7 +38,6 @@ class Workbench:
         self.job = job
         self._setup = setup
         self._adapters: dict[str, Adapter[Any]] = {}
-        self._shared = Shared()
 
     @property
     def setup(self) -> Setup:
@@ -69,7 +66,6 @@ class Workbench:
                 adapter = self.setup.adapter(lane.method, lane.seed, calibration)
             finally:
                 check_unchanged(self.job.reread_files)
-            adapter.share(replace(self._shared, writes=lane.method.label == BASELINE))
             self._adapters[lane.name] = adapter
         return self._adapters[lane.name]
 

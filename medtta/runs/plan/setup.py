@@ -8,7 +8,6 @@ from typing import Any, Literal, overload
 
 from medtta.adapter.base import Adapter
 from medtta.adapter.calibration import Calibration
-from medtta.adapter.fine_tuned import FineTuned
 from medtta.adapter.registry import adapt
 from medtta.config.model import ModelSpec
 from medtta.config.study import SetupSpec
@@ -18,6 +17,7 @@ from medtta.data.io.mask import Mask
 from medtta.engine.failures import blamed_on, reading
 from medtta.engine.prediction import check_reading
 from medtta.errors import InputError
+from medtta.methods.source import FineTuned
 from medtta.models.loaded import LoadedModel
 from medtta.models.loading import load_model
 from medtta.models.outputs import Output

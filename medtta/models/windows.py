@@ -1,8 +1,8 @@
-"""Cutting a case into the inputs of a 2D, 2.5D or 3D network, and joining their logits."""
+"""One scan as a 2D, 2.5D or 3D network reads it: cut into windows, whose logits are joined."""
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 
@@ -15,9 +15,61 @@ from medtta.errors import InputError
 
 # Positions in a case, and the logits for them.
 Batches = Iterator[tuple[Tensor, Tensor]]
+Predict = Callable[[Tensor], Tensor]
 
 WHOLE_SIDE = -1  # in a patch's size, as in MONAI
 _PADDING_MODES = ("constant", "replicate", "reflect", "circular")
+_SAMPLED_WINDOWS = 16
+_FEWEST_SLICES = 4
+
+
+@dataclass(frozen=True)
+class TensorCase:
+    """The volume stays where the caller keeps it; only batches go to the network's device."""
+
+    volume: Tensor  # (S, C, H, W)
+    windows: "Slices"
+    batches: list[Tensor]  # of window indices, in stream order
+    device: torch.device
+
+    @property
+    def is_picture(self) -> bool:
+        """Whether it has too few slices to be a sample of a scanner's statistics."""
+        return self.volume[:, 0, ..., 0, 0].numel() < _FEWEST_SLICES
+
+    def inputs(self, indices: Tensor) -> Tensor:
+        return self.to_device(self.windows.inputs(self.volume, indices))
+
+    def image(self) -> Tensor:
+        """The whole volume, with the intensities that the network is given."""
+        return self.volume
+
+    def predictions(self, predict: Predict) -> Batches:
+        """Stream the batches through `predict`, and yield the logits of whole slices."""
+        return self.windows.assemble((batch, predict(self.inputs(batch))) for batch in self.batches)
+
+    def sample(self, spatial_dims: int) -> list[Tensor]:
+        """Batches of a few windows spread through the case, enough to measure its statistics."""
+        return list(self.windows.spread(_SAMPLED_WINDOWS).split(8 if spatial_dims == 2 else 1))
+
+    def excerpt(self, count: int) -> "TensorCase":
+        """A case of a few windows spread through this one, as the network is given them."""
+        inputs = self.inputs(self.windows.spread(count))
+        windows = Slices(inputs.shape)
+        return TensorCase(inputs, windows, windows.batches(len(self.batches[0])), self.device)
+
+    def to_device(self, batch: Tensor) -> Tensor:
+        if self.device.type == "cuda" and batch.is_cpu and not batch.requires_grad:
+            return batch.contiguous().pin_memory().to(self.device, non_blocking=True)
+        return batch.to(self.device)
+
+    def voxel_sample(self, most: int = 2**18) -> Tensor:
+        """(C, N) values from a regular lattice of about `most` voxels, or from all of them."""
+        stride = self.lattice_stride(most)
+        return self.volume[..., ::stride, ::stride].transpose(0, 1).flatten(1)
+
+    def lattice_stride(self, most: int) -> int:
+        return max(1, round((self.volume[:, 0].numel() / most) ** 0.5))
 
 
 @dataclass(frozen=True)
@@ -52,6 +104,28 @@ class Sliding:
 
 
 _AS_NNUNET = Sliding()
+
+
+def windows_for(
+    shape: Sequence[int],
+    spatial_dims: int,
+    patch: Sequence[int] | None,
+    context: int,
+    sliding: Sliding = _AS_NNUNET,
+) -> "Slices":
+    """How a network of `spatial_dims` reads a case. Without `patch`, a 3D one takes it whole."""
+    if context < 0 or (context and spatial_dims == 3):
+        raise InputError(f"context is {context}; expected 0, or more for a 2D network.")
+    if patch is not None and (len(patch) != spatial_dims or 0 in patch or min(patch) < WHOLE_SIDE):
+        raise InputError(
+            f"patch is {list(patch)}; this network needs {spatial_dims} positive sizes."
+        )
+    sliding.check(spatial_dims)
+    if len(shape) == 5:  # the caller has cut the 3D patches already
+        return Slices(shape)
+    if patch is None and spatial_dims == 3:
+        patch = (shape[0], *shape[2:])
+    return Slices(shape, context) if patch is None else Patches(shape, patch, context, sliding)
 
 
 class Slices:
@@ -194,26 +268,10 @@ class Patches(Slices):
         return in_case, in_window
 
 
-def windows_for(
-    shape: Sequence[int],
-    spatial_dims: int,
-    patch: Sequence[int] | None,
-    context: int,
-    sliding: Sliding = _AS_NNUNET,
-) -> Slices:
-    """How a network of `spatial_dims` reads a case. Without `patch`, a 3D one takes it whole."""
-    if context < 0 or (context and spatial_dims == 3):
-        raise InputError(f"context is {context}; expected 0, or more for a 2D network.")
-    if patch is not None and (len(patch) != spatial_dims or 0 in patch or min(patch) < WHOLE_SIDE):
-        raise InputError(
-            f"patch is {list(patch)}; this network needs {spatial_dims} positive sizes."
-        )
-    sliding.check(spatial_dims)
-    if len(shape) == 5:  # the caller has cut the 3D patches already
-        return Slices(shape)
-    if patch is None and spatial_dims == 3:
-        patch = (shape[0], *shape[2:])
-    return Slices(shape, context) if patch is None else Patches(shape, patch, context, sliding)
+def masks_among(channels: Tensor) -> Tensor:
+    """Which of (C, N) channels are masks that go with a scan, as a cascade's previous stage is."""
+    binary = ((channels == 0) | (channels == 1)).all(1)
+    return binary & ~binary.all()
 
 
 def evenly_spaced(length: int, count: int, phase: float) -> Tensor:

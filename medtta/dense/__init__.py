@@ -1,1 +1,0 @@
-"""Per-pixel parts that methods share. They know tensors only."""
