@@ -35,4 +35,5 @@ def written_whole(path: str | Path) -> Iterator[Path]:
 
 def write_text(path: Path, text: str) -> None:
     with written_whole(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
+        # A path that the locale could not decode must not cost the file.
+        scratch.write_text(text, encoding="utf-8", errors="backslashreplace")

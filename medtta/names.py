@@ -9,7 +9,7 @@ from medtta.errors import InputError
 
 BASELINE = "source"  # the unadapted model, as a method
 ALL = "(all)"  # as a site: every site's cases; as a class: each case's mean over its classes
-LONGEST_NAME = 200
+_LONGEST_NAME = 200
 """In bytes: file systems allow 255, and a structure's name and a suffix may follow."""
 
 _UNSAFE = re.compile(r"[/\\\x00-\x1f]")
@@ -24,8 +24,8 @@ def checked_name(text: str, what: str) -> str:
             f"The {what} {text!r} cannot be a file name. "
             "Choose a name without slashes or control characters that is more than dots."
         )
-    if len(text.encode(errors="replace")) > LONGEST_NAME:
-        raise InputError(f"The {what} {text!r} is over {LONGEST_NAME} bytes long. Shorten it.")
+    if len(text.encode(errors="replace")) > _LONGEST_NAME:
+        raise InputError(f"The {what} {text!r} is over {_LONGEST_NAME} bytes long. Shorten it.")
     return text
 
 
@@ -37,9 +37,9 @@ def file_safe(text: str) -> str:
 def shortened(name: str) -> str:
     """A name made from a path, safe and short enough however deep the folders go."""
     encoded = file_safe(name).encode(errors="replace")
-    if len(encoded) <= LONGEST_NAME:
+    if len(encoded) <= _LONGEST_NAME:
         return encoded.decode()
-    start = encoded[: LONGEST_NAME - 9].decode(errors="ignore")
+    start = encoded[: _LONGEST_NAME - 9].decode(errors="ignore")
     return f"{start}-{hashlib.sha256(encoded).hexdigest()[:8]}"
 
 

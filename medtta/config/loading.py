@@ -1,4 +1,7 @@
-"""From a config file and the command line's overrides to a checked Config."""
+"""From a config file and the command line's overrides to a checked Config.
+
+YAML is read as its author meant it: names stay text, and `1e-4` is a number.
+"""
 
 import os
 import re
@@ -20,6 +23,15 @@ ConfigSource = str | Path | Mapping[str, Any]
 _SHORTHANDS = {"methods": "name", "sites": "path", "source": "path"}
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 
+MAX_BYTES = 256 * 1024
+_MAX_VALUES = 50_000
+
+_TAG = "tag:yaml.org,2002:"
+# Values under these keys are names and paths, however much they look like numbers or booleans.
+_TEXT_KEYS = re.compile(r"(sites|source|classes|calibration|out|model\.path|methods\..+\.label)\b")
+# YAML 1.1 would read 010 as eight and 1:30 as ninety.
+_OCTAL_OR_CLOCK = re.compile(r"[-+]?0[0-9_]+$|.*:")
+
 
 def load_config(
     config: ConfigSource,
@@ -36,7 +48,7 @@ def load_config(
     else:
         path = Path(config).expanduser()
         origin, folder, name = str(path), path.absolute().parent, path.stem
-        content = read_yaml(path)
+        content = _read_yaml(path)
     if not isinstance(content, Mapping):
         raise InputError(
             f"{origin}: a config holds the keys model, preprocess and sites, each followed by a "
@@ -53,6 +65,17 @@ def load_config(
     for key, value in (overrides or {}).items():
         _assign(data, key, _copied(value))
     return validated(Config, _copied(data, partial(_expanded, origin)), origin, folder)
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """Turn `key.path=value` arguments into overrides, reading each value as the config would."""
+    overrides = {}
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if not (key.strip() and equals):
+            raise InputError(f"--set {assignment}: write key.path=value, such as batch_size=4.")
+        overrides[key.strip()] = _parse(value, origin=f"--set {assignment}", key=key.strip())
+    return overrides
 
 
 def _copied(value: Any, text: Callable[[str], str] = lambda text: text) -> Any:
@@ -104,18 +127,8 @@ def _place(node: Any, step: str, key: str) -> str | int:
     )
 
 
-MAX_BYTES = 256 * 1024
-MAX_VALUES = 50_000
-
-_TAG = "tag:yaml.org,2002:"
-# Values under these keys are names and paths, however much they look like numbers or booleans.
-_TEXT_KEYS = re.compile(r"(sites|source|classes|calibration|out|model\.path|methods\..+\.label)\b")
-# YAML 1.1 would read 010 as eight and 1:30 as ninety.
-_OCTAL_OR_CLOCK = re.compile(r"[-+]?0[0-9_]+$|.*:")
-
-
 class _Loader(yaml.SafeLoader):
-    """The safe loader, plus exponents without a decimal point or a sign."""
+    """The safe loader, plus exponents without a decimal point or a sign, as in `1e-4`."""
 
 
 _Loader.add_implicit_resolver(
@@ -123,7 +136,7 @@ _Loader.add_implicit_resolver(
 )
 
 
-def read_yaml(path: Path) -> Any:
+def _read_yaml(path: Path) -> Any:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -135,17 +148,6 @@ def read_yaml(path: Path) -> Any:
             "List many cases in a CSV manifest instead."
         )
     return _parse(content, origin=str(path), key="")
-
-
-def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
-    """Turn `key.path=value` arguments into overrides, reading each value as the config would."""
-    overrides = {}
-    for assignment in assignments:
-        key, equals, value = assignment.partition("=")
-        if not (key.strip() and equals):
-            raise InputError(f"--set {assignment}: write key.path=value, such as batch_size=4.")
-        overrides[key.strip()] = _parse(value, origin=f"--set {assignment}", key=key.strip())
-    return overrides
 
 
 def _parse(content: str | bytes, origin: str, key: str) -> Any:
@@ -186,9 +188,9 @@ def _review(root: yaml.Node, root_key: str, origin: str) -> None:
                 node.tag = _TAG + "str"
             continue
         count += len(node.value)
-        if count > MAX_VALUES:
+        if count > _MAX_VALUES:
             raise InputError(
-                f"{origin}: holds more than {MAX_VALUES:,} values once its aliases are expanded. "
+                f"{origin}: holds more than {_MAX_VALUES:,} values once its aliases are expanded. "
                 "Remove the nested or circular aliases."
             )
         children = _entries(node, origin) if isinstance(node, yaml.MappingNode) else None

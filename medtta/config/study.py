@@ -1,4 +1,4 @@
-"""What a user can say about how masks are scored."""
+"""A study's config: `Config`, after the sections that it holds. Sweeps of settings come last."""
 
 import re
 from collections import Counter
@@ -29,6 +29,74 @@ from medtta.config.validation import Code, ConfigPath, Section, as_list
 from medtta.errors import InputError
 from medtta.names import ALL, BASELINE, checked_name, file_safe, folded
 
+ANY = "any"
+
+Precision = Literal["auto", "fp32", "bf16"]
+Reset = Literal["case", "site", "never"]
+Extra = Literal["probabilities", "entropy", "corrected", "dicom_seg", "rtstruct"]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+
+_MOST_POINTS = 256
+
+
+def _usable_name(text: str) -> str:
+    if text == ALL:
+        raise ValueError(f"{ALL} stands for the totals in summary.csv. Choose another name.")
+    return checked_name(text, "name")
+
+
+Name = Annotated[str, AfterValidator(_usable_name)]
+
+
+class MethodSpec(Section):
+    """One entry of `methods`. Any other key is a setting of the method, or a `grid` of them."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: Code
+    """A name that `medtta methods` lists, or your own class, as `mine.py:Mine`."""
+    label: Name
+    """Names the method in folders and tables. By default its name, or that of its class."""
+    reset: Reset | None = None
+    """When this method forgets what it has learnt, in place of the config's `reset`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _label_defaults_to_name(cls, entry: Any) -> Any:
+        entry = {"name": entry} if isinstance(entry, str) else entry
+        if isinstance(entry, dict):
+            if "name" not in entry:
+                raise ValueError("needs a `name`, as in {name: tsd, lr: 1e-3}")
+            return {"label": label_of(entry), **entry}
+        return entry
+
+    def points(self) -> list[Self]:
+        """Itself or, for a sweep, a method for each point of its grid."""
+        if not grid_of(entry := dict(self)):
+            return [self]
+        return [type(self).model_validate(one) for one in points_of(entry, self.label).values()]
+
+
+class SourceSpec(Section):
+    """Scans from the hospital where the model was trained."""
+
+    train: SiteSpec
+    """The scans to calibrate or train on, given like a site."""
+    val: SiteSpec | None = None
+    """Labelled scans to tune and validate on."""
+
+
+class ReportSpec(Section):
+    pictures: bool = True
+    """Whether the report shows scans."""
+
+
+class Sites(RootModel[dict[Name, SiteSpec]]):
+    @model_validator(mode="after")
+    def _distinct(self) -> Self:
+        _refuse_repeats(self.root, "Some disks ignore letter case, so rename one site.")
+        return self
+
 
 class Evaluation(Section):
     """The config's `evaluation`."""
@@ -48,9 +116,6 @@ class Evaluation(Section):
                     f"The region {name!r} is made of labels {list(values)}, but the classes are "
                     f"{sorted(classes)}. List one or more of those."
                 )
-
-
-ANY = "any"
 
 
 def checked_title(title: str) -> str:
@@ -120,75 +185,6 @@ class ServeSpec(Section):
         """A filter's texts as they are compared; none if it lets every series through."""
         parts = [folded(text) for text in texts]
         return [] if ANY in parts else list(filter(None, parts))
-
-
-def _usable_name(text: str) -> str:
-    if text == ALL:
-        raise ValueError(f"{ALL} stands for the totals in summary.csv. Choose another name.")
-    return checked_name(text, "name")
-
-
-Precision = Literal["auto", "fp32", "bf16"]
-Reset = Literal["case", "site", "never"]
-Extra = Literal["probabilities", "entropy", "corrected", "dicom_seg", "rtstruct"]
-Name = Annotated[str, AfterValidator(_usable_name)]
-Seed = Annotated[int, Field(ge=0, lt=2**32)]
-
-
-def label_of(entry: Any) -> str:
-    """What an entry of `methods`, as it was written, is called."""
-    entry = entry if isinstance(entry, dict) else {"name": entry}
-    return str(entry.get("label", str(entry.get("name")).rpartition(":")[2]))
-
-
-class MethodSpec(Section):
-    """One entry of `methods`. Any other key is a setting of the method, or a `grid` of them."""
-
-    model_config = ConfigDict(extra="allow")
-
-    name: Code
-    """A name that `medtta methods` lists, or your own class, as `mine.py:Mine`."""
-    label: Name
-    """Names the method in folders and tables. By default its name, or that of its class."""
-    reset: Reset | None = None
-    """When this method forgets what it has learnt, in place of the config's `reset`."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _label_defaults_to_name(cls, entry: Any) -> Any:
-        entry = {"name": entry} if isinstance(entry, str) else entry
-        if isinstance(entry, dict):
-            if "name" not in entry:
-                raise ValueError("needs a `name`, as in {name: tsd, lr: 1e-3}")
-            return {"label": label_of(entry), **entry}
-        return entry
-
-    def points(self) -> list[Self]:
-        """Itself or, for a sweep, a method for each point of its grid."""
-        if not grid_of(entry := dict(self)):
-            return [self]
-        return [type(self).model_validate(one) for one in points_of(entry, self.label).values()]
-
-
-class SourceSpec(Section):
-    """Scans from the hospital where the model was trained."""
-
-    train: SiteSpec
-    """The scans to calibrate or train on, given like a site."""
-    val: SiteSpec | None = None
-    """Labelled scans to tune and validate on."""
-
-
-class ReportSpec(Section):
-    pictures: bool = True
-    """Whether the report shows scans."""
-
-
-class Sites(RootModel[dict[Name, SiteSpec]]):
-    @model_validator(mode="after")
-    def _distinct(self) -> Self:
-        _refuse_repeats(self.root, "Some disks ignore letter case, so rename one site.")
-        return self
 
 
 class SetupSpec(Section):
@@ -318,7 +314,10 @@ def _refuse_repeats(names: Iterable[str], remedy: str) -> None:
             raise ValueError(f"{name!r} appears {count} times. {remedy}")
 
 
-MOST_POINTS = 256
+def label_of(entry: Any) -> str:
+    """What an entry of `methods`, as it was written, is called."""
+    entry = entry if isinstance(entry, dict) else {"name": entry}
+    return str(entry.get("label", str(entry.get("name")).rpartition(":")[2]))
 
 
 def grid_of(entry: Any) -> dict[str, Sequence[Any]]:
@@ -337,8 +336,8 @@ def points_of(entry: Mapping[str, Any], label: str) -> dict[str, dict[str, Any]]
             raise ValueError(f"{label}: `{key}` is given outside its `grid` too. Keep one of them.")
         if not values or len(set(map(as_text, values))) < len(values):
             raise ValueError(f"{label}: list each value of `{key}` once in its `grid`.")
-    if (count := prod(map(len, grid.values()))) > MOST_POINTS:
-        raise ValueError(f"{label}: its `grid` has {count:,} points; the limit is {MOST_POINTS}.")
+    if (count := prod(map(len, grid.values()))) > _MOST_POINTS:
+        raise ValueError(f"{label}: its `grid` has {count:,} points; the limit is {_MOST_POINTS}.")
     fixed = {key: value for key, value in entry.items() if key != "grid"}
     points = {}
     for values in product(*grid.values()):

@@ -68,14 +68,14 @@ def as_list(value: object) -> Sequence[Any]:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def anchored(path: Path, info: ValidationInfo) -> Path:
+def _anchored(path: Path, info: ValidationInfo) -> Path:
     """Start a relative path from the config's folder."""
     return Path((info.context or {}).get("folder", ""), path.expanduser()).absolute()
 
 
 def _anchored_code(reference: str, info: ValidationInfo) -> str:
     file = file_of(reference)
-    return f"{anchored(file, info)}:{reference.rpartition(':')[2]}" if file else reference
+    return f"{_anchored(file, info)}:{reference.rpartition(':')[2]}" if file else reference
 
 
 def _not_empty(path: object) -> object:
@@ -85,5 +85,5 @@ def _not_empty(path: object) -> object:
     return path
 
 
-ConfigPath = Annotated[Path, BeforeValidator(_not_empty), AfterValidator(anchored)]
+ConfigPath = Annotated[Path, BeforeValidator(_not_empty), AfterValidator(_anchored)]
 Code = Annotated[str, AfterValidator(_anchored_code)]

@@ -17,34 +17,17 @@ from medtta.evaluation.tables import Table
 from medtta.names import ALL, BASELINE
 
 GAP = "-"
-HARM_RULE = (
+_HARM_RULE = (
     f"A case is helped or harmed when its Dice is more than {100 * MARGIN:g} points above or "
     f"below that of {BASELINE}, the unadapted model."
 )
-STATISTICS_RULE = (
+_STATISTICS_RULE = (
     f"Each patient counts once, with the mean of their cases. The change from {BASELINE} has a "
     f"95% t interval, widened for skew and rare large changes, from {MIN_FOR_INTERVAL} patients "
     "on; p is Wilcoxon's signed-rank test with Holm's correction over methods and sites (over "
     f"methods alone for all sites together), from {MIN_PATIENTS} on. † marks a clear change: "
     f"p is under {SIGNIFICANT}, and the interval excludes zero."
 )
-
-
-def figure(value: float, metric: str = "dice", sign: str = "") -> str:
-    """A metric's value as tables show it: fractions in per cent."""
-    if pd.isna(value):
-        return GAP
-    if metric in FRACTIONS:
-        return f"{100 * value:{sign}z.1f}"
-    return f"{value:{sign}z.{0 if metric == 'volume_error_voxels' else 2}f}"
-
-
-def heading(metric: str) -> str:
-    return METRICS[metric] + (" (%)" if metric in FRACTIONS else "")
-
-
-def p_value(p: float) -> str:
-    return "<0.001" if p < 0.001 else f"{p:.3f}"
 
 
 def dice_table(summary: pd.DataFrame, methods: Iterable[str]) -> Table:
@@ -60,10 +43,10 @@ def dice_table(summary: pd.DataFrame, methods: Iterable[str]) -> Table:
             for row in by_site.loc[sites].itertuples()
         ]
         rows.append([method, *dice, *map(_count, by_site.loc[ALL, ["helped", "harmed"]])])
-    notes = [HARM_RULE]
+    notes = [_HARM_RULE]
     if (overall["cases"] < overall["site"].map(sizes)).any():
         notes.append("* Some cases have no score from this method, so this mean is over fewer.")
-    columns = [f"{_site(site)} ({sizes[site]})" for site in sites]
+    columns = [f"{site_title(site)} ({sizes[site]})" for site in sites]
     title = "Dice (%), mean over classes and then over cases (number of cases in brackets)"
     return Table(title, ["method", *columns, "helped", "harmed"], rows, notes)
 
@@ -96,7 +79,7 @@ def statistics_table(summary: pd.DataFrame) -> Table:
     columns = {
         "patients": shown["patients"].map(_count),
         "mean ± SD": [
-            figure(mean, metric) + ("" if pd.isna(sd) else f" ± {figure(sd, metric)}")
+            mean_and_sd(mean, sd, metric)
             for mean, sd in zip(shown["patient_mean"], shown["patient_sd"], strict=True)
         ],
         "median": [figure(median, metric) for median in shown["patient_median"]],
@@ -112,7 +95,12 @@ def statistics_table(summary: pd.DataFrame) -> Table:
         [*_names(row, names), *cells]
         for (_, row), *cells in zip(shown.iterrows(), *columns.values(), strict=True)
     ]
-    notes = [STATISTICS_RULE, HARM_RULE, *[HD95_DEFINITION] * metric.startswith("hd95"), EMPTY_RULE]
+    notes = [
+        _STATISTICS_RULE,
+        _HARM_RULE,
+        *[HD95_DEFINITION] * metric.startswith("hd95"),
+        EMPTY_RULE,
+    ]
     return Table(f"{heading(metric)} per patient", [*names, *columns], rows, notes, len(names))
 
 
@@ -120,6 +108,32 @@ def tolerance_note(scores: pd.DataFrame) -> str:
     units = [unit for unit in ("mm", "voxels") if f"tolerance_{unit}" in scores]
     named = " or ".join(f"{scores[f'tolerance_{unit}'].max():g} {unit}" for unit in units)
     return f"Surface Dice has a tolerance of {named}.".replace(" 1 voxels", " 1 voxel")
+
+
+def figure(value: float, metric: str = "dice", sign: str = "") -> str:
+    """A metric's value as tables show it: fractions in per cent."""
+    if pd.isna(value):
+        return GAP
+    if metric in FRACTIONS:
+        return f"{100 * value:{sign}z.1f}"
+    return f"{value:{sign}z.{0 if metric == 'volume_error_voxels' else 2}f}"
+
+
+def mean_and_sd(mean: float, sd: float, metric: str) -> str:
+    return figure(mean, metric) + ("" if pd.isna(sd) else f" ± {figure(sd, metric)}")
+
+
+def dagger(row: pd.Series) -> str:
+    """The mark of a clear change."""
+    return "†" if direction(row.p_holm, row.ci_low, row.ci_high) else ""
+
+
+def heading(metric: str) -> str:
+    return METRICS[metric] + (" (%)" if metric in FRACTIONS else "")
+
+
+def site_title(site: str) -> str:
+    return "all sites" if site == ALL else site
 
 
 def _change(row: pd.Series, metric: str = "dice") -> str:
@@ -131,8 +145,7 @@ def _change(row: pd.Series, metric: str = "dice") -> str:
 def _verdict(row: pd.Series) -> str:
     if pd.isna(row["p_holm"]):
         return row["note"] or GAP
-    clear = direction(row["p_holm"], row["ci_low"], row["ci_high"])
-    return p_value(row["p_holm"]) + ("†" if clear else "")
+    return ("<0.001" if row["p_holm"] < 0.001 else f"{row['p_holm']:.3f}") + dagger(row)
 
 
 def _without_repeats(summary: pd.DataFrame, columns: list[str]) -> pd.DataFrame:
@@ -144,12 +157,8 @@ def _without_repeats(summary: pd.DataFrame, columns: list[str]) -> pd.DataFrame:
 
 
 def _names(row: pd.Series, columns: list[str]) -> list[str]:
-    pooled = {"site": _site(ALL), "class": "mean of classes"}
+    pooled = {"site": site_title(ALL), "class": "mean of classes"}
     return [pooled[column] if row[column] == ALL else row[column] for column in columns]
-
-
-def _site(site: str) -> str:
-    return "all sites" if site == ALL else site
 
 
 def _count(count: float) -> str:

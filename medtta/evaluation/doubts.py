@@ -1,4 +1,4 @@
-"""Refusing labels and predictions that do not mean the same by their values.
+"""Refusing labels and predictions that do not mean the same by their values or their names.
 
 One poor prediction looks much like a misnumbered label. So the predictions count as evidence only
 over a whole cohort, which is then refused whole: no failure ever drops out of a mean.
@@ -14,7 +14,7 @@ from typing import Self
 import pandas as pd
 
 from medtta.data.io.dicom.headers import label_modality
-from medtta.data.io.files import ImageSource, Structures, files_of
+from medtta.data.io.files import ImageSource, Structures
 from medtta.data.io.labels import structure_names
 from medtta.data.io.mask import Mask
 from medtta.data.io.numbering import (
@@ -188,7 +188,7 @@ class Names:
     def has_extras(self) -> bool:
         """A plan, or a folder of files, holds whatever else someone needed."""
         return any(
-            isinstance(source, Structures) or label_modality(files_of(source)[0]) == "RTSTRUCT"
+            isinstance(source, Structures) or label_modality(source) == "RTSTRUCT"
             for source in self.listed
         )
 

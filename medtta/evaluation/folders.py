@@ -1,8 +1,9 @@
 """Scoring a folder of any tool's masks against a folder of labels."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +13,9 @@ from tqdm import tqdm
 from medtta.config.sites import Renumbering
 from medtta.config.study import Evaluation
 from medtta.config.validation import validated
-from medtta.data.cohorts.manifest import read_table
+from medtta.data.cohorts.manifest import read_rows
 from medtta.data.cohorts.pairing import evident_structures, pair_masks
-from medtta.data.io.files import ImageSource, files_of, stem_of
+from medtta.data.io.files import ImageSource, first_file, stem_of
 from medtta.data.io.mask import Mask
 from medtta.data.io.numbering import (
     WHITES,
@@ -37,7 +38,14 @@ from medtta.names import class_name, some_of
 
 log = logging.getLogger(__name__)
 
-MOST_UNNAMED_CLASSES = 200
+_MOST_UNNAMED_CLASSES = 200
+
+_LEARNT = "label_learnt"
+_MASK_FOLDERS = ("masks", "dicom_seg", "rtstruct")
+_DEEPEST = 5  # masks/<method>/<site>/, and one more for seeds
+
+Place = tuple[tuple[str, ...], str]
+"""A mask's folders below its kind, and its name without a suffix."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -88,33 +96,29 @@ def evaluate(
     classes, settings = classes or {}, settings or Evaluation()
     if classes:
         settings.check(classes)
-    mentioned = [*classes.values(), *of_labels.ignore_labels]
-    mentioned += [*of_predictions.label_map, *of_labels.label_map]
-    pairs, remarks = _paired(predictions, labels, mentioned)
-
     ours = Numbering(classes, of_predictions.label_map, predicted=True)
     theirs = Numbering(classes, of_labels.label_map, of_labels.ignore_labels)
+    mentioned = [*classes.values(), *theirs.ignored, *ours.label_map, *theirs.label_map]
+    pairs, remarks = _paired(predictions, labels, mentioned)
+
     predicted = Names.of((pair[0] for pair in pairs.values()), ours)
     true = Names.of((pair[1] for pair in pairs.values()), theirs)
-    if not classes:
-        of_labels = _borrowing(of_labels, true, ours)
-        of_predictions = _borrowing(of_predictions, predicted, theirs)
     predicted.check_cover(ours, true)
     true.check_cover(theirs, predicted)
     lacking = predicted.lacking(ours) | true.lacking(theirs)
+    if not classes:
+        ours, theirs = _borrowing(ours, predicted, theirs), _borrowing(theirs, true, ours)
     by_name = unguided and not classes and predicted.telling and true.telling
     if by_name:
         matched = Matched.of(predicted, true)
-        classes, update = matched.classes, {"label_map": matched.numbers}
-        of_predictions, of_labels = (
-            s.model_copy(update=update) for s in (of_predictions, of_labels)
-        )
+        ours = replace(ours, classes=matched.classes, label_map=matched.numbers)
+        theirs = replace(theirs, classes=matched.classes, label_map=matched.numbers)
         if matched.unscored:
             names = some_of(matched.unscored)
             remarks.append(f"Not scored, as only one side has them: {names}. --class adds one.")
 
     series = SeriesFinder(Path(scans) if scans else None)
-    reader = PairReader(classes, of_predictions, of_labels, series, resample, lacking)
+    reader = PairReader(ours, theirs, series, resample, lacking)
     scores, on_values = _Scorer(reader, settings, voxels).score(pairs, predictions)
     if by_name:  # templates list structures that nobody draws
         undrawn = (scores["detection"] == "absent").groupby(scores["class"]).transform("all")
@@ -124,11 +128,11 @@ def evaluate(
     return Scored(scores, [case for case in pairs if case not in scored], remarks + on_values)
 
 
-def _borrowing(side: Renumbering, names: Names, other: Numbering) -> Renumbering:
+def _borrowing(side: Numbering, names: Names, other: Numbering) -> Numbering:
     """A side without a map goes by the other side's, if that has its structures' names."""
     if side.label_map or not (other.label_map and any(map(other.knows, names.all))):
         return side
-    return side.model_copy(update={"label_map": other.label_map})
+    return replace(side, label_map=other.label_map)
 
 
 def _paired(
@@ -171,7 +175,7 @@ class _Scorer:
 
     @property
     def classes(self) -> Mapping[int, str]:
-        return self.reader.classes
+        return self.reader.of_labels.classes
 
     def score(self, pairs: Pairs, predictions: str | Path) -> tuple[pd.DataFrame, list[str]]:
         """A row per case and class, and remarks on them."""
@@ -179,7 +183,7 @@ class _Scorer:
         if not cases:
             raise InputError(f"{predictions}: no case could be scored. Mend the problems above.")
         if not self.classes:
-            whites = replace(self.reader, classes={value: class_name(value) for value in WHITES})
+            whites = self.reader.with_classes({value: class_name(value) for value in WHITES})
             cases |= self._measure({case: pairs[case] for case in _white_as_one(cases)}, whites)
         predicted = set().union(*(case.predicted for case in cases.values()))
         true = set().union(*(case.true for case in cases.values()))
@@ -208,10 +212,10 @@ class _Scorer:
         return scores, []
 
     def _measure(self, pairs: Pairs, reader: PairReader) -> dict[str, _Measured]:
-        measured, learnt = {}, LearntMasks()
+        measured, learnt_in = {}, cache(_learnt_in)
         for case, sources in tqdm(pairs.items(), unit="case", leave=False, disable=None):
             try:
-                learnt.check(sources[0])
+                _check_not_learnt(first_file(sources[0]).absolute(), learnt_in)
                 prediction, reference = reader.read(*sources)
                 doubts.check_labelled(reference, sources[1])
                 predicted, true = map(self._values, (prediction, reference), sources)
@@ -230,7 +234,7 @@ class _Scorer:
 
     def _values(self, mask: Mask, source: ImageSource) -> set[int]:
         held = mask.values()
-        if len(held) > MOST_UNNAMED_CLASSES and not self.classes:
+        if len(held) > _MOST_UNNAMED_CLASSES and not self.classes:
             raise InputError(
                 f"{source}: holds {len(held)} different values, like a scan and not a mask. "
                 "If it is a mask, name the classes to score with --class."
@@ -260,47 +264,34 @@ def _white_as_one(cases: Mapping[str, _Measured]) -> list[str]:
     return [name for name, case in cases.items() if {1} in (case.predicted, case.true)]
 
 
-_COLUMN = "label_learnt"
-_KINDS = ("masks", "dicom_seg", "rtstruct")
-_DEEPEST = 5  # masks/<method>/<site>/, and one more for seeds
-
-Place = tuple[tuple[str, ...], str]
-"""A mask's folders below its kind, and its name without a suffix."""
-
-
-@dataclass(frozen=True)
-class LearntMasks:
-    _tables: dict[Path, dict[Place, bool]] = field(default_factory=dict)
-
-    def check(self, prediction: ImageSource) -> None:
-        file = files_of(prediction)[0].absolute()
-        for root in file.parents[:_DEEPEST]:
-            if root not in self._tables:
-                self._tables[root] = _rows(root / "cases.csv")
-            rows, (folders, stem) = self._tables[root], _place(file.relative_to(root))
-            # An overlapping class has a file of its own, `<case>_<class>`.
-            while stem and (folders, stem) not in rows:
-                stem = stem.rpartition("_")[0]
-            if rows.get((folders, stem)):
-                raise InputError(
-                    f"{file}: was made by a model that was fine-tuned on this scan's label, so its "
-                    "score would flatter the model. Score it on scans that it has not learnt from."
-                )
+def _check_not_learnt(file: Path, learnt_in: Callable[[Path], dict[Place, bool]]) -> None:
+    for root in file.parents[:_DEEPEST]:
+        rows, (folders, stem) = learnt_in(root), _place(file.relative_to(root))
+        # An overlapping class has a file of its own, `<case>_<class>`.
+        while stem and (folders, stem) not in rows:
+            stem = stem.rpartition("_")[0]
+        if rows.get((folders, stem)):
+            raise InputError(
+                f"{file}: was made by a model that was fine-tuned on this scan's label, so its "
+                "score would flatter the model. Score it on scans that it has not learnt from."
+            )
 
 
-def _rows(path: Path) -> dict[Place, bool]:
+def _learnt_in(folder: Path) -> dict[Place, bool]:
+    """What medtta's own cases.csv in this folder says of each mask."""
+    path = folder / "cases.csv"
     try:
-        if _COLUMN.encode() not in path.read_bytes().lower().replace(b"\0", b""):
+        if _LEARNT.encode() not in path.read_bytes().lower().replace(b"\0", b""):
             return {}  # it is someone else's
     except OSError:
         return {}
     return {
-        _place(Path(row["mask"].removeprefix("'"))): row[_COLUMN].lower() == "yes"
-        for row in read_table(path, _COLUMN.__eq__, _COLUMN).values()
+        _place(Path(row["mask"].removeprefix("'"))): row[_LEARNT].lower() == "yes"
+        for row in read_rows(path, _LEARNT.__eq__, _LEARNT).values()
         if row.get("mask")
     }
 
 
 def _place(mask: Path) -> Place:
     folders = mask.parts[:-1]
-    return folders[1:] if folders and folders[0] in _KINDS else folders, stem_of(mask)
+    return folders[1:] if folders and folders[0] in _MASK_FOLDERS else folders, stem_of(mask)

@@ -1,8 +1,8 @@
-"""Every metric of a predicted mask against its reference."""
+"""Every metric of a predicted mask against its reference: overlaps, volumes and distances."""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 from scipy.ndimage import distance_transform_edt
@@ -44,6 +44,34 @@ _ROUNDED_COSINE = 0.01
 
 Measures = dict[str, float | str]
 
+# Headers store spacing in single precision: two voxels of 0.5 mm must still be within 1 mm.
+_SPACING_PRECISION = 1e-6
+_VOXELS_PER_SEARCH = 50  # mapping this many takes about as long as one search
+_MOST_MAPPED = 2**27  # voxels, at 13 bytes each
+
+
+def score_masks(
+    prediction: Mask, reference: Mask, classes: Mapping[int, str], settings: Evaluation
+) -> list[Measures]:
+    """A row per class, then per region. Both masks must be on the reference's grid."""
+    structures = {name: (value,) for value, name in classes.items() if value} | settings.regions
+    spacing, unlabelled = _steps(reference.grid), reference.unlabelled
+    if unlabelled is not None:
+        prediction = prediction.unlabelled_at(unlabelled)
+    rows: list[Measures] = []
+    for name, values in structures.items():
+        true, region = reference.select(values), name in settings.regions
+        predicted = prediction.select(values)
+        row = measure(predicted, true, spacing, settings.tolerance, unlabelled)
+        if not region and float(row["dice"]) < _LOST_DICE:
+            if other := _confused_with(true, prediction, reference):
+                row["confused_with"] = other
+            # A class that is scored has a row of its own to say so.
+            if (other := _confused_with(predicted, reference, prediction)) and other not in classes:
+                row["lies_on"] = other
+        rows.append({"class": name, **row, "region": region})
+    return rows
+
 
 def measure(
     prediction: np.ndarray,
@@ -71,21 +99,23 @@ def measure(
         unlabelled = unlabelled.squeeze(flat)
         prediction, reference = prediction & ~unlabelled, reference & ~unlabelled
     diagonal = math.hypot(*(np.linalg.norm(steps, axis=1) * reference.shape))
-    box = surroundings(prediction, reference)
+    box = _surroundings(prediction, reference)
     prediction, reference = prediction[box], reference[box]
     unlabelled = None if unlabelled is None else unlabelled[box]
     predicted, true = int(np.count_nonzero(prediction)), int(np.count_nonzero(reference))
 
     if predicted and true:
         shared = int(np.count_nonzero(prediction & reference))
-        distances = SurfaceDistances.between(prediction, reference, steps, unlabelled)
-        hd95, assd = distances.hd95(), distances.assd()
+        directed = _surface_distances(prediction, reference, steps, unlabelled)
+        distances = np.concatenate(directed)
+        hd95 = max(float(np.percentile(one_way, 95)) for one_way in directed)
+        assd = float(distances.mean())
         fractions = {
-            "dice": 2 * shared / (predicted + true),
+            "dice": dice(prediction, reference),
             "iou": shared / (predicted + true - shared),
             "precision": shared / predicted,
             "recall": shared / true,
-            "surface_dice": distances.surface_dice(tolerance),
+            "surface_dice": float(np.mean(distances <= tolerance * (1 + _SPACING_PRECISION))),
         }
     else:
         agree = predicted == true
@@ -103,33 +133,16 @@ def measure(
     }
 
 
+def dice(one: np.ndarray, other: np.ndarray) -> float:
+    """Of two boolean arrays. Two empty ones agree, and score 1."""
+    marked = np.count_nonzero(one) + np.count_nonzero(other)
+    return 2 * np.count_nonzero(one & other) / marked if marked else 1.0
+
+
 def _detection(predicted: int, true: int) -> str:
     if true:
         return "present" if predicted else "missed"
     return "spurious" if predicted else "absent"
-
-
-def score_masks(
-    prediction: Mask, reference: Mask, classes: Mapping[int, str], settings: Evaluation
-) -> list[Measures]:
-    """A row per class, then per region. Both masks must be on the reference's grid."""
-    structures = {name: (value,) for value, name in classes.items() if value} | settings.regions
-    spacing, unlabelled = _steps(reference.grid), reference.unlabelled
-    if unlabelled is not None:
-        prediction = prediction.unlabelled_at(unlabelled)
-    rows: list[Measures] = []
-    for name, values in structures.items():
-        true, region = reference.select(values), name in settings.regions
-        predicted = prediction.select(values)
-        row = measure(predicted, true, spacing, settings.tolerance, unlabelled)
-        if not region and float(row["dice"]) < _LOST_DICE:
-            if other := _confused_with(true, prediction, reference):
-                row["confused_with"] = other
-            # A class that is scored has a row of its own to say so.
-            if (other := _confused_with(predicted, reference, prediction)) and other not in classes:
-                row["lies_on"] = other
-        rows.append({"class": name, **row, "region": region})
-    return rows
 
 
 def _steps(grid: Grid) -> Sequence[float] | np.ndarray | None:
@@ -148,86 +161,26 @@ def _confused_with(inside: np.ndarray, other: Mask, own: Mask) -> int | None:
         if 4 * covered < np.count_nonzero(inside):  # too few to reach that Dice
             continue
         theirs = other.select(value)
-        if _dice(theirs, inside) >= FOUND_DICE > _dice(theirs, own.select(value)):
+        if dice(theirs, inside) >= FOUND_DICE > dice(theirs, own.select(value)):
             return value
     return None
 
 
-def _dice(one: np.ndarray, other: np.ndarray) -> float:
-    return 2 * np.count_nonzero(one & other) / (np.count_nonzero(one) + np.count_nonzero(other))
+def _surface_distances(
+    prediction: np.ndarray, reference: np.ndarray, steps: np.ndarray, unlabelled: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """From the centre of each surface voxel of either mask to the other mask's surface.
 
-
-# Headers store spacing in single precision: two voxels of 0.5 mm must still be within 1 mm.
-_SPACING_PRECISION = 1e-6
-_VOXELS_PER_SEARCH = 50  # mapping this many takes about as long as one search
-_MOST_MAPPED = 2**27  # voxels, at 13 bytes each
-
-
-@dataclass(frozen=True)
-class SurfaceDistances:
-    """For each surface voxel of either mask, the distance to the other mask's surface."""
-
-    from_prediction: np.ndarray
-    from_reference: np.ndarray
-
-    @classmethod
-    def between(
-        cls,
-        prediction: np.ndarray,
-        reference: np.ndarray,
-        steps: np.ndarray,
-        unlabelled: np.ndarray | None = None,
-    ) -> "SurfaceDistances":
-        """Measure between voxel centres. Neither mask may be empty, or hold unlabelled voxels.
-
-        `steps` has a row for each axis: the vector from a voxel to the next.
-        """
-        if abs(prediction.strides[0]) < abs(prediction.strides[-1]):
-            prediction, reference, steps = prediction.T, reference.T, steps[::-1]
-            unlabelled = None if unlabelled is None else unlabelled.T  # as they lie in memory
-        predicted, true = (_surface(mask, unlabelled) for mask in (prediction, reference))
-        if not (len(predicted) and len(true)):
-            # Unlabelled voxels enclose a mask, so its edge against them is all there is to measure.
-            return cls.between(prediction, reference, steps)
-        return cls(_nearest(predicted, true, steps), _nearest(true, predicted, steps))
-
-    def hd95(self) -> float:
-        """The larger of the two directed 95th percentiles."""
-        directed = (self.from_prediction, self.from_reference)
-        return max(float(np.percentile(distances, 95)) for distances in directed)
-
-    def assd(self) -> float:
-        """The mean over the voxels of both surfaces."""
-        return float(self._pooled().mean())
-
-    def surface_dice(self, tolerance: float) -> float:
-        """The share of both surfaces' voxels that lie within `tolerance` of the other surface."""
-        return float(np.mean(self._pooled() <= tolerance * (1 + _SPACING_PRECISION)))
-
-    def _pooled(self) -> np.ndarray:
-        return np.concatenate([self.from_prediction, self.from_reference])
-
-
-def bounding_box(mask: np.ndarray) -> tuple[slice, ...]:
-    """The smallest box that holds a mask. An empty mask's has no size."""
-    if mask.ndim == 1:
-        occupied = np.flatnonzero(mask)
-        return (slice(occupied[0], occupied[-1] + 1) if len(occupied) else slice(0, 0),)
-    # Laying the planes of memory on one another is the only pass over the whole mask.
-    slowest = int(np.abs(mask.strides).argmax())
-    planes = np.moveaxis(mask, slowest, 0)
-    others = bounding_box(planes.max(axis=0))
-    along = bounding_box(planes[:, *others].max(tuple(range(1, mask.ndim)), initial=0))
-    return (*others[:slowest], *along, *others[slowest:])
-
-
-def surroundings(*masks: np.ndarray) -> tuple[slice, ...]:
-    """The box that holds these masks and each of their voxels' neighbours."""
-    boxes = [box for box in map(bounding_box, masks) if all(side.stop for side in box)]
-    return tuple(
-        slice(max(min(side.start for side in sides) - 1, 0), max(side.stop for side in sides) + 1)
-        for sides in zip(*boxes, strict=True)
-    )
+    Neither may be empty. `steps` has a row for each axis: the vector from a voxel to the next.
+    """
+    if abs(prediction.strides[0]) < abs(prediction.strides[-1]):
+        prediction, reference, steps = prediction.T, reference.T, steps[::-1]
+        unlabelled = None if unlabelled is None else unlabelled.T  # as they lie in memory
+    predicted, true = (_surface(mask, unlabelled) for mask in (prediction, reference))
+    if not (len(predicted) and len(true)):
+        # Unlabelled voxels enclose a mask, so its edge against them is all there is to measure.
+        return _surface_distances(prediction, reference, steps, None)
+    return _nearest(predicted, true, steps), _nearest(true, predicted, steps)
 
 
 def _surface(mask: np.ndarray, unlabelled: np.ndarray | None) -> np.ndarray:
@@ -235,7 +188,7 @@ def _surface(mask: np.ndarray, unlabelled: np.ndarray | None) -> np.ndarray:
 
     An unlabelled neighbour makes no surface, since the structure may go on there.
     """
-    box = surroundings(mask)
+    box = _surroundings(mask)
     # Files hold voxels in either memory order, and mixing the two below is many times slower.
     inside = np.ascontiguousarray(mask[box])
     possible = inside if unlabelled is None else inside | np.ascontiguousarray(unlabelled[box])
@@ -270,3 +223,28 @@ def _nearest(points: np.ndarray, targets: np.ndarray, steps: np.ndarray) -> np.n
         tree = KDTree(targets @ steps, leafsize=64, balanced_tree=False)
         distances[apart] = tree.query(points @ steps)[0]
     return distances
+
+
+def _surroundings(*masks: np.ndarray) -> tuple[slice, ...]:
+    """The box that holds these masks and each of their voxels' neighbours."""
+    boxes = [box for box in map(bounding_box, masks) if all(side.stop for side in box)]
+    return tuple(
+        slice(max(min(side.start for side in sides) - 1, 0), max(side.stop for side in sides) + 1)
+        for sides in zip(*boxes, strict=True)
+    )
+
+
+def bounding_box(mask: np.ndarray) -> tuple[slice, ...]:
+    """The smallest box that holds a mask. An empty mask's has no size.
+
+    On a whole scan, this is over thirty times as fast as scipy's `find_objects`.
+    """
+    if mask.ndim == 1:
+        occupied = np.flatnonzero(mask)
+        return (slice(occupied[0], occupied[-1] + 1) if len(occupied) else slice(0, 0),)
+    # Laying the planes of memory on one another is the only pass over the whole mask.
+    slowest = int(np.abs(mask.strides).argmax())
+    planes = np.moveaxis(mask, slowest, 0)
+    others = bounding_box(planes.max(axis=0))
+    along = bounding_box(planes[:, *others].max(tuple(range(1, mask.ndim)), initial=0))
+    return (*others[:slowest], *along, *others[slowest:])

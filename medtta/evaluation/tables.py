@@ -1,4 +1,7 @@
-"""CSV files in which names stay text: `007` is no number, `NA` no gap and `=1+1` no formula."""
+"""Tables: as formatted text for a terminal, HTML, Markdown or LaTeX, and as CSV files.
+
+In a CSV file, names stay text: `007` is no number, `NA` no gap and `=1+1` no formula.
+"""
 
 import html
 import re
@@ -9,11 +12,12 @@ from itertools import zip_longest
 from pathlib import Path
 
 import pandas as pd
+from tabulate import tabulate
 
-from medtta.atomic import written_whole
+from medtta.atomic import write_text, written_whole
 from medtta.errors import InputError
 
-TEXT_COLUMNS = (
+_TEXT_COLUMNS = (
     "method",
     "site",
     "case",
@@ -32,34 +36,6 @@ TEXT_COLUMNS = (
 # Spreadsheets take a leading apostrophe to mean text. One already there is escaped too, so that
 # reading can always take the first one off.
 _NEEDS_APOSTROPHE = re.compile(r"['\t\r\n]|\s*[=+\-@]")
-
-
-def write_table(table: pd.DataFrame, path: str | Path) -> None:
-    """Write a table, whole or not at all, so that no spreadsheet runs any of its text."""
-    inert = table.astype(object).map(_escaped).rename(columns=_escaped)
-    with written_whole(path) as scratch:
-        # A path that the locale could not decode must not cost the table.
-        inert.to_csv(scratch, index=False, encoding="utf-8", errors="backslashreplace")
-
-
-def read_table(path: str | Path) -> pd.DataFrame:
-    """Read what `write_table` wrote. Empty text is "", and an empty number is NaN."""
-    try:
-        table = pd.read_csv(
-            path, dtype=dict.fromkeys(TEXT_COLUMNS, str), keep_default_na=False, na_values=[""]
-        )
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"{path}: cannot be read as a table ({error}). Run the study again to rewrite it."
-        ) from error
-    for name in table.columns.intersection(TEXT_COLUMNS):
-        table[name] = table[name].fillna("").str.removeprefix("'")
-    return table
-
-
-def _escaped(cell: object) -> object:
-    return f"'{cell}" if isinstance(cell, str) and _NEEDS_APOSTROPHE.match(cell) else cell
-
 
 _TEXT_WIDTH = 100
 _LATEX_COMMANDS = {
@@ -93,52 +69,29 @@ class Table:
 
     def __repr__(self) -> str:
         header, *rows = self._cells(_one_line, "*{}*")
-        lines = [header, *rows]
-        if len("  ".join(header)) > _TEXT_WIDTH:
-            lines = [*_stacked(header), *rows]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        signs = self._alignments("<", ">")
-        columns = "  ".join(f"{{:{s}{width}}}" for s, width in zip(signs, widths, strict=True))
-        body = [columns.format(*line).rstrip() for line in lines]
+        headers = _stacked(header) if len("  ".join(header)) > _TEXT_WIDTH else [header]
+        body = self._laid_out([*headers, *rows], "plain")
         notes = [textwrap.fill(note, _TEXT_WIDTH) for note in self.notes]
-        return "\n".join([self.title, "", *body, "", *notes]).rstrip()
+        return "\n".join([self.title, "", body, "", *notes]).rstrip()
 
     def _repr_html_(self) -> str:
-        sides = self._alignments("left", "right")
-
-        def row(tag: str, line: list[str]) -> str:
-            cells = zip(sides, line, strict=True)
-            return "".join(f"<{tag} style=text-align:{side}>{text}</{tag}>" for side, text in cells)
-
-        header, *rows = self._cells(html.escape, "<b>{}</b>")
-        body = "\n".join(f"<tr>{row('td', line)}</tr>" for line in rows)
+        body = self._laid_out(self._cells(html.escape, "<b>{}</b>"), "unsafehtml")
         notes = "".join(f"<p><small>{html.escape(note)}</small></p>" for note in self.notes)
-        return (
-            f"<table><caption>{html.escape(self.title)}</caption>"
-            f"<thead><tr>{row('th', header)}</tr></thead><tbody>{body}</tbody></table>{notes}"
-        )
+        caption = f"<table><caption>{html.escape(self.title)}</caption>"
+        return body.replace("<table>", caption) + notes
 
     def markdown(self) -> str:
-        header, *rows = self._cells(_markdown, "**{}**")
-        lines = [header, self._alignments(":--", "--:"), *rows]
-        body = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+        body = self._laid_out(self._cells(_markdown, "**{}**"), "pipe")
         return "\n\n".join([_markdown(self.title), body, *map(_markdown, self.notes)]) + "\n"
 
     def latex(self) -> str:
         """A `table` environment, which needs the booktabs package."""
-        cells = self._cells(_latex, r"\textbf{{{}}}")
-        header, *rows = (" & ".join(line) + r" \\" for line in cells)
-        caption = " ".join([f"{self.title}.", *self.notes])
-        lines = [
-            r"\begin{table}",
-            r"\centering",
-            rf"\caption{{{_latex(caption)}}}",
-            rf"\begin{{tabular}}{{{''.join(self._alignments('l', 'r'))}}}",
-            *[r"\toprule", header, r"\midrule", *rows, r"\bottomrule"],
-            r"\end{tabular}",
-            r"\end{table}",
-        ]
-        return "\n".join(lines) + "\n"
+        # tabulate's own booktabs format would escape the bold type.
+        body = self._laid_out(self._cells(_latex, r"\textbf{{{}}}"), "latex_raw")
+        for rule in (r"\toprule", r"\midrule", r"\bottomrule"):
+            body = body.replace(r"\hline", rule, 1)
+        caption = _latex(" ".join([f"{self.title}.", *self.notes]))
+        return f"\\begin{{table}}\n\\centering\n\\caption{{{caption}}}\n{body}\n\\end{{table}}\n"
 
     def _cells(self, escape: Callable[[str], str], bold: str) -> list[list[str]]:
         lines = [[escape(cell) for cell in line] for line in (self.header, *self.rows)]
@@ -146,13 +99,10 @@ class Table:
             lines[row + 1][column] = bold.format(lines[row + 1][column])
         return lines
 
-    def _alignments(self, left: str, right: str) -> list[str]:
-        return [left] * self.labels + [right] * (len(self.header) - self.labels)
-
-
-def check_export_path(path: Path) -> None:
-    if path.suffix.lower() not in (".csv", ".md", ".tex"):
-        raise InputError(f"{path}: unknown kind of table. End the name in .csv, .md or .tex.")
+    def _laid_out(self, lines: list[list[str]], style: str) -> str:
+        sides = ["left"] * self.labels + ["right"] * (len(self.header) - self.labels)
+        headers = () if style == "plain" else "firstrow"  # headers are padded, and wider
+        return tabulate(lines, headers, style, colalign=sides, disable_numparse=True)
 
 
 def export(numbers: pd.DataFrame, table: Table, path: Path) -> None:
@@ -160,16 +110,40 @@ def export(numbers: pd.DataFrame, table: Table, path: Path) -> None:
     check_export_path(path)
     if path.suffix.lower() == ".csv":
         write_table(numbers, path)
-        return
+    else:
+        write_text(path, table.markdown() if path.suffix.lower() == ".md" else table.latex())
+
+
+def check_export_path(path: Path) -> None:
+    if path.suffix.lower() not in (".csv", ".md", ".tex"):
+        raise InputError(f"{path}: unknown kind of table. End the name in .csv, .md or .tex.")
+
+
+def write_table(table: pd.DataFrame, path: str | Path) -> None:
+    """Write a table, whole or not at all, so that no spreadsheet runs any of its text."""
+    inert = table.astype(object).map(_escaped).rename(columns=_escaped)
     with written_whole(path) as scratch:
-        text = table.markdown() if path.suffix.lower() == ".md" else table.latex()
-        scratch.write_text(text, encoding="utf-8")
+        # A path that the locale could not decode must not cost the table.
+        inert.to_csv(scratch, index=False, encoding="utf-8", errors="backslashreplace")
 
 
-def _stacked(header: list[str]) -> list[list[str]]:
-    """Headings with a word on each line, ending on the last."""
-    upwards = zip_longest(*(reversed(heading.split()) for heading in header), fillvalue="")
-    return [list(line) for line in upwards][::-1]
+def read_table(path: str | Path) -> pd.DataFrame:
+    """Read what `write_table` wrote. Empty text is "", and an empty number is NaN."""
+    try:
+        table = pd.read_csv(
+            path, dtype=dict.fromkeys(_TEXT_COLUMNS, str), keep_default_na=False, na_values=[""]
+        )
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"{path}: cannot be read as a table ({error}). Run the study again to rewrite it."
+        ) from error
+    for name in table.columns.intersection(_TEXT_COLUMNS):
+        table[name] = table[name].fillna("").str.removeprefix("'")
+    return table
+
+
+def _escaped(cell: object) -> object:
+    return f"'{cell}" if isinstance(cell, str) and _NEEDS_APOSTROPHE.match(cell) else cell
 
 
 def _one_line(text: str) -> str:
@@ -182,3 +156,9 @@ def _markdown(text: str) -> str:
 
 def _latex(text: str) -> str:
     return _one_line(text).translate(_LATEX)
+
+
+def _stacked(header: list[str]) -> list[list[str]]:
+    """Headings with a word on each line, ending on the last."""
+    upwards = zip_longest(*(reversed(heading.split()) for heading in header), fillvalue="")
+    return [list(line) for line in upwards][::-1]

@@ -1,4 +1,4 @@
-"""Turning a scan so that its slices look as a radiologist expects."""
+"""Outlines of the reference, unadapted and adapted masks on a scan, as a radiologist views it."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -12,67 +12,24 @@ from matplotlib.axes import Axes as Panel
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patheffects import withStroke
+from scipy.ndimage import find_objects
 
 from medtta.data.io.mask import Mask
 from medtta.data.io.volume import Axes, Grid
 from medtta.errors import InputError
-from medtta.evaluation.metrics import bounding_box
 from medtta.names import BASELINE
 from medtta.report.plots import ON_SCANS, NotebookFigure, encoded, literal
 from medtta.report.results import Results, read_case
+
+if TYPE_CHECKING:
+    from ipywidgets import Widget
+
 
 # For each plane, the directions in which slices, rows and columns run. The patient's right is on
 # the picture's left, and anterior or superior is up.
 _PLANES = {"axial": "SPL", "coronal": "PIL", "sagittal": "LIP"}
 _OPPOSITE = str.maketrans("LPI", "RAS")
 _THICK_SLICES = 1.5
-
-
-@dataclass(frozen=True)
-class Projection:
-    """How a grid's voxels become (slices, rows, columns) on a screen."""
-
-    axes: Axes
-    pixel: tuple[float, float]
-    """A pixel's height and width."""
-    plane: str = ""
-    sides: str = ""
-    """The patient's directions at the left, right, top and bottom; empty where unknown."""
-
-    @classmethod
-    def of(cls, grid: Grid) -> Self:
-        """The plane in which the scan was acquired, or axial where none stands out."""
-        if not grid.oriented:
-            return cls(Axes((2, 1, 0)), (grid.steps[1], grid.steps[0]))
-        turned = {plane: Axes.towards(grid, runs) for plane, runs in _PLANES.items()}
-        across = _slice_axis(grid)
-        plane = next((name for name, axes in turned.items() if axes.order[0] == across), "axial")
-        _, rows, columns = turned[plane].order
-        down, right = _PLANES[plane][1], _PLANES[plane][2]
-        sides = right.translate(_OPPOSITE) + right + down.translate(_OPPOSITE) + down
-        return cls(turned[plane], (grid.steps[rows], grid.steps[columns]), plane, sides)
-
-    def frame_around(self, marked: np.ndarray) -> tuple[slice, slice]:
-        """The rows and columns to show: twice what is marked, and at least half of the picture."""
-        shape, pixel = np.array(marked.shape), np.array(self.pixel)
-        if not marked.any():
-            return slice(0, shape[0]), slice(0, shape[1])
-        box = np.array([(side.start, side.stop) for side in bounding_box(marked)])
-        width = max(2 * (np.diff(box).ravel() * pixel).max(), (shape * pixel).max() / 2)
-        size = np.minimum(np.ceil(width / pixel), shape).astype(int)
-        top, left = np.clip((box.sum(axis=1) - size) // 2, 0, shape - size)
-        return slice(top, top + size[0]), slice(left, left + size[1])
-
-
-def _slice_axis(grid: Grid) -> int | None:
-    if min(grid.shape) == 1:
-        return int(np.argmin(grid.shape))
-    thick = grid.steps.max() > _THICK_SLICES * np.median(grid.steps)
-    return int(grid.steps.argmax()) if thick else None
-
-
-if TYPE_CHECKING:
-    from ipywidgets import Widget
 
 _SIDE_POSITIONS = ((0.04, 0.5), (0.96, 0.5), (0.5, 0.96), (0.5, 0.04))
 _HALO = withStroke(linewidth=2.5, foreground="black")
@@ -83,13 +40,43 @@ _WINDOW_SLICES = 16
 _MOST_PIXELS = 800
 
 
+def plot_overlay(
+    results: Results, method: str, site: str, case: str, index: int | None = None
+) -> Figure:
+    """One slice of a case: by default, the one that best shows what adaptation did."""
+    overlay = Overlay.load(results, site, case, method)
+    return overlay.draw(overlay.telling_slice() if index is None else index)
+
+
+def view_slices(results: Results, method: str, site: str, case: str) -> "Widget":
+    """`plot_overlay` with a slider for the slice, for Jupyter."""
+    try:
+        import ipywidgets
+    except ImportError as error:
+        raise InputError(
+            "The slice viewer needs medtta's `notebooks` extra. Install it."
+        ) from error
+
+    overlay = Overlay.load(results, site, case, method)
+    start, last = overlay.telling_slice(), len(overlay.image) - 1
+    slider = ipywidgets.IntSlider(start, 0, last, description="Slice", continuous_update=False)
+    picture = ipywidgets.Image(format="png")
+
+    def show(_: object = None) -> None:
+        picture.value = encoded(overlay.draw(slider.value), "png")
+
+    show()
+    slider.observe(show, names="value")
+    return ipywidgets.VBox([slider, picture])
+
+
 @dataclass(frozen=True)
 class Overlay:
     """One case, read once, from which any slice can be drawn."""
 
     image: np.ndarray
     """The first channel, as (slices, rows, columns)."""
-    view: Projection
+    view: "Projection"
     masks: Mapping[str, Mask]
     """By the title of their panel."""
     reference: Mask | None
@@ -234,31 +221,45 @@ class Overlay:
             outline.set(linestyle=dashes, linewidth=1.4, path_effects=[_HALO])
 
 
-def plot_overlay(
-    results: Results, method: str, site: str, case: str, index: int | None = None
-) -> Figure:
-    """One slice of a case: by default, the one that best shows what adaptation did."""
-    overlay = Overlay.load(results, site, case, method)
-    return overlay.draw(overlay.telling_slice() if index is None else index)
+@dataclass(frozen=True)
+class Projection:
+    """How a grid's voxels become (slices, rows, columns) on a screen."""
+
+    axes: Axes
+    pixel: tuple[float, float]
+    """A pixel's height and width."""
+    plane: str = ""
+    sides: str = ""
+    """The patient's directions at the left, right, top and bottom; empty where unknown."""
+
+    @classmethod
+    def of(cls, grid: Grid) -> Self:
+        """The plane in which the scan was acquired, or axial where none stands out."""
+        if not grid.oriented:
+            return cls(Axes((2, 1, 0)), (grid.steps[1], grid.steps[0]))
+        turned = {plane: Axes.towards(grid, runs) for plane, runs in _PLANES.items()}
+        across = _slice_axis(grid)
+        plane = next((name for name, axes in turned.items() if axes.order[0] == across), "axial")
+        _, rows, columns = turned[plane].order
+        down, right = _PLANES[plane][1], _PLANES[plane][2]
+        sides = right.translate(_OPPOSITE) + right + down.translate(_OPPOSITE) + down
+        return cls(turned[plane], (grid.steps[rows], grid.steps[columns]), plane, sides)
+
+    def frame_around(self, marked: np.ndarray) -> tuple[slice, slice]:
+        """The rows and columns to show: twice what is marked, and at least half of the picture."""
+        shape, pixel = np.array(marked.shape), np.array(self.pixel)
+        if not marked.any():
+            return slice(0, shape[0]), slice(0, shape[1])
+        [sides] = find_objects(marked.astype(np.uint8))
+        box = np.array([(side.start, side.stop) for side in sides])
+        width = max(2 * (np.diff(box).ravel() * pixel).max(), (shape * pixel).max() / 2)
+        size = np.minimum(np.ceil(width / pixel), shape).astype(int)
+        top, left = np.clip((box.sum(axis=1) - size) // 2, 0, shape - size)
+        return slice(top, top + size[0]), slice(left, left + size[1])
 
 
-def view_slices(results: Results, method: str, site: str, case: str) -> "Widget":
-    """`plot_overlay` with a slider for the slice, for Jupyter."""
-    try:
-        import ipywidgets
-    except ImportError as error:
-        raise InputError(
-            "The slice viewer needs medtta's `notebooks` extra. Install it."
-        ) from error
-
-    overlay = Overlay.load(results, site, case, method)
-    start, last = overlay.telling_slice(), len(overlay.image) - 1
-    slider = ipywidgets.IntSlider(start, 0, last, description="Slice", continuous_update=False)
-    picture = ipywidgets.Image(format="png")
-
-    def show(_: object = None) -> None:
-        picture.value = encoded(overlay.draw(slider.value), "png")
-
-    show()
-    slider.observe(show, names="value")
-    return ipywidgets.VBox([slider, picture])
+def _slice_axis(grid: Grid) -> int | None:
+    if min(grid.shape) == 1:
+        return int(np.argmin(grid.shape))
+    thick = grid.steps.max() > _THICK_SLICES * np.median(grid.steps)
+    return int(grid.steps.argmax()) if thick else None

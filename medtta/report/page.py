@@ -1,4 +1,4 @@
-"""report.html: one file that needs no network and runs no script."""
+"""report.html: one file that needs no network and runs no script. It opens with its `answer`."""
 
 import warnings
 from base64 import b64encode
@@ -12,7 +12,7 @@ import matplotlib
 import pandas as pd
 from matplotlib.figure import Figure
 
-from medtta.atomic import written_whole
+from medtta.atomic import write_text
 from medtta.errors import InputError
 from medtta.evaluation.comparison import (
     GAP,
@@ -21,7 +21,6 @@ from medtta.evaluation.comparison import (
     statistics_table,
     tolerance_note,
 )
-from medtta.evaluation.comparison import figure as per_cent
 from medtta.evaluation.statistics import CASE, MARGIN, direction
 from medtta.evaluation.tables import Table
 from medtta.names import ALL, BASELINE
@@ -41,6 +40,13 @@ from medtta.report.sensitivity import FLATTERY, plot_sensitivity, sweeps
 # The methods' lists of cases share these rows, which bounds the page. cases.csv has them all.
 _MOST_ROWS = 8000
 
+_REVIEW_PICTURES = 3
+
+Chosen = dict[tuple[str, str], tuple[str, str]]
+"""For a site and a case, why it was chosen and what was found."""
+
+_MOST_NAMES = 3
+
 
 def write_report(results: Results, pictures: bool = True, path: Path | None = None) -> Path:
     """Write the page, by default into the run's folder. `pictures` allows pictures of scans."""
@@ -54,7 +60,7 @@ def write_report(results: Results, pictures: bool = True, path: Path | None = No
         cohort=final_cases(cases).drop_duplicates(["site", "case"]),
         scored=scored,
         problems=_by_cause(problems),
-        sections=[section(results, method, pictures) for method in ranked_methods(results)],
+        sections=[_section(results, method, pictures) for method in ranked_methods(results)],
         sweeps={name: _svg(plot_sensitivity(results, name)) for name in sweeps(results) if scored},
         details=[statistics_table(results.summary), metrics_table(results.summary)]
         if scored
@@ -66,9 +72,7 @@ def write_report(results: Results, pictures: bool = True, path: Path | None = No
 
 
 def write_page(path: Path, template: str, **content: object) -> None:
-    page = _template(template).render(content)
-    with written_whole(path) as scratch:
-        scratch.write_text(page, encoding="utf-8", errors="backslashreplace")
+    write_text(path, _template(template).render(content))
 
 
 def _by_cause(problems: pd.DataFrame) -> pd.DataFrame:
@@ -108,11 +112,8 @@ def _growth(fraction: float) -> str:
     return "new" if isinf(fraction) else f"{fraction:+z,.0%}"
 
 
-_REVIEW_PICTURES = 3
-
-
 @dataclass(frozen=True)
-class Example:
+class _Example:
     """A case to look at. `picture` is empty where it could not be drawn, and `caption` says why."""
 
     title: str
@@ -122,7 +123,7 @@ class Example:
 
 
 @dataclass(frozen=True)
-class MethodSection:
+class _MethodSection:
     method: str
     answer: str
     notes: list[str]
@@ -130,11 +131,11 @@ class MethodSection:
     stream: str
     sites: Table | None
     estimates: str
-    examples: list[Example]
+    examples: list[_Example]
     review: pd.DataFrame
 
 
-def section(results: Results, method: str, pictures: bool) -> MethodSection:
+def _section(results: Results, method: str, pictures: bool) -> _MethodSection:
     scored = results.paired(method)
     review = with_weakest(results.review[results.review["method"] == method])
     sites = site_table(review)
@@ -143,7 +144,7 @@ def section(results: Results, method: str, pictures: bool) -> MethodSection:
     with warnings.catch_warnings():
         # The reader's browser draws the plots' text, in fonts that have every script.
         warnings.filterwarnings("ignore", "Glyph .* missing from")
-        return MethodSection(
+        return _MethodSection(
             method,
             answer(results, method),
             results.record["notes"].get(method, []),
@@ -156,10 +157,6 @@ def section(results: Results, method: str, pictures: bool) -> MethodSection:
         )
 
 
-Chosen = dict[tuple[str, str], tuple[str, str]]
-"""For a site and a case, why it was chosen and what was found."""
-
-
 def _scored_examples(scored: pd.DataFrame, method: str) -> Chosen:
     ranked = scored.sort_values(["change", "dice"], ascending=False)
     what = "Dice" if method == BASELINE else "change"
@@ -168,9 +165,9 @@ def _scored_examples(scored: pd.DataFrame, method: str) -> Chosen:
     chosen = {}
     for rank, name in ranks.items():
         row = ranked.iloc[rank]
-        finding = f"Dice {per_cent(row['baseline'])} unadapted"
+        finding = f"Dice {figure(row['baseline'])} unadapted"
         if method != BASELINE:
-            finding += f", {per_cent(row['dice'])} adapted ({per_cent(row['change'], sign='+')})"
+            finding += f", {figure(row['dice'])} adapted ({figure(row['change'], sign='+')})"
         reason = f"{name} {what}" if len(ranked) > 1 else "The only scored case"
         chosen[row["site"], row["case"]] = reason, finding
     return chosen
@@ -186,13 +183,13 @@ def _unscored_examples(review: pd.DataFrame) -> Chosen:
 
 def _example(
     results: Results, method: str, site: str, case: str, reason: str, finding: str
-) -> Example:
+) -> _Example:
     title = f"{reason}: {case} at {site}"
     try:
         overlay = Overlay.load(results, site, case, method)
     except InputError as error:
-        return Example(title, finding, "", f"No picture. {error}")
-    return Example(title, finding, *pictured(overlay))
+        return _Example(title, finding, "", f"No picture. {error}")
+    return _Example(title, finding, *pictured(overlay))
 
 
 def pictured(overlay: Overlay) -> tuple[str, str]:
@@ -212,9 +209,6 @@ def _svg(figure: Figure) -> str:
 
 def _data_url(media_type: str, content: bytes) -> str:
     return f"data:{media_type};base64,{b64encode(content).decode()}"
-
-
-_MOST_NAMES = 3
 
 
 def ranked_methods(results: Results) -> list[str]:

@@ -1,4 +1,4 @@
-"""The table that a paper has: methods by sites, with spread, significance, harm and cost."""
+"""`medtta compare`: the table and the figure of all methods that a paper needs."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from medtta.atomic import written_whole
 from medtta.errors import InputError
-from medtta.evaluation.comparison import GAP, figure, heading
+from medtta.evaluation.comparison import GAP, dagger, figure, heading, mean_and_sd, site_title
 from medtta.evaluation.metrics import FRACTIONS, METRICS
 from medtta.evaluation.statistics import (
     CASE,
@@ -20,13 +20,12 @@ from medtta.evaluation.statistics import (
     MIN_PATIENTS,
     SIGNIFICANT,
     PairedTest,
-    direction,
     holm,
     paired_test,
 )
 from medtta.evaluation.tables import Table, export
 from medtta.names import ALL, BASELINE
-from medtta.report.plots import BLUE, GREY, NotebookFigure, literal
+from medtta.report.plots import BLUE, GREY, NotebookFigure, literal, panel_grid, with_legend
 from medtta.report.pooling import on_shared_cases, pooled
 from medtta.report.results import Results, check_choice, load_results
 from medtta.report.sensitivity import sweeps
@@ -35,6 +34,8 @@ _TABLES, _FIGURES = (".tex", ".md", ".csv"), (".pdf", ".png", ".svg")
 _PATIENT = ["site", "patient"]
 
 Run = str | Path | Results
+
+_MOST_PANELS_ACROSS = 5
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -82,7 +83,7 @@ class PaperTable:
         """Every method at every site: a dot for each case or patient, and the mean."""
         unit = CASE if self.by == "case" else _PATIENT
         dots = self.rows.groupby(["method", *unit], sort=False, as_index=False)[self.metric].mean()
-        return plot_methods(self._shown(), dots, self.metric, self.baseline, self.by)
+        return _plot_methods(self._shown(), dots, self.metric, self.baseline, self.by)
 
     def export(self, path: str | Path) -> None:
         """By the suffix: the table as .tex or .md, `numbers` as .csv, or the figure."""
@@ -122,14 +123,12 @@ class PaperTable:
         """Each column's heading and numbers. One site needs no pooled column."""
         sites = list(self.numbers.groupby("site", sort=False))
         return {
-            f"{'all sites' if site == ALL else site} ({own[f'{self.by}s'].iloc[0]})": own
+            f"{site_title(str(site))} ({own[f'{self.by}s'].iloc[0]})": own
             for site, own in (sites if len(sites) > 2 else sites[:1])
         }
 
     def _text(self, row: pd.Series) -> str:
-        spread = "" if pd.isna(row.sd) else f" ± {figure(row.sd, self.metric)}"
-        clear = direction(row.p_holm, row.ci_low, row.ci_high)
-        return figure(row.mean, self.metric) + spread + "†" * bool(clear)
+        return mean_and_sd(row.mean, row.sd, self.metric) + dagger(row)
 
     def _harmed(self, row: pd.Series) -> str:
         return GAP if row.method == self.baseline else str(row.harmed)
@@ -150,15 +149,14 @@ class PaperTable:
             tested["p_holm"] < SIGNIFICANT
         )
         few = hopeless.any() or self.numbers["patients"].min() < MIN_PATIENTS
-        pooling = ", or over methods for all sites together" * (len(self._shown()) > 1)
+        pooling = ", or over methods for all sites together" if len(self._shown()) > 1 else ""
+        caution = " Too few patients for so many tests can hide a difference." if few else ""
         return [
             f"{spread if seeds[-1] > 1 else 'One seed'}; the best is in bold.",
             f"† Differs clearly from {self.baseline}, for better or worse: the 95% interval of the "
             f"mean change excludes zero, and p < {SIGNIFICANT} in Wilcoxon's "
             "signed-rank test over patients, with Holm's correction over methods and sites"
-            f"{pooling}."
-            + " Too few patients for so many tests can hide a difference."
-            * bool(few),
+            f"{pooling}.{caution}",
             f"A case is harmed when its Dice is over {100 * MARGIN:g} points below that of "
             f"{self.baseline}. Seconds are those of adapting, predicting and estimating Dice.",
             *self.remarks,
@@ -215,10 +213,7 @@ def check_output(path: Path) -> None:
         )
 
 
-_MOST_PANELS_ACROSS = 5
-
-
-def plot_methods(
+def _plot_methods(
     panels: Mapping[str, pd.DataFrame], dots: pd.DataFrame, metric: str, baseline: str, unit: str
 ) -> Figure:
     """`panels` has each site's rows of `numbers` under its heading, and `dots` a row per `unit`."""
@@ -227,10 +222,10 @@ def plot_methods(
     down = -(-len(panels) // across)
     size = (max(2 + 2.3 * across, 6), 0.5 + down * (0.9 + 0.3 * len(methods)))
     figure = NotebookFigure(figsize=size, layout="constrained")
-    grid = figure.subplots(down, across, sharex=True, sharey=True, squeeze=False).flatten()
+    grid = panel_grid(figure, down, across, len(panels), sharex=True)
     seeded = any(numbers["sd"].notna().any() for numbers in panels.values())
     label = "mean ± SD over seeds" if seeded else "mean"
-    for axes, (title, numbers) in zip(grid, panels.items(), strict=False):
+    for axes, (title, numbers) in zip(grid, panels.items(), strict=True):
         site = numbers["site"].iloc[0]
         own = dots if site == ALL else dots[dots["site"] == site]
         offsets = own.groupby("method").cumcount() / (len(own) / len(methods)) - 0.5
@@ -243,11 +238,6 @@ def plot_methods(
         axes.set_title(literal(title), fontsize="medium")
         axes.set_xlabel(heading(metric))
         axes.tick_params(labelbottom=True)
-        axes.spines[["top", "right"]].set_visible(False)
-    for axes in grid[len(panels) :]:
-        axes.set_visible(False)
     grid[0].set_yticks(range(len(methods)), map(literal, methods))
     grid[0].set_ylim(len(methods) - 0.5, -0.5)
-    handles, labels = grid[0].get_legend_handles_labels()
-    figure.legend(handles, labels, loc="outside lower center", ncols=3, frameon=False)
-    return figure
+    return with_legend(figure)

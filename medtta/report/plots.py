@@ -1,4 +1,4 @@
-"""Dice before and after adaptation: patient by patient, and along the stream."""
+"""The report's charts of Dice, and the colours and parts that every figure shares."""
 
 from functools import partial
 from io import BytesIO
@@ -22,6 +22,10 @@ _MOST_JOINED_CASES = 60
 _LONGEST_NAME = 18
 # Beyond this, points are drawn as one picture, so that a page's size does not grow with the cohort.
 _MOST_VECTOR_POINTS = 200
+
+# Okabe and Ito's palette. No meaning rests on colour alone: markers and line styles differ too.
+BLUE, VERMILION, GREY = "#0072B2", "#D55E00", "#767676"
+ON_SCANS = ("#E69F00", "#56B4E9", "#009E73", "#F0E442", "#CC79A7", VERMILION, BLUE)
 
 
 def plot_paired(results: Results, method: str, structure: str | None = None) -> Figure:
@@ -47,7 +51,7 @@ def plot_paired(results: Results, method: str, structure: str | None = None) -> 
     else:
         axes.set(xticks=[], xlabel=f"{len(patients)} patients")
     _mark_sites(axes, patients["site"], first=0)
-    return _with_legend(figure)
+    return with_legend(figure)
 
 
 def plot_stream(results: Results, method: str) -> Figure:
@@ -71,7 +75,23 @@ def plot_stream(results: Results, method: str) -> Figure:
     if results.scores.empty:
         axes.set_ylim(-0.03, 1.03)
     _mark_sites(axes, stream["site"], first=1)
-    return _with_legend(figure)
+    return with_legend(figure)
+
+
+def plot_estimates(results: Results, method: str) -> Figure:
+    """Each scored case's estimated Dice against its true one."""
+    review = with_weakest(results.review[results.review["method"] == method])
+    cases = review.merge(results.paired(method)[["site", "case", "dice"]])
+    truth, estimates = 100 * cases["dice"], 100 * cases["estimated_dice"]
+    figure, axes = _chart("Estimated Dice (%)")
+    axes.set(xlabel="True Dice (%)", xlim=(-3, 103), aspect="equal")
+    axes.axline((0, 0), slope=1, color=GREY, linestyle="--", linewidth=1)
+    axes.scatter(
+        truth, estimates, s=18, c=BLUE, alpha=0.7, rasterized=len(cases) > _MOST_VECTOR_POINTS
+    )
+    error = (estimates - truth).abs().mean()
+    axes.set_title(f"Off by {error:.1f} points on average", fontsize=10)
+    return figure
 
 
 def _patients(results: Results, method: str, structure: str) -> pd.DataFrame:
@@ -119,8 +139,10 @@ def _mark_sites(axes: Axes, sites: pd.Series, first: int) -> None:
         write(middle, 1.02, _short(name), rotation=40 * crowded, ha="left" if crowded else "center")
 
 
-def _with_legend(figure: Figure) -> Figure:
-    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+def with_legend(figure: Figure) -> Figure:
+    """That of the first panel, below them all."""
+    handles, labels = figure.axes[0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=4, frameon=False)
     return figure
 
 
@@ -128,11 +150,6 @@ def _short(name: str) -> str:
     """Names of one cohort tend to differ at their ends, so the middle goes."""
     half = _LONGEST_NAME // 2
     return literal(name if len(name) <= _LONGEST_NAME else f"{name[: half - 1]}…{name[-half:]}")
-
-
-# Okabe and Ito's palette. No meaning rests on colour alone: markers and line styles differ too.
-BLUE, VERMILION, GREY = "#0072B2", "#D55E00", "#767676"
-ON_SCANS = ("#E69F00", "#56B4E9", "#009E73", "#F0E442", "#CC79A7", VERMILION, BLUE)
 
 
 class NotebookFigure(Figure):
@@ -153,17 +170,10 @@ def literal(name: str) -> str:
     return name.replace("$", r"\$")
 
 
-def plot_estimates(results: Results, method: str) -> Figure:
-    """Each scored case's estimated Dice against its true one."""
-    review = with_weakest(results.review[results.review["method"] == method])
-    cases = review.merge(results.paired(method)[["site", "case", "dice"]])
-    truth, estimates = 100 * cases["dice"], 100 * cases["estimated_dice"]
-    chart = NotebookFigure(figsize=(9.5, 3.7), layout="constrained")
-    axes = chart.add_subplot(xlim=(-3, 103), ylim=(-3, 103), aspect="equal")
-    axes.axline((0, 0), slope=1, color=GREY, linestyle="--", linewidth=1)
-    axes.scatter(truth, estimates, s=18, c=BLUE, alpha=0.7, rasterized=len(cases) > 200)
-    error = (estimates - truth).abs().mean()
-    axes.set(xlabel="True Dice (%)", ylabel="Estimated Dice (%)")
-    axes.set_title(f"Off by {error:.1f} points on average", fontsize=10)
-    axes.spines[["top", "right"]].set_visible(False)
-    return chart
+def panel_grid(figure: Figure, down: int, across: int, count: int, sharex: bool) -> list[Axes]:
+    """`count` panels with one vertical scale. The rest of the grid stays blank."""
+    grid = list(figure.subplots(down, across, sharex=sharex, sharey=True, squeeze=False).flat)
+    for place, axes in enumerate(grid):
+        axes.set_visible(place < count)
+        axes.spines[["top", "right"]].set_visible(False)
+    return grid[:count]

@@ -1,4 +1,4 @@
-"""What can be said of a run without labels: which cases to look at first."""
+"""What can be said of a run without labels: its estimated Dice, and the cases to review first."""
 
 import pandas as pd
 
@@ -9,13 +9,23 @@ from medtta.names import BASELINE
 
 QUALITY_RULE = "Quality needs no labels. It ranks cases for review, higher being better."
 
+_PREFIX = "estimated_dice_"
+# How far a site's true mean lay below and above its estimate, at nine benchmark sites in ten.
+BELOW, ABOVE = 0.11, 0.09
+RANGE_RULE = (
+    "The estimate needs no labels. The range is that of its errors at nine in ten of the "
+    "benchmark's sites, and is no guarantee: a network that is consistently wrong looks right. "
+    "A single case, or a weak network, can be off by far more. A structure that is not drawn "
+    "counts as 0."
+)
+
 
 def final_cases(cases: pd.DataFrame) -> pd.DataFrame:
     """A row per method and case: the first seed's, from the last round."""
     return last_round(cases[cases["seed"] == cases["seed"].iloc[0]])
 
 
-def volume_columns(cases: pd.DataFrame) -> list[str]:
+def _volume_columns(cases: pd.DataFrame) -> list[str]:
     return [name for name in cases if name.startswith("volume_") and name != "volume_unit"]
 
 
@@ -25,7 +35,7 @@ def review_list(cases: pd.DataFrame) -> pd.DataFrame:
     `volume` is the sum over classes, and `volume_change` a fraction of `source_volume`.
     """
     final = final_cases(cases)
-    final = final.assign(volume=final[volume_columns(final)].sum(axis=1, min_count=1))
+    final = final.assign(volume=final[_volume_columns(final)].sum(axis=1, min_count=1))
     unadapted = final.loc[final["method"] == BASELINE, [*CASE, "volume"]]
     final = final.merge(unadapted.rename(columns={"volume": "source_volume"}), how="left")
     growth = final["volume"] - final["source_volume"]
@@ -61,17 +71,6 @@ def decision(name: str) -> str:
 
 def quality(value: float) -> str:
     return GAP if pd.isna(value) else f"{value:.2f}"
-
-
-_PREFIX = "estimated_dice_"
-# How far a site's true mean lay below and above its estimate, at nine benchmark sites in ten.
-BELOW, ABOVE = 0.11, 0.09
-RANGE_RULE = (
-    "The estimate needs no labels. The range is that of its errors at nine in ten of the "
-    "benchmark's sites, and is no guarantee: a network that is consistently wrong looks right. "
-    "A single case, or a weak network, can be off by far more. A structure that is not drawn "
-    "counts as 0."
-)
 
 
 def with_weakest(cases: pd.DataFrame) -> pd.DataFrame:

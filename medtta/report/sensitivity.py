@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from medtta.config.study import as_text, grid_of, label_of, points_of
 from medtta.errors import InputError
 from medtta.names import ALL, BASELINE
-from medtta.report.plots import BLUE, GREY, NotebookFigure, literal
+from medtta.report.plots import BLUE, GREY, NotebookFigure, literal, panel_grid, with_legend
 from medtta.report.results import Results, check_choice
 
 FLATTERY = (
@@ -15,16 +15,6 @@ FLATTERY = (
     "Report the whole sweep, or choose with `medtta tune` or on other patients."
 )
 _MOST_PANELS_ACROSS = 3
-
-
-def sweeps(results: Results) -> dict[str, pd.DataFrame]:
-    """For each sweep's label, a row per method: its settings as text, under its own label."""
-    found = {}
-    for entry in filter(grid_of, results.provenance.config.get("methods", [])):
-        points = points_of(entry, label := label_of(entry))
-        settings = {key: [as_text(one[key]) for one in points.values()] for key in grid_of(entry)}
-        found[label] = pd.DataFrame(settings, index=list(points))
-    return found
 
 
 def plot_sensitivity(results: Results, sweep: str) -> Figure:
@@ -39,16 +29,22 @@ def plot_sensitivity(results: Results, sweep: str) -> Figure:
     across = min(len(keys), _MOST_PANELS_ACROSS)
     down = -(-len(keys) // across)
     figure = NotebookFigure(figsize=(max(3.2 * across, 6), 0.4 + 3 * down), layout="constrained")
-    panels = figure.subplots(down, across, sharey=True, squeeze=False).flatten()
-    for axes, key in zip(panels, keys, strict=False):
+    panels = panel_grid(figure, down, across, len(keys), sharex=False)
+    for axes, key in zip(panels, keys, strict=True):
         _draw(axes, points, key, dice.reindex(points.index))
         axes.axhline(dice.get(BASELINE), c=GREY, ls="--", label="unadapted")
-    for axes in panels[len(keys) :]:
-        axes.set_visible(False)
     figure.supylabel("Dice (%)", fontsize="medium")
-    handles, labels = panels[0].get_legend_handles_labels()
-    figure.legend(handles, labels, loc="outside lower center", ncols=2, frameon=False)
-    return figure
+    return with_legend(figure)
+
+
+def sweeps(results: Results) -> dict[str, pd.DataFrame]:
+    """For each sweep's label, a row per method: its settings as text, under its own label."""
+    found = {}
+    for entry in filter(grid_of, results.provenance.config.get("methods", [])):
+        points = points_of(entry, label := label_of(entry))
+        settings = {key: [as_text(one[key]) for one in points.values()] for key in grid_of(entry)}
+        found[label] = pd.DataFrame(settings, index=list(points))
+    return found
 
 
 def _draw(axes: Axes, points: pd.DataFrame, key: str, dice: pd.Series) -> None:
@@ -60,4 +56,3 @@ def _draw(axes: Axes, points: pd.DataFrame, key: str, dice: pd.Series) -> None:
     axes.plot(lines.mean(axis=1, skipna=False), "o-", c=BLUE, label=label)
     axes.set_xticks(range(len(values)), map(literal, values))
     axes.set(xlabel=literal(key), xmargin=0.15)
-    axes.spines[["top", "right"]].set_visible(False)

@@ -6,8 +6,9 @@ from scan_files import nifti, noise, picture
 
 from medtta import InputError
 from medtta.config.sites import SiteSpec
+from medtta.data.cohorts.case import Case
 from medtta.data.cohorts.pairing import pair_masks
-from medtta.data.cohorts.sites import Case, find_cases, sites_in, survey
+from medtta.data.cohorts.sites import find_cases, sites_in, survey
 from medtta.names import checked_name
 
 

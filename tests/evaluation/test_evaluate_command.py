@@ -69,7 +69,7 @@ def test_classes_take_names_and_regions_join_them(evaluate, one_pair, tmp_path):
     options = ["--class", "1=white", "--class", "2=grey", "--region", "cord=1,2", "--out", "t.md"]
     scores, _ = evaluate(*options)
     assert scores.loc["a", "dice"].to_dict() == {"white": 0.75, "grey": 1, "cord": 0.875}
-    assert "| cord | 87.5 |" in (tmp_path / "t.md").read_text()
+    assert "|cord|87.5|" in (tmp_path / "t.md").read_text().replace(" ", "")
 
 
 def test_files_pair_as_people_name_them_and_the_rest_are_listed(evaluate, tmp_path, caplog):

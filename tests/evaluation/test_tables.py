@@ -37,12 +37,27 @@ def test_a_missing_table_is_named(tmp_path):
 
 def test_names_stay_text_in_markdown_and_latex():
     table = Table("Dice (%)", ["site", "Dice"], [["<b>|\\input{x}_&\n1", "1 ± 2"], ["[a]", "3"]])
-    assert r"| \<b\>\|\\input{x}\_\& 1 | 1 ± 2 |" in table.markdown()
-    latex = table.latex().splitlines()
-    assert r"\caption{Dice (\%).}" in latex
-    escaped = r"\textless{}b\textgreater{}\textbar{}\textbackslash{}input\{x\}\_\& 1"
-    assert escaped + r" & 1 $\pm$ 2 \\" in latex
-    assert r"{[}a] & 3 \\" in latex
+    assert r"| \<b\>\|\\input{x}\_\& 1 |  1 ± 2 |" in table.markdown()
+    assert [" ".join(line.split()) for line in table.latex().splitlines()] == [
+        r"\begin{table}",
+        r"\centering",
+        r"\caption{Dice (\%).}",
+        r"\begin{tabular}{lr}",
+        r"\toprule",
+        r"site & Dice \\",
+        r"\midrule",
+        r"\textless{}b\textgreater{}\textbar{}\textbackslash{}input\{x\}\_\& 1 & 1 $\pm$ 2 \\",
+        r"{[}a] & 3 \\",
+        r"\bottomrule",
+        r"\end{tabular}",
+        r"\end{table}",
+    ]
+
+
+def test_a_name_or_a_figure_is_never_read_as_a_number_and_shown_otherwise():
+    table = Table("T", ["case", "Dice"], [["007", "80.0"], ["1e3", "+1.50"]])
+    for text in (str(table), table.markdown(), table.latex(), table._repr_html_()):
+        assert all(cell in text for row in table.rows for cell in row)
 
 
 def test_text_aligns_names_left_and_figures_right():

@@ -1,4 +1,4 @@
-"""One scan of a site, and how to read it."""
+"""One scan of a site: how to read it, and how to tell that another case is a copy of it."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,6 +15,12 @@ from medtta.data.io.mask import Mask
 from medtta.data.io.reading import read_scan
 from medtta.data.io.volume import Grid, Volume
 from medtta.errors import InputError
+
+# Stored signatures depend on these places, which are shares of each axis.
+_PLACES = np.arange(1, 1025) * np.sqrt([[2], [3], [5]]) % 1
+_SYMBOLS = "-0+"
+_LEAST_CORRELATION = 0.7
+_LEAST_AGREEING = 40  # signs; over six standard deviations of chance
 
 
 @dataclass(frozen=True)
@@ -65,16 +71,13 @@ class Case:
         return grid if self.true_spacing else replace(grid, measured=False)
 
 
-# Stored signatures depend on these places, which are shares of each axis.
-_PLACES = np.arange(1, 1025) * np.sqrt([[2], [3], [5]]) % 1
-_SYMBOLS = "-0+"
-_LEAST_CORRELATION = 0.7
-_LEAST_AGREEING = 40  # signs; over six standard deviations of chance
-
-
 @dataclass(frozen=True, eq=False)
 class Signature:
-    """The sign of the finest detail at fixed places, from which no picture can be made."""
+    """The sign of the finest detail at fixed places, from which no picture can be made.
+
+    Patients share their anatomy, but never their noise. It outlasts a new header, another format,
+    rescaled values, and turned or flipped axes.
+    """
 
     signs: np.ndarray
     """A row for each order and direction of the axes. The first is the scan as it is stored."""

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import yaml
 
-from medtta.atomic import written_whole
+from medtta.atomic import write_text
 from medtta.config.sites import SiteSpec
 from medtta.data.cohorts.case import Case
 from medtta.data.cohorts.sites import is_bids, sites_in, survey
@@ -115,6 +115,4 @@ def _write_config(path: Path, source: dict[str, str], sites: dict[str, dict[str,
         "out": "run",
     }
     credit = "# Scans and manual labels: sct-pipeline/gm-challenge-data (CC0).\n"
-    with written_whole(path) as scratch:
-        text = yaml.safe_dump(config, sort_keys=False, default_flow_style=None)
-        scratch.write_text(credit + text, encoding="utf-8")
+    write_text(path, credit + yaml.safe_dump(config, sort_keys=False, default_flow_style=None))

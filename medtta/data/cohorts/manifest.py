@@ -1,4 +1,4 @@
-"""A cohort listed in a CSV file: `site, patient, image, label`."""
+"""A cohort that a CSV file lists, and reading such tables as spreadsheets save them."""
 
 import csv
 import re
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from io import StringIO
-from itertools import cycle
+from itertools import cycle, islice, zip_longest
 from pathlib import Path
 
 from medtta.data.cohorts.case import Case
@@ -26,6 +26,12 @@ _COLUMNS = {
     "label": re.compile(f"(label|mask){_ENDING}"),
 }
 
+_LARGEST_TABLE = 64 * 2**20
+"""In bytes."""
+
+_DELIMITERS = ",;\t|"
+_TITLE_ROWS = 20
+
 
 @dataclass(frozen=True)
 class Row:
@@ -42,7 +48,7 @@ def is_manifest(path: Path) -> bool:
 
 def read_manifest(path: Path, problems: list[str]) -> list[Row]:
     """Further image columns (`image2`, ...) are channels, from left to right."""
-    records = read_table(path, _is_image_column, "image")
+    records = read_rows(path, _is_image_column, "image")
     if not records:
         raise InputError(f"{path}: lists no scans. Add a row for each under the header.")
     headings = list(next(iter(records.values())))
@@ -148,20 +154,13 @@ def _channels(row: Row, series: Sequence[str], problems: list[str]) -> Channels 
     return Channels(tuple(sources))
 
 
-LARGEST_TABLE = 64 * 2**20
-"""In bytes."""
-
-_DELIMITERS = ",;\t|"
-_TITLE_ROWS = 20
-
-
-def read_table(path: Path, is_key: Callable[[str], bool], key: str) -> dict[int, dict[str, str]]:
+def read_rows(path: Path, is_key: Callable[[str], bool], key: str) -> dict[int, dict[str, str]]:
     """Rows by line number, under lower-case headings. The header is the row with the key column."""
     text = _read_text(path)
     try:
         for delimiter in _DELIMITERS:
             rows = _rows(text, delimiter)
-            for _, (_, cells) in zip(range(_TITLE_ROWS), rows, strict=False):
+            for _, cells in islice(rows, _TITLE_ROWS):
                 headings = [folded(cell) for cell in cells]
                 if any(map(is_key, headings)):
                     return _records(path, headings, rows)
@@ -172,8 +171,8 @@ def read_table(path: Path, is_key: Callable[[str], bool], key: str) -> dict[int,
 
 def _read_text(path: Path) -> str:
     try:
-        if path.stat().st_size > LARGEST_TABLE:
-            raise InputError(f"{path}: is over the limit of {LARGEST_TABLE >> 20} MB. Split it.")
+        if path.stat().st_size > _LARGEST_TABLE:
+            raise InputError(f"{path}: is over the limit of {_LARGEST_TABLE >> 20} MB. Split it.")
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise InputError(f"{path}: cannot be opened ({error.strerror}). Check the path.") from None
@@ -202,8 +201,6 @@ def _records(
                 "Put quotes around a value that holds the separator."
             )
         if [folded(cell) for cell in cells] != headings:
-            padded = cells + [""] * len(headings)
-            records[line] = {
-                name: cell for name, cell in zip(headings, padded, strict=False) if name
-            }
+            named = zip_longest(headings, cells, fillvalue="")
+            records[line] = {name: cell for name, cell in named if name}
     return records

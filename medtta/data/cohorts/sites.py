@@ -1,4 +1,4 @@
-"""The cases of a site."""
+"""The cases of a site, from a folder, a manifest or the Brain Imaging Data Structure (BIDS)."""
 
 import logging
 import re
@@ -11,13 +11,11 @@ from pathlib import Path
 from medtta.config.sites import SiteSpec
 from medtta.data.cohorts.case import Case
 from medtta.data.cohorts.folders import Channels, Scans, folder_cases, labelled
-from medtta.data.cohorts.manifest import is_manifest, manifest_cases, read_manifest, read_table
+from medtta.data.cohorts.manifest import is_manifest, manifest_cases, read_manifest, read_rows
 from medtta.data.io.files import NIFTI, stem_of, suffix_of
 from medtta.data.io.listing import Entry, list_images
 from medtta.errors import InputError
 from medtta.names import check_distinct, checked_name, some_of
-
-__all__ = ["Case", "SiteSpec", "Survey", "find_cases", "listed_cases", "sites_in", "survey"]
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +54,7 @@ def listed_cases(name: str, spec: SiteSpec) -> Survey:
         cases = manifest_cases(rows, spec.wanted_series, problems)
     elif spec.path and is_bids(spec.path):
         _refuse_unused(spec, "a BIDS folder", "numbered")
-        cases = bids_cases(spec.path, spec, problems)
+        cases = _bids_cases(spec.path, spec, problems)
         chosen = _chosen_sites(name, spec, {case.site for case in cases}, default_all=True)
         cases = [case for case in cases if case.site in chosen]
         if len(chosen) > 1 and not spec.site:
@@ -82,7 +80,7 @@ def sites_in(path: Path, series: tuple[str, ...] = ()) -> dict[str, SiteSpec]:
     if is_manifest(path):
         names = [row.site for row in read_manifest(path, [])]
     elif is_bids(path):
-        names = [case.site for case in bids_cases(path, SiteSpec(path=path, series=series), [])]
+        names = [case.site for case in _bids_cases(path, SiteSpec(path=path, series=series), [])]
     else:
         names = []
     return {
@@ -153,7 +151,7 @@ def is_bids(path: Path) -> bool:
     return described and any(path.glob("sub-*"))
 
 
-def bids_cases(root: Path, spec: SiteSpec, problems: list[str]) -> list[Case]:
+def _bids_cases(root: Path, spec: SiteSpec, problems: list[str]) -> list[Case]:
     """The scans of the wanted suffixes, with their sites and with labels from derivatives/."""
     patterns = ("sub-*/*/sub-*", "sub-*/ses-*/*/sub-*")
     named = sorted(file for pattern in patterns for file in root.glob(pattern))
@@ -168,16 +166,12 @@ def bids_cases(root: Path, spec: SiteSpec, problems: list[str]) -> list[Case]:
             f"{root}: holds scans with the suffixes {', '.join(sorted(suffixes))}. "
             "Choose one of them, or one for each channel, with the site's key `series`."
         )
-    scans = _scans([file for file in files if _suffix(file) in wanted], wanted)
-    labels = [
-        replace(label, core=label.name)
-        for label in _labels(
-            spec.labels or root / "derivatives", problems, optional=not spec.labels
-        )
-        if not suffixes.difference(wanted) & set(label.name.split("_"))
-    ]
+    scans = _bids_scans([file for file in files if _suffix(file) in wanted], wanted)
+    unwanted = suffixes.difference(wanted)
+    labels = _bids_labels(root, spec.labels, problems)
+    labels = [label for label in labels if unwanted.isdisjoint(label.name.split("_"))]
     found = labelled(list(scans), labels, problems)
-    sites = participant_sites(root)
+    sites = _participant_sites(root)
     cases = []
     for scan, (sources, problem) in scans.items():
         subject = scan.name.partition("_")[0]
@@ -186,7 +180,7 @@ def bids_cases(root: Path, spec: SiteSpec, problems: list[str]) -> list[Case]:
     return cases
 
 
-def _scans(files: list[Path], suffixes: list[str]) -> Scans:
+def _bids_scans(files: list[Path], suffixes: list[str]) -> Scans:
     """Files whose names differ only in these suffixes are the channels of one scan."""
     if len(suffixes) < 2:
         return {_entry(file): Channels((file,)) for file in files}
@@ -200,12 +194,12 @@ def _scans(files: list[Path], suffixes: list[str]) -> Scans:
     }
 
 
-def participant_sites(root: Path) -> dict[str, str]:
+def _participant_sites(root: Path) -> dict[str, str]:
     """Each subject's site, where participants.tsv has a column for it."""
     table = root / "participants.tsv"
     if not table.exists():
         return {}
-    rows = read_table(table, "participant_id".__eq__, "participant_id").values()
+    rows = read_rows(table, "participant_id".__eq__, "participant_id").values()
     sites = {
         row["participant_id"]: row.get("site") or row.get("institution_id", "") for row in rows
     }
@@ -222,14 +216,12 @@ def _entry(file: Path) -> Entry:
     return Entry(name, file, core=name.rpartition("_")[0])
 
 
-def _labels(location: Path, problems: list[str], *, optional: bool) -> list[Entry]:
+def _bids_labels(root: Path, chosen: Path | None, problems: list[str]) -> list[Entry]:
     """Unless the user chose them, only derivatives named as masks: others are processed scans."""
-    if optional and not location.exists():
+    location = chosen or root / "derivatives"
+    if not (chosen or location.exists()):
         return []
-    entries = list_images(location, problems=[] if optional else problems)
+    entries = list_images(location, problems=problems if chosen else [])
     files = [entry.source for entry in entries if isinstance(entry.source, Path)]
-    return [
-        _entry(file)
-        for file in files
-        if not optional or any(word in file.name.lower() for word in ("seg", "mask", "manual"))
-    ]
+    masks = [file for file in files if chosen or re.search("seg|mask|manual", file.name.lower())]
+    return [Entry(stem_of(file), file, core=stem_of(file)) for file in masks]

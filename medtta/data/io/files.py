@@ -1,4 +1,4 @@
-"""The kinds of image file, by the ends of their names."""
+"""Image files before they are read: their kinds, which make up one image, and what is refused."""
 
 import math
 import re
@@ -25,40 +25,10 @@ UNSUPPORTED = (
 """Kinds that often hold scans or labels, and so deserve a word when they are passed over."""
 READABLE = f"DICOM or one of {', '.join((*NIFTI, *ITK, *PICTURES))}"
 
-
-def suffix_of(path: Path) -> str:
-    """The image suffix in lower case, or "" for any other file."""
-    name = path.name.lower()
-    return next((end for end in (*NIFTI, *ITK, *PICTURES, *DICOM) if name.endswith(end)), "")
-
-
-def stem_of(path: Path) -> str:
-    """The name without its image suffix. Other dots stay: they are common in case names."""
-    return path.name[: len(path.name) - len(suffix_of(path))]
-
-
-def split_number(path: Path) -> tuple[str, int, str] | None:
-    """The last number in a file's name, with the text before and after it."""
-    match = re.fullmatch(r"(.*?)(\d+)(\D*)", stem_of(path))
-    return (match[1], int(match[2]), match[3]) if match else None
-
-
-def is_dicom(path: Path) -> bool:
-    """DICOM files often have no suffix, and old ones lack the preamble too."""
-    if suffix := suffix_of(path):
-        return suffix in DICOM
-    with path.open("rb") as file:
-        start = file.read(132)
-    first_tags = (
-        b"\x02\x00\x00\x00",
-        b"\x08\x00\x00\x00",
-        b"\x08\x00\x05\x00",
-        b"\x08\x00\x08\x00",
-    )
-    return start[128:] == b"DICM" or start.startswith(first_tags)
-
-
 _VOXEL_FILE = re.compile(r"^(?:ElementDataFile *=|data ?file:) *(.+?)\s*$", re.MULTILINE)
+
+MOST_VALUES = 2**31
+"""Voxels times channels in one scan: 8 GB as float32."""
 
 
 @dataclass(frozen=True)
@@ -103,8 +73,40 @@ def files_of(source: ImageSource) -> tuple[Path, ...]:
     return (source,)
 
 
-MOST_VALUES = 2**31
-"""Voxels times channels in one scan: 8 GB as float32."""
+def first_file(source: ImageSource) -> Path:
+    return files_of(source)[0]
+
+
+def suffix_of(path: Path) -> str:
+    """The image suffix in lower case, or "" for any other file."""
+    name = path.name.lower()
+    return next((end for end in (*NIFTI, *ITK, *PICTURES, *DICOM) if name.endswith(end)), "")
+
+
+def stem_of(path: Path) -> str:
+    """The name without its image suffix. Other dots stay: they are common in case names."""
+    return path.name[: len(path.name) - len(suffix_of(path))]
+
+
+def split_number(path: Path) -> tuple[str, int, str] | None:
+    """The last number in a file's name, with the text before and after it."""
+    match = re.fullmatch(r"(.*?)(\d+)(\D*)", stem_of(path))
+    return (match[1], int(match[2]), match[3]) if match else None
+
+
+def is_dicom(path: Path) -> bool:
+    """DICOM files often have no suffix, and old ones lack the preamble too."""
+    if suffix := suffix_of(path):
+        return suffix in DICOM
+    with path.open("rb") as file:
+        start = file.read(132)
+    first_tags = (
+        b"\x02\x00\x00\x00",
+        b"\x08\x00\x00\x00",
+        b"\x08\x00\x05\x00",
+        b"\x08\x00\x08\x00",
+    )
+    return start[128:] == b"DICM" or start.startswith(first_tags)
 
 
 def check_size(path: Path, shape: Iterable[int]) -> None:

@@ -1,4 +1,4 @@
-"""Reading a label or a prediction of any format."""
+"""Reading a label or a prediction of any format as a mask, on its scan's grid."""
 
 import json
 from collections.abc import Collection, Iterator, Mapping
@@ -14,7 +14,7 @@ from medtta.data.io.files import (
     ImageSource,
     Series,
     Structures,
-    files_of,
+    first_file,
     stem_of,
     suffix_of,
 )
@@ -24,6 +24,9 @@ from medtta.data.io.numbering import IGNORE_LABELS, Ignored, LabelMap, Numbering
 from medtta.data.io.reading import located, read_image
 from medtta.data.io.volume import Grid, Volume, corners, embedded, rearranged, resampled
 from medtta.errors import InputError
+
+_ROUNDING_ERROR = 0.02
+_HIGHEST_LABEL = 2**32 - 1
 
 
 def read_mask(
@@ -43,14 +46,20 @@ def read_mask(
     A `predicted` mask is not refused for what would be implausible in a label.
     """
     numbering = Numbering(classes or {}, label_map or {}, ignored, predicted)
+    return read_numbered(source, grid, numbering, resample)
+
+
+def read_numbered(
+    source: str | ImageSource, grid: Grid | None, numbering: Numbering, resample: bool
+) -> Mask:
     source = _resolved(source)
-    if isinstance(source, Structures):
-        (name, only), *others = source.parts
-        if others or numbering.knows(name) or numbering.ignores(name):
-            return numbering.by_name(_read_structures(source, grid, numbering, resample), source)
-        mask = _read_numbered(_resolved(only), grid, numbering, resample)
-        return mask if mask.names else numbering.lone(mask, name, source)
-    return _read_numbered(source, grid, numbering, resample)
+    if not isinstance(source, Structures):
+        return _read_one(source, grid, numbering, resample)
+    (name, only), *others = source.parts
+    if others or numbering.knows(name) or numbering.ignores(name):
+        return numbering.by_name(_read_structures(source, grid, numbering, resample), source)
+    mask = _read_one(_resolved(only), grid, numbering, resample)
+    return mask if mask.names else numbering.lone(mask, name, source)
 
 
 def structure_names(source: ImageSource) -> list[str] | None:
@@ -58,7 +67,7 @@ def structure_names(source: ImageSource) -> list[str] | None:
     source = _resolved(source)
     if isinstance(source, Structures):
         return [name for name, _ in source.parts]
-    path = files_of(source)[0]
+    path = first_file(source)
     if label_modality(path):
         with discreetly(path):
             dataset = read_dataset(path, pixels=False)
@@ -74,25 +83,9 @@ def structure_names(source: ImageSource) -> list[str] | None:
     return None
 
 
-def _read_numbered(
-    source: ImageSource, grid: Grid | None, numbering: Numbering, resample: bool
-) -> Mask:
-    mask, kind = _placed(source, grid, numbering, resample)
-    if kind == "RTSTRUCT":
-        # Contours have no values, and planning templates list many that nobody draws.
-        names = {
-            v: name for v, name in mask.names.items() if v in mask.bits or numbering.knows(name)
-        }
-        named = [key for key in numbering.ignored if isinstance(key, str)]
-        mask, numbering = replace(mask, names=names), replace(numbering, ignored=named)
-        if len(names) > 1:
-            return numbering.by_name(mask, source)
-    return numbering.apply(mask, source)
-
-
 def ignored_by_dataset(label: ImageSource, label_map: LabelMap) -> list[int]:
     """The ignore label that nnU-Net's dataset.json gives its `labelsTr`, unless it is mapped."""
-    folder = files_of(label)[0].absolute().parent
+    folder = first_file(label).absolute().parent
     description = folder.parent / "dataset.json"
     if not (folder.name.startswith(("labels", "gt_segmentations")) and description.is_file()):
         return []
@@ -111,7 +104,7 @@ def ignored_by_dataset(label: ImageSource, label_map: LabelMap) -> list[int]:
 
 def may_be_cropped(source: ImageSource) -> bool:
     """DICOM and Slicer segmentations may hold only the part of the grid that they mark."""
-    file = files_of(source)[0]
+    file = first_file(source)
     return suffix_of(file) == ".seg.nrrd" or label_modality(file) is not None
 
 
@@ -120,7 +113,7 @@ def extent(source: ImageSource) -> tuple[Grid | None, np.ndarray]:
     if isinstance(source, Structures):
         grids, points = zip(*(extent(part) for _, part in source.parts), strict=True)
         return next(filter(None, grids), None), np.concatenate(points)
-    if label_modality(path := files_of(source)[0]) == "RTSTRUCT":
+    if label_modality(path := first_file(source)) == "RTSTRUCT":
         from medtta.data.io.dicom.rtstruct import contour_points
 
         return None, contour_points(path)
@@ -133,7 +126,7 @@ def _resolved(source: str | ImageSource) -> ImageSource:
         return source
     if not isinstance(source, Series) and Path(source).is_dir():
         entries = list_images(Path(source), stack=True)
-        drawn = [entry.source for entry in entries if entry.dicom and entry.dicom.is_label]
+        drawn = [entry.source for entry in entries if entry.is_dicom_label]
         if len(drawn) > 1:
             raise InputError(f"{source}: holds {len(drawn)} SEG or RTSTRUCT files. Name one.")
         if drawn:
@@ -144,26 +137,18 @@ def _resolved(source: str | ImageSource) -> ImageSource:
     return located(source)
 
 
-def _placed(
-    source: ImageSource, grid: Grid | None, numbering: Numbering, resample: bool
-) -> tuple[Mask, str]:
-    mask, kind = _read(source, grid, numbering)
-    if grid is not None:
-        mask = _moved(mask, grid, source, cropped=kind != "image", resample=resample)
-    return mask, kind
-
-
-def _read(source: ImageSource, grid: Grid | None, numbering: Numbering) -> tuple[Mask, str]:
-    """The mask as stored, and its kind. All but a plain `image` may be cropped."""
-    path = files_of(source)[0]
-    if modality := label_modality(path):
-        from medtta.data.io.dicom.rtstruct import read_rtstruct
-        from medtta.data.io.dicom.seg import read_seg
-
-        mask = read_seg(path, grid) if modality == "SEG" else read_rtstruct(path, grid, numbering)
-        return mask, modality
-    mask = mask_of(read_image(source, indices=True), path, numbering.ignored_values)
-    return mask, "Slicer" if mask.names or suffix_of(path) == ".seg.nrrd" else "image"
+def _read_one(source: ImageSource, grid: Grid | None, numbering: Numbering, resample: bool) -> Mask:
+    mask, kind = _placed(source, grid, numbering, resample)
+    if kind == "RTSTRUCT":
+        # Contours have no values, and planning templates list many that nobody draws.
+        names = {
+            v: name for v, name in mask.names.items() if v in mask.bits or numbering.knows(name)
+        }
+        named = [key for key in numbering.ignored if isinstance(key, str)]
+        mask, numbering = replace(mask, names=names), replace(numbering, ignored=named)
+        if len(names) > 1:
+            return numbering.by_name(mask, source)
+    return numbering.apply(mask, source)
 
 
 def _read_structures(
@@ -193,6 +178,28 @@ def _read_structures(
     return mask.unlabelled_at(unlabelled) if unlabelled.any() else mask
 
 
+def _placed(
+    source: ImageSource, grid: Grid | None, numbering: Numbering, resample: bool
+) -> tuple[Mask, str]:
+    mask, kind = _read(source, grid, numbering)
+    if grid is not None:
+        mask = _moved(mask, grid, source, cropped=kind != "image", resample=resample)
+    return mask, kind
+
+
+def _read(source: ImageSource, grid: Grid | None, numbering: Numbering) -> tuple[Mask, str]:
+    """The mask as stored, and its kind. All but a plain `image` may be cropped."""
+    path = first_file(source)
+    if modality := label_modality(path):
+        from medtta.data.io.dicom.rtstruct import read_rtstruct
+        from medtta.data.io.dicom.seg import read_seg
+
+        mask = read_seg(path, grid) if modality == "SEG" else read_rtstruct(path, grid, numbering)
+        return mask, modality
+    mask = _mask_of(read_image(source, indices=True), path, numbering.ignored_values)
+    return mask, "Slicer" if mask.names or suffix_of(path) == ".seg.nrrd" else "image"
+
+
 def _moved(mask: Mask, grid: Grid, source: ImageSource, *, cropped: bool, resample: bool) -> Mask:
     frames = {mask.grid.frame_of_reference, grid.frame_of_reference} - {""}
     if len(frames) > 1:
@@ -215,18 +222,14 @@ def _moved(mask: Mask, grid: Grid, source: ImageSource, *, cropped: bool, resamp
             )
     if stored is None:
         raise InputError(
-            f"{source}: this label ({mask.grid}) is on another grid than its image ({grid}). "
-            "Check that they belong together; if so, resample the label, which a site does "
-            "with `resample_labels: true`."
+            f"{source}: this mask ({mask.grid}) is on another grid than the scan or mask that it "
+            f"is paired with ({grid}). Check that they belong together; if so, set the site's "
+            "`resample_labels: true` or, in `evaluate`, add --resample."
         )
     return replace(mask, stored=stored, grid=grid)
 
 
-_ROUNDING_ERROR = 0.02
-_HIGHEST_LABEL = 2**32 - 1
-
-
-def mask_of(volume: Volume, path: Path, ignored: Collection[int]) -> Mask:
+def _mask_of(volume: Volume, path: Path, ignored: Collection[int]) -> Mask:
     """With the file's own numbers. Only `ignored` values, and left-out slices, may be negative."""
     if suffix_of(path) in ITK and (mask := _slicer_mask(volume)):
         return mask

@@ -40,10 +40,18 @@ class Entry:
     dicom: DicomObject | None = None
 
     @property
+    def series(self) -> DicomObject | None:
+        """Its DICOM images, if it is made of those."""
+        return None if self.is_dicom_label else self.dicom
+
+    @property
+    def is_dicom_label(self) -> bool:
+        return self.dicom is not None and self.dicom.is_label
+
+    @property
     def is_label(self) -> bool:
-        if self.dicom and self.dicom.is_label:
-            return True
-        return names_a_label(self.name) or str(self.source).lower().endswith(".seg.nrrd")
+        from_slicer = str(self.source).lower().endswith(".seg.nrrd")
+        return self.is_dicom_label or from_slicer or names_a_label(self.name)
 
 
 def list_images(
@@ -72,20 +80,23 @@ def images_among(files: list[Path], root: Path | None = None) -> list[Entry]:
     return _entries(root or files[0].parent, sorted(filter(_is_image, files)), None, "")
 
 
-def _entries(root: Path, files: list[Path], stack: bool | None, pattern: str) -> list[Entry]:
-    dicom = {file for file in files if suffix_of(file) in ("", *DICOM)}
-    stacks = _stacks(root, files, stack)
-    single = set(files) - dicom - {file for members in stacks.values() for file in members}
-    entries = [_file_entry(root, file, pattern) for file in single]
-    entries += [Entry(name, Series(tuple(members)), name) for name, members in stacks.items()]
-    if dicom:
-        entries += _dicom_entries(root, index_files(sorted(dicom)))
-    return sorted(entries, key=lambda entry: (entry.name, str(entry.source)))
+def only_image_in(folder: Path) -> Path | Series:
+    """The series that a folder holds, whatever stray files lie beside it."""
+    entries = without_strays(list_images(folder, stack=True))
+    entries = [entry for entry in entries if entry.series] or entries
+    if len(entries) == 1 and isinstance(entries[0].source, Path | Series):
+        return entries[0].source
+    found = "; ".join(str(entry.dicom or entry.name) for entry in entries[:20])
+    raise InputError(
+        f"{folder}: holds {len(entries)} images, not one ({found or 'none in a known format'}). "
+        "Name one file, or give the folder as a site: each series becomes a case, and "
+        "`series` chooses by description."
+    )
 
 
 def without_strays(entries: list[Entry], wanted: Collection[str] = ()) -> list[Entry]:
     """Without the localisers and the like that come with a study's scans, unless named in full."""
-    images = {entry: entry.dicom for entry in entries if entry.dicom and not entry.dicom.is_label}
+    images = {entry: entry.series for entry in entries if entry.series}
     studies = {(one.identity, one.study) for one in images.values() if not one.stray}
     names = {folded(name) for name in wanted if name}
     strays = {
@@ -99,20 +110,6 @@ def without_strays(entries: list[Entry], wanted: Collection[str] = ()) -> list[E
         listed = some_of([f"{entry.source} ({one})" for entry, one in strays.items()], 3)
         log.info("Left out as localisers, projections or screen captures: %s.", listed)
     return [entry for entry in entries if entry not in strays]
-
-
-def only_image_in(folder: Path) -> Path | Series:
-    """The series that a folder holds, whatever stray files lie beside it."""
-    entries = without_strays(list_images(folder, stack=True))
-    entries = [entry for entry in entries if entry.dicom and not entry.dicom.is_label] or entries
-    if len(entries) == 1 and isinstance(entries[0].source, Path | Series):
-        return entries[0].source
-    found = "; ".join(str(entry.dicom or entry.name) for entry in entries[:20])
-    raise InputError(
-        f"{folder}: holds {len(entries)} images, not one ({found or 'none in a known format'}). "
-        "Name one file, or give the folder as a site: each series becomes a case, and "
-        "`series` chooses by description."
-    )
 
 
 def _matches(location: Path) -> tuple[Path, set[Path]]:
@@ -133,23 +130,6 @@ def _matches(location: Path) -> tuple[Path, set[Path]]:
             matches = [path for path in matches if not _within_a_run(path, root)]
     files = {file for match in matches for file in (_walk(match) if match.is_dir() else [match])}
     return root, files
-
-
-def _unsupported(others: set[Path], images: list[Path]) -> str:
-    """Beside images, only the kinds that hold images count, and not an image's companions."""
-    stems = {(file.parent, file.name.partition(".")[0]) for file in images}
-    kinds = {
-        str(file): file.suffix.lower()
-        for file in sorted(others)
-        if (file.suffix.lower() in UNSUPPORTED if images else file.suffix.lower() not in _NOTES)
-        and (file.parent, file.name.partition(".")[0]) not in stems
-    }
-    if not kinds:
-        return ""
-    return (
-        f"the format of {some_of(list(kinds))} is not supported: medtta does not read "
-        f"{some_of(sorted(set(kinds.values())))} files. Unpack or convert them to {READABLE}."
-    )
 
 
 def _walk(top: Path) -> Iterator[Path]:
@@ -179,6 +159,34 @@ def _is_image(file: Path) -> bool:
         return True
     readable = file.is_file() and os.access(file, os.R_OK)
     return readable and file.suffix.lower() not in (".raw", ".zraw") and is_dicom(file)
+
+
+def _unsupported(others: set[Path], images: list[Path]) -> str:
+    """Beside images, only the kinds that hold images count, and not an image's companions."""
+    stems = {(file.parent, file.name.partition(".")[0]) for file in images}
+    kinds = {
+        str(file): file.suffix.lower()
+        for file in sorted(others)
+        if (file.suffix.lower() in UNSUPPORTED if images else file.suffix.lower() not in _NOTES)
+        and (file.parent, file.name.partition(".")[0]) not in stems
+    }
+    if not kinds:
+        return ""
+    return (
+        f"the format of {some_of(list(kinds))} is not supported: medtta does not read "
+        f"{some_of(sorted(set(kinds.values())))} files. Unpack or convert them to {READABLE}."
+    )
+
+
+def _entries(root: Path, files: list[Path], stack: bool | None, pattern: str) -> list[Entry]:
+    dicom = {file for file in files if suffix_of(file) in ("", *DICOM)}
+    stacks = _stacks(root, files, stack)
+    single = set(files) - dicom - {file for members in stacks.values() for file in members}
+    entries = [_file_entry(root, file, pattern) for file in single]
+    entries += [Entry(name, Series(tuple(members)), name) for name, members in stacks.items()]
+    if dicom:
+        entries += _dicom_entries(root, index_files(sorted(dicom)))
+    return sorted(entries, key=lambda entry: (entry.name, str(entry.source)))
 
 
 def _folder_name(root: Path, folder: Path) -> str:

@@ -1,4 +1,4 @@
-"""A segmentation on a grid."""
+"""A segmentation on a grid, and writing it or any other image to a file."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -17,6 +17,8 @@ from medtta.errors import InputError
 from medtta.names import class_name, file_safe
 
 _NEARLY_ALL = 0.9
+
+_LOSSLESS = (*NIFTI, *ITK, ".png", *TIFF)
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,9 +160,6 @@ def structure_path(path: Path, structure: str) -> Path:
     """Where `Mask.save(path)` puts one of several overlapping structures."""
     stem = stem_of(path)
     return path.with_name(f"{stem}_{file_safe(structure)}{path.name.removeprefix(stem)}")
-
-
-_LOSSLESS = (*NIFTI, *ITK, ".png", *TIFF)
 
 
 def write_image(array: np.ndarray, grid: Grid, path: str | Path) -> None:

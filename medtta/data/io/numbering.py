@@ -1,4 +1,8 @@
-"""Giving a site's structures the model's class numbers."""
+"""Giving a label's structures the model's class numbers.
+
+`Numbering` does it. Below it are the rules for values that mark unlabelled voxels, and for telling
+whether two names mean one structure.
+"""
 
 import logging
 import re
@@ -26,6 +30,20 @@ Ignored = Collection[int | str]
 LABEL_MAP = "the site's `label_map` (in `evaluate`, --label-map or --prediction-map)"
 IGNORE_LABELS = "the site's `ignore_labels` (in `evaluate`, --ignore-label)"
 
+WHITES = (255, 65535)
+_LOWEST_MARKER = 99
+_PLANES = ((0, 1), (0, 2), (1, 2))
+
+_SHORT = {"l": "left", "lt": "left", "r": "right", "rt": "right"}
+_VARIANTS = _SHORT | {"tumour": "tumor", "oesophagus": "esophagus", "gray": "grey"}
+# These say who drew a structure, or that it is one, but not which.
+_FILLER = re.compile(
+    r"segment|class|roi|voi|region|structure|contour|foreground|whole|gland|v|new|final|corrected"
+    r"|auto|automatic|ai|ref|reference|rater|reader|observer|expert|annotator|consensus"
+)
+_NO_ANATOMY = re.compile(r"body|external|skin|outline|patient|couch\w*|table")
+_SIMILAR = 0.8
+
 
 @dataclass(frozen=True)
 class Numbering:
@@ -49,7 +67,7 @@ class Numbering:
     def class_of(self, name: str) -> int | None:
         """The class of the structure with this name; 0 if it is to be discarded."""
         for same in (folded, spelling):
-            for known, value in self._numbers.items():
+            for known, value in self.numbers.items():
                 if same(known) == same(name):
                     return value
         numbered = re.fullmatch(r"(?:class_?)?(\d+)", folded(name))
@@ -76,10 +94,10 @@ class Numbering:
     def without_markers(self, mask: Mask) -> Mask:
         """Leave unlabelled the ignored values, and slices that hold only a value such as 255."""
         mask = mask.ignoring(self.ignored_values)
-        if mask.bits or mask.names or 0 <= mask.stored.min() <= mask.stored.max() < LOWEST_MARKER:
+        if mask.bits or mask.names or 0 <= mask.stored.min() <= mask.stored.max() < _LOWEST_MARKER:
             return mask
         marker = marker_among(mask.values())
-        if marker is None or marker in self.classes or str(marker) in self._numbers:
+        if marker is None or marker in self.classes or str(marker) in self.numbers:
             return mask
         return mask.ignoring([marker]) if only_whole_slices(mask.select(marker)) else mask
 
@@ -93,7 +111,7 @@ class Numbering:
                 "file binary or, if it is a label map, take the structure out of its name."
             )
         white = [value for value in values if value in WHITES and not self.predicted]
-        if white and whole_slices(mask.select(white)).any():
+        if white and _whole_slices(mask.select(white)).any():
             raise InputError(
                 f"{source}: the value {white[0]} fills whole slices, as hardly any structure does. "
                 f"If it marks unlabelled voxels, list it under {IGNORE_LABELS}. If it is a "
@@ -123,10 +141,10 @@ class Numbering:
         if not known and mask.stored.any():
             raise InputError(
                 f"{source}: its structures ({', '.join(mask.names.values()) or 'unnamed'}) include "
-                f"none of the expected names ({', '.join(self._numbers) or 'none given'}). Give "
+                f"none of the expected names ({', '.join(self.numbers) or 'none given'}). Give "
                 f"the classes these names, or number them with {LABEL_MAP}."
             )
-        absent = [name for name, v in self._numbers.items() if v and v not in known.values()]
+        absent = [name for name, v in self.numbers.items() if v and v not in known.values()]
         if absent and len(known) < len(targets):
             drawn = mask.names if isinstance(source, Structures) else mask.values()
             unused = [mask.names[v] for v in drawn if v in mask.names and v not in known]
@@ -134,7 +152,8 @@ class Numbering:
         return self._renumbered(mask, self._best_named(known, mask.names, source))
 
     @cached_property
-    def _numbers(self) -> dict[str, int]:
+    def numbers(self) -> dict[str, int]:
+        """The class for each name or value that is expected."""
         mapped = {str(key): value for key, value in self.label_map.items()}
         return mapped or {name: value for value, name in self.classes.items()}
 
@@ -142,7 +161,7 @@ class Numbering:
         """A class that seems to be absent may be one of the other structures, by another name."""
         # A map says what to drop, and tools write no structure where they find none.
         explained = self.label_map or self.predicted or isinstance(source, Structures)
-        alike = [name for name in unused if any(resembles(name, other) for other in absent)]
+        alike = [name for name in unused if any(_resembles(name, other) for other in absent)]
         if suspects := alike if explained else alike or unused:
             raise InputError(
                 f"{source}: has no structure called {some_of(absent)}, but has "
@@ -157,7 +176,7 @@ class Numbering:
         self, known: Mapping[int, int], names: Mapping[int, str], source: ImageSource
     ) -> dict[int, int]:
         """Beside `liver`, `liver_pred` is another's version of it, and not a part of it."""
-        listed = {folded(name) for name in self._numbers}
+        listed = {folded(name) for name in self.numbers}
         best = {value: target for value, target in known.items() if folded(names[value]) in listed}
         for target in set(known.values()) - {0, *best.values()}:
             loose = [value for value in known if known[value] == target]
@@ -195,11 +214,6 @@ class Numbering:
         return replace(mask, stored=labels, names=names)
 
 
-WHITES = (255, 65535)
-LOWEST_MARKER = 99
-_PLANES = ((0, 1), (0, 2), (1, 2))
-
-
 def marker_among(values: Collection[int]) -> int | None:
     """The value that stands apart from the class numbers beside it, as 255 and -1 do.
 
@@ -211,10 +225,10 @@ def marker_among(values: Collection[int]) -> int | None:
         return None
     *_, below, highest = sorted(values)
     apart = highest > 4 * below or (highest in WHITES and 1 in values and below < highest - 1)
-    return highest if apart and highest >= LOWEST_MARKER else None
+    return highest if apart and highest >= _LOWEST_MARKER else None
 
 
-def whole_slices(voxels: np.ndarray) -> np.ndarray:
+def _whole_slices(voxels: np.ndarray) -> np.ndarray:
     """Those of a volume's marked voxels that fill a plane along any axis. A picture has none."""
     filled = np.zeros_like(voxels)
     if voxels.ndim == 3 and min(voxels.shape) > 1:
@@ -225,18 +239,7 @@ def whole_slices(voxels: np.ndarray) -> np.ndarray:
 
 def only_whole_slices(voxels: np.ndarray) -> bool:
     """No structure has that shape, and no background either: these slices were left out."""
-    return np.array_equal(whole_slices(voxels), voxels)
-
-
-_SHORT = {"l": "left", "lt": "left", "r": "right", "rt": "right"}
-_VARIANTS = _SHORT | {"tumour": "tumor", "oesophagus": "esophagus", "gray": "grey"}
-# These say who drew a structure, or that it is one, but not which.
-_FILLER = re.compile(
-    r"segment|class|roi|voi|region|structure|contour|foreground|whole|gland|v|new|final|corrected"
-    r"|auto|automatic|ai|ref|reference|rater|reader|observer|expert|annotator|consensus"
-)
-_NO_ANATOMY = re.compile(r"body|external|skin|outline|patient|couch\w*|table")
-_SIMILAR = 0.8
+    return np.array_equal(_whole_slices(voxels), voxels)
 
 
 class Spelling(NamedTuple):
@@ -264,7 +267,7 @@ def is_version_of(name: str, other: str) -> bool:
     return telling_words(name) == telling_words(other) != () and _numbers_agree(name, other)
 
 
-def resembles(name: str, other: str) -> bool:
+def _resembles(name: str, other: str) -> bool:
     """Whether one could be a slip for the other, as `Splen` or `spleen2` for `spleen`."""
     ours, theirs = telling_words(name), telling_words(other)
     if not (ours and theirs and _numbers_agree(name, other)):

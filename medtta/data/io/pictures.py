@@ -1,4 +1,8 @@
-"""From a picture's stored samples to what they show. Arrays end in (rows, columns, channels)."""
+"""Pictures: single images, the pages of a TIFF, and numbered slices.
+
+Pillow cuts colour to 8 bits and stretches grey levels, so other libraries read what it would alter.
+TIFF goes through tifffile, which knows what ImageJ, OME and microscopes mean by their pages.
+"""
 
 import math
 import re
@@ -21,56 +25,20 @@ ORIENTATION_TAG = 274
 
 _YCBCR_TO_RGB = np.array([[1, 0, 1.402], [1, -0.344136, -0.714136], [1, 1.772, 0]], np.float32)
 
-
-class StoredPixels(NamedTuple):
-    pages: np.ndarray
-    """(pages, rows, columns, channels)."""
-    colour: bool = False
-    """Whether the channels are red, green and blue."""
-
-
-def without_alpha(pixels: np.ndarray, indices: bool = False) -> StoredPixels:
-    """One page of grey or RGB, with or without transparency."""
-    pixels = np.atleast_3d(pixels)
-    if indices and pixels.shape[-1] in (2, 4) and drawn_in_alpha(pixels):
-        return StoredPixels(pixels[None, ..., -1:])
-    colour = pixels.shape[-1] > 2
-    return StoredPixels(pixels[None, ..., : 3 if colour else 1], colour)
-
-
-def drawn_in_alpha(pixels: np.ndarray) -> bool:
-    """Whether only the last channel varies, as in a label from a painting program's layer."""
-    varies = np.ptp(pixels, axis=tuple(range(pixels.ndim - 1))) > 0
-    return bool(varies[-1] and not varies[:-1].any())
-
-
-def is_grey(colours: np.ndarray) -> bool:
-    return bool((colours == colours[..., :1]).all())
-
-
-def eight_bit_palette(palette: np.ndarray) -> np.ndarray:
-    """TIFF and DICOM widen a palette's colours to 16 bits, though some writers forget to."""
-    return (palette >> 8 if palette.max() > 255 else palette).astype(np.uint8)
-
-
-def rgb_from_ycbcr(pixels: np.ndarray, bits: int) -> np.ndarray:
-    """Full-range ITU-R BT.601, as JPEG, TIFF and DICOM share it."""
-    centred = pixels - np.array([0, 1, 1], np.float32) * 2 ** (bits - 1)
-    return np.rint(centred @ _YCBCR_TO_RGB.T).clip(0, 2**bits - 1).astype(pixels.dtype)
-
-
-def upright(pages: np.ndarray, orientation: int) -> np.ndarray:
-    """Turn as the orientation tag of TIFF and EXIF says."""
-    if orientation in (5, 6, 7, 8):
-        pages = pages.swapaxes(1, 2)
-    flipped = {2: (2,), 3: (1, 2), 4: (1,), 6: (2,), 7: (1, 2), 8: (1,)}
-    return np.flip(pages, flipped.get(orientation, ()))
-
-
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _NETPBM_STARTS = (b"P2", b"P3", b"P5", b"P6")
 _JPEG_START = b"\xff\xd8"
 _PNG_BITS_OFFSET = 24
+
+_FRAME_MARKERS = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_START_OF_SCAN, _END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
+
+# tifffile's letters for channels, wavelengths and lifetimes. `S` is a pixel's own samples.
+_CHANNEL_AXES = "CEH"
+_DESCRIPTION_TAG = 270
+_STATED_CHANNELS = re.compile(r'(?:^channels=|\bSizeC=")(\d+)', re.MULTILINE)
+_ALPHA = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
+_JPEG_IN_TIFF = (COMPRESSION.JPEG, COMPRESSION.OJPEG)
 
 
 def read_picture(path: Path, *, indices: bool = False) -> Volume:
@@ -113,71 +81,6 @@ def write_picture(channels: np.ndarray, path: Path) -> None:
     first.save(path, save_all=bool(rest), append_images=rest)
 
 
-def _pixels(path: Path, indices: bool) -> StoredPixels:
-    """By the file's content, since pictures are often saved under another format's suffix."""
-    with path.open("rb") as file:
-        start = file.read(32)
-    if start.startswith(_TIFF_STARTS):
-        return read_tiff(path, indices)
-    if start.startswith(_NETPBM_STARTS):
-        with NetpbmFile(path) as netpbm:
-            check_size(path, netpbm.shape)
-            _check_still(path, netpbm.frames)
-            return without_alpha(netpbm.asarray())
-    try:
-        image = Image.open(path)
-    except Image.DecompressionBombError as error:
-        raise InputError(
-            f"{path}: {error} If the header is damaged, export the image again; otherwise crop it."
-        ) from None
-    except UnidentifiedImageError:
-        if not start.startswith(_JPEG_START):
-            raise
-        stream = path.read_bytes()
-        check_size(path, jpeg_header(stream)[1:])
-        return without_alpha(decode_jpeg(stream))
-    with image:
-        if image.format != "MPO":  # a camera's JPEG, followed by its previews
-            _check_still(path, getattr(image, "n_frames", 1))
-        if image.format == "PNG":
-            pages, colour = _png_pixels(image, path, start[_PNG_BITS_OFFSET], indices)
-        else:
-            pages, colour = _pillow_pixels(image, indices)
-        return StoredPixels(upright(pages, image.getexif().get(ORIENTATION_TAG, 1)), colour)
-
-
-def _check_still(path: Path, frames: int) -> None:
-    if frames > 1:
-        raise InputError(
-            f"{path}: is an animation of {frames} frames. Save one of them or, if they are "
-            "slices, save them as the pages of a TIFF or as numbered pictures."
-        )
-
-
-def _png_pixels(image: Image.Image, path: Path, bits: int, indices: bool) -> StoredPixels:
-    if bits == 16:
-        image.load()  # unlike libpng here, Pillow notices a truncated file
-        return without_alpha(imagecodecs.png_decode(path.read_bytes()), indices)
-    pixels = _pillow_pixels(image, indices)
-    if indices and image.mode == "L" and bits < 8:
-        return StoredPixels(pixels.pages // (255 // (2**bits - 1)))
-    return pixels
-
-
-def _pillow_pixels(image: Image.Image, indices: bool) -> StoredPixels:
-    if image.mode in ("P", "PA") and (image.format == "GIF" or not indices):
-        colours = np.asarray(image.convert("RGBA"))[..., :3]
-        # Writers reorder a GIF's palette, so its indices count only if 0 can be the background.
-        reordered = indices and np.asarray(image)[~colours.any(axis=-1)].any()
-        if is_grey(colours):
-            return without_alpha(colours[..., 0])
-        if reordered or not indices:
-            return without_alpha(colours)
-    if image.mode in ("1", "CMYK", "YCbCr"):
-        image = image.convert("L" if image.mode == "1" else "RGB")
-    return without_alpha(np.asarray(image), indices)
-
-
 def _in_numeric_order(files: Sequence[Path]) -> list[Path]:
     numbered = sorted((parts[1], file) for file in files if (parts := split_number(file)))
     steps = np.diff([number for number, _ in numbered])
@@ -191,64 +94,158 @@ def _in_numeric_order(files: Sequence[Path]) -> list[Path]:
     return [file for _, file in numbered]
 
 
-_FRAME_MARKERS = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
-_START_OF_SCAN, _END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
+class _Pixels(NamedTuple):
+    pages: np.ndarray
+    """(pages, rows, columns, channels)."""
+    colour: bool = False
+    """Whether the channels are red, green and blue."""
 
 
-class JpegHeader(NamedTuple):
-    bits: int
-    rows: int
-    columns: int
-    channels: int
+def _pixels(path: Path, indices: bool) -> _Pixels:
+    """By the file's content, since pictures are often saved under another format's suffix."""
+    with path.open("rb") as file:
+        start = file.read(32)
+    if start.startswith(_TIFF_STARTS):
+        return _read_tiff(path, indices)
+    if start.startswith(_NETPBM_STARTS):
+        with NetpbmFile(path) as netpbm:
+            check_size(path, netpbm.shape)
+            _check_still(path, netpbm.frames)
+            return _without_alpha(netpbm.asarray())
+    try:
+        image = Image.open(path)
+    except Image.DecompressionBombError as error:
+        raise InputError(
+            f"{path}: {error} If the header is damaged, export the image again; otherwise crop it."
+        ) from None
+    except UnidentifiedImageError:
+        if not start.startswith(_JPEG_START):
+            raise
+        return _without_alpha(decode_jpeg(path.read_bytes(), path))
+    with image:
+        if image.format != "MPO":  # a camera's JPEG, followed by its previews
+            _check_still(path, getattr(image, "n_frames", 1))
+        if image.format == "PNG":
+            pages, colour = _png_pixels(image, path, start[_PNG_BITS_OFFSET], indices)
+        else:
+            pages, colour = _pillow_pixels(image, indices)
+        return _Pixels(_upright(pages, image.getexif().get(ORIENTATION_TAG, 1)), colour)
 
 
-def jpeg_header(stream: bytes) -> JpegHeader:
+def _check_still(path: Path, frames: int) -> None:
+    if frames > 1:
+        raise InputError(
+            f"{path}: is an animation of {frames} frames. Save one of them or, if they are "
+            "slices, save them as the pages of a TIFF or as numbered pictures."
+        )
+
+
+def _png_pixels(image: Image.Image, path: Path, bits: int, indices: bool) -> _Pixels:
+    if bits == 16:
+        image.load()  # unlike libpng here, Pillow notices a truncated file
+        return _without_alpha(imagecodecs.png_decode(path.read_bytes()), indices)
+    pixels = _pillow_pixels(image, indices)
+    if indices and image.mode == "L" and bits < 8:
+        return _Pixels(pixels.pages // (255 // (2**bits - 1)))
+    return pixels
+
+
+def _pillow_pixels(image: Image.Image, indices: bool) -> _Pixels:
+    if image.mode in ("P", "PA") and (image.format == "GIF" or not indices):
+        colours = np.asarray(image.convert("RGBA"))[..., :3]
+        # Writers reorder a GIF's palette, so its indices count only if 0 can be the background.
+        reordered = indices and np.asarray(image)[~colours.any(axis=-1)].any()
+        if _is_grey(colours):
+            return _without_alpha(colours[..., 0])
+        if reordered or not indices:
+            return _without_alpha(colours)
+    if image.mode in ("1", "CMYK", "YCbCr"):
+        image = image.convert("L" if image.mode == "1" else "RGB")
+    return _without_alpha(np.asarray(image), indices)
+
+
+def decode_jpeg(
+    stream: bytes, path: Path, colours: str | None = None, count: int = 1
+) -> np.ndarray:
+    """One of `count` frames with over 8 bits a sample, which Pillow and pydicom do not decode.
+
+    `colours` names the stored colour space, where a container knows it.
+    """
     place = 2
     while stream[place + 1] not in _FRAME_MARKERS:
         is_fill = stream[place + 1] == 0xFF
         place += 1 if is_fill else 2 + int.from_bytes(stream[place + 2 : place + 4])
-    return JpegHeader(*struct.unpack_from(">BHHB", stream, place + 4))
-
-
-def decode_jpeg(stream: bytes, colours: str | None = None) -> np.ndarray:
-    """Grey or RGB. `colours` names the stored colour space, where a container knows it."""
+    rows, columns, channels = struct.unpack_from(">HHB", stream, place + 5)
+    check_size(path, (count, rows, columns, channels))
     if stream.rfind(_END_OF_IMAGE) < stream.rfind(_START_OF_SCAN):
         raise EOFError("libjpeg would fill in the missing part with grey")
     return imagecodecs.jpeg8_decode(stream, colorspace=colours)
 
 
-# tifffile's letters for channels, wavelengths and lifetimes. `S` is a pixel's own samples.
-_CHANNEL_AXES = "CEH"
-_DESCRIPTION_TAG = 270
-_STATED_CHANNELS = re.compile(r'(?:^channels=|\bSizeC=")(\d+)', re.MULTILINE)
-_ALPHA = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
-_JPEG = (COMPRESSION.JPEG, COMPRESSION.OJPEG)
+def _without_alpha(pixels: np.ndarray, indices: bool = False) -> _Pixels:
+    """One page of grey or RGB, with or without transparency."""
+    pixels = np.atleast_3d(pixels)
+    if indices and pixels.shape[-1] in (2, 4) and _drawn_in_alpha(pixels):
+        return _Pixels(pixels[None, ..., -1:])
+    colour = pixels.shape[-1] > 2
+    return _Pixels(pixels[None, ..., : 3 if colour else 1], colour)
 
 
-def read_tiff(path: Path, indices: bool) -> StoredPixels:
+def _drawn_in_alpha(pixels: np.ndarray) -> bool:
+    """Whether only the last channel varies, as in a label from a painting program's layer."""
+    varies = np.ptp(pixels, axis=tuple(range(pixels.ndim - 1))) > 0
+    return bool(varies[-1] and not varies[:-1].any())
+
+
+def _is_grey(colours: np.ndarray) -> bool:
+    return bool((colours == colours[..., :1]).all())
+
+
+def eight_bit_palette(palette: np.ndarray) -> np.ndarray:
+    """TIFF and DICOM widen a palette's colours to 16 bits, though some writers forget to."""
+    return (palette >> 8 if palette.max() > 255 else palette).astype(np.uint8)
+
+
+def rgb_from_ycbcr(pixels: np.ndarray, bits: int) -> np.ndarray:
+    """Full-range ITU-R BT.601, as JPEG, TIFF and DICOM share it."""
+    centred = pixels - np.array([0, 1, 1], np.float32) * 2 ** (bits - 1)
+    return np.rint(centred @ _YCBCR_TO_RGB.T).clip(0, 2**bits - 1).astype(pixels.dtype)
+
+
+def _upright(pages: np.ndarray, orientation: int) -> np.ndarray:
+    """Turn as the orientation tag of TIFF and EXIF says."""
+    if orientation in (5, 6, 7, 8):
+        pages = pages.swapaxes(1, 2)
+    flipped = {2: (2,), 3: (1, 2), 4: (1,), 6: (2,), 7: (1, 2), 8: (1,)}
+    return np.flip(pages, flipped.get(orientation, ()))
+
+
+def _read_tiff(path: Path, indices: bool) -> _Pixels:
     """The full-size image, without thumbnails, lower pyramid levels and transparency."""
     # Other files would escape the digest by which a run notices a changed scan.
     with TiffFile(path, _multifile=False) as file:
-        _check_whole(file, path)
+        _check_whole_tiff(file, path)
         series = _described_series(file, path)
         if series is not None:
             check_size(path, series.shape)
-            parts = [_shown(series.asarray(), series.axes.upper(), series.keyframe, path, indices)]
+            parts = [
+                _tiff_pixels(series.asarray(), series.axes.upper(), series.keyframe, path, indices)
+            ]
         else:
             pages = _full_pages(file, path)
             _check_no_channels(file, pages, path)
             check_size(path, (len(pages), *pages[0].shape))
-            parts = [_shown(page.asarray(), page.axes, page, path, indices) for page in pages]
+            parts = [_tiff_pixels(page.asarray(), page.axes, page, path, indices) for page in pages]
         first = file.pages.first
     if len({part.pages.shape[1:] for part in parts}) > 1:
         raise InputError(f"{path}: its pages differ in their channels. Save each kind on its own.")
     pixels = np.concatenate([part.pages for part in parts])
-    if first.photometric == PHOTOMETRIC.PALETTE and parts[0].colour and is_grey(pixels):
-        return StoredPixels(pixels[..., :1])
-    return StoredPixels(pixels, parts[0].colour)
+    if first.photometric == PHOTOMETRIC.PALETTE and parts[0].colour and _is_grey(pixels):
+        return _Pixels(pixels[..., :1])
+    return _Pixels(pixels, parts[0].colour)
 
 
-def _check_whole(file: TiffFile, path: Path) -> None:
+def _check_whole_tiff(file: TiffFile, path: Path) -> None:
     """tifffile passes over a page or a description that lies beyond the end of the file."""
     handle, layout, first = file.filehandle, file.tiff, file.pages.first
     handle.seek(first.offset)
@@ -324,17 +321,17 @@ def _area(page: Any) -> int:
     return page.imagelength * page.imagewidth
 
 
-def _shown(array: np.ndarray, axes: str, page: Any, path: Path, indices: bool) -> StoredPixels:
-    planes = _arranged(array, axes, path)
+def _tiff_pixels(array: np.ndarray, axes: str, page: Any, path: Path, indices: bool) -> _Pixels:
+    planes = _tiff_planes(array, axes, path)
     if planes.shape[3] > 1 and page.photometric == PHOTOMETRIC.PALETTE:
         indices = True  # ImageJ's palette only tints its channels on the screen
-    samples, colour = _meant(planes, page, path, indices)
+    samples, colour = _tiff_samples(planes, page, path, indices)
     pages = samples.reshape(*samples.shape[:3], -1)
     orientation = page.tags.valueof(ORIENTATION_TAG, 1)
-    return StoredPixels(upright(pages, orientation), colour and planes.shape[3] == 1)
+    return _Pixels(_upright(pages, orientation), colour and planes.shape[3] == 1)
 
 
-def _arranged(array: np.ndarray, axes: str, path: Path) -> np.ndarray:
+def _tiff_planes(array: np.ndarray, axes: str, path: Path) -> np.ndarray:
     """As (slices, rows, columns, channels, samples). A lone axis of time counts as slices."""
     letters = ("YX", _CHANNEL_AXES, "S")
     groups = [[axes.index(letter) for letter in group if letter in axes] for group in letters]
@@ -351,24 +348,26 @@ def _arranged(array: np.ndarray, axes: str, path: Path) -> np.ndarray:
     return array.transpose([axis for group in order for axis in group]).reshape(shape)
 
 
-def _meant(samples: np.ndarray, page: Any, path: Path, indices: bool) -> tuple[np.ndarray, bool]:
+def _tiff_samples(
+    samples: np.ndarray, page: Any, path: Path, indices: bool
+) -> tuple[np.ndarray, bool]:
     """The samples as values or colours, and whether they are colours."""
     kind, bits = page.photometric, page.bitspersample
     if (
         indices
         and page.extrasamples
         and page.extrasamples[-1] in _ALPHA
-        and drawn_in_alpha(samples)
+        and _drawn_in_alpha(samples)
     ):
         return samples[..., -1:], False
     samples = _opaque(samples, page)
     if kind in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE):
-        return _grey(samples, page, indices), False
+        return _tiff_grey(samples, page, indices), False
     if kind == PHOTOMETRIC.PALETTE:
         if indices:
             return samples.astype(np.min_scalar_type(2**bits - 1), copy=False), False
         return eight_bit_palette(page.colormap.T).take(samples[..., 0], axis=0), True
-    if kind == PHOTOMETRIC.RGB or (kind == PHOTOMETRIC.YCBCR and page.compression in _JPEG):
+    if kind == PHOTOMETRIC.RGB or (kind == PHOTOMETRIC.YCBCR and page.compression in _JPEG_IN_TIFF):
         return samples, samples.shape[-1] == 3
     if kind == PHOTOMETRIC.YCBCR:
         return rgb_from_ycbcr(samples, bits), True
@@ -391,7 +390,7 @@ def _opaque(samples: np.ndarray, page: Any) -> np.ndarray:
     return np.delete(samples, dropped, axis=-1) if dropped else samples
 
 
-def _grey(samples: np.ndarray, page: Any, indices: bool) -> np.ndarray:
+def _tiff_grey(samples: np.ndarray, page: Any, indices: bool) -> np.ndarray:
     inverted = page.photometric == PHOTOMETRIC.MINISWHITE
     if page.bitspersample == 1:
         # tifffile stores every boolean array so, and still means True by a set bit.

@@ -1,4 +1,4 @@
-"""A scan in memory: its voxels, where they lie, and the order in which an array holds them."""
+"""A scan in memory, the grid on which its voxels lie, and moving voxels between grids."""
 
 from dataclasses import dataclass, field, replace
 from itertools import product
@@ -11,10 +11,15 @@ import numpy as np
 if TYPE_CHECKING:
     from nibabel import Nifti1Header
 
+
 Shape = tuple[int, ...]
 
 # DICOM and ITK measure towards left and posterior. The conversion is its own inverse.
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+
+TOLERANCE_VOXELS = 0.25
+"""How far apart two grids' corners may lie: rounding in real headers moves them by over 0.1."""
+_MOST_UNCOVERED = 0.01
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,30 +145,21 @@ class Volume:
     activities: tuple[Activity, ...] = ()
 
 
-TOLERANCE_VOXELS = 0.25
-"""How far apart two grids' corners may lie: rounding in real headers moves them by over 0.1."""
-_MOST_UNCOVERED = 0.01
-
-
 def rearranged(array: np.ndarray, grid: Grid, target: Grid) -> np.ndarray | None:
     """The same voxels in the target's axis order, or None if the grids differ."""
     if _positions_unknown(grid, target) or grid.shares_sform(target):
         return array if grid.shape == target.shape else None
-    placement = _placement(grid, target)
-    if placement is None:
+    if (placed := _placed(array, grid, target)) is None:
         return None
-    axes, start = placement
-    view = axes.apply(array)
+    view, start = placed
     return view if view.shape[-3:] == target.shape and not start.any() else None
 
 
 def embedded(array: np.ndarray, grid: Grid, target: Grid) -> np.ndarray | None:
     """A mask that was cropped to its structures, on the whole grid; None if it does not fit."""
-    placement = _placement(grid, target)
-    if placement is None:
+    if (placed := _placed(array, grid, target)) is None:
         return None
-    axes, start = placement
-    view = axes.apply(array)
+    view, start = placed
     low = np.clip(start, 0, target.shape)
     high = np.clip(start + view.shape[-3:], low, target.shape)
     inside = view[_box(low - start, high - start)]
@@ -244,8 +240,8 @@ def _positions_unknown(grid: Grid, target: Grid) -> bool:
     return not (grid.oriented or target.oriented)
 
 
-def _placement(grid: Grid, target: Grid) -> tuple[Axes, np.ndarray] | None:
-    """How to turn the grid's voxels to fall on the target's, and where the first one lands."""
+def _placed(array: np.ndarray, grid: Grid, target: Grid) -> tuple[np.ndarray, np.ndarray] | None:
+    """The voxels turned to fall on the target's, and where the first one lands."""
     matrix = np.linalg.solve(target.affine, grid.affine)
     order = np.abs(matrix[:3, :3]).argmax(axis=1)
     if len(set(order)) < 3:
@@ -258,4 +254,4 @@ def _placement(grid: Grid, target: Grid) -> tuple[Axes, np.ndarray] | None:
     if np.abs((matrix[:3] - exact) @ ends).max() > TOLERANCE_VOXELS:
         return None
     axes = Axes(tuple(order.tolist()), tuple(order[signs < 0].tolist()))
-    return axes, (exact @ ends).min(axis=1).astype(int)
+    return axes.apply(array), (exact @ ends).min(axis=1).astype(int)

@@ -1,1 +1,1 @@
-"""DICOM series in, SEG and RTSTRUCT labels in, SEG out. Needs the `dicom` extra."""
+"""DICOM series in, and SEG and RTSTRUCT masks in and out. Needs the `dicom` extra."""

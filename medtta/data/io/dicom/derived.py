@@ -1,4 +1,4 @@
-"""What the DICOM files that medtta writes, SEG and RTSTRUCT, have in common."""
+"""What the SEG and RTSTRUCT that medtta writes share: a new series in the scan's own study."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -21,11 +21,36 @@ from medtta.errors import InputError
 from medtta.names import class_name
 
 if TYPE_CHECKING:
-    from pydicom import Dataset
+    from pydicom import DataElement, Dataset
+
 
 # Steps of this share of the colour wheel never repeat, and keep neighbours far apart.
 _GOLDEN_TURN = (3 - 5**0.5) / 2
 _LARGEST_NUMBER = 2**31 - 1
+
+# The standard wants these even if they are empty.
+_ALWAYS = (
+    *("PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber"),
+    *("StudyInstanceUID", "StudyID", "StudyDate", "StudyTime", "ReferringPhysicianName"),
+)
+_IF_STATED = (
+    *("IssuerOfPatientID", "IssuerOfPatientIDQualifiersSequence", "TypeOfPatientID"),
+    *("OtherPatientIDs", "OtherPatientIDsSequence", "OtherPatientNames", "QualityControlSubject"),
+    *("PatientBirthTime", "PatientAge", "PatientSize", "PatientWeight"),
+    *("IssuerOfAccessionNumberSequence", "StudyDescription"),
+    *("AdmissionID", "IssuerOfAdmissionIDSequence"),
+    *("PatientIdentityRemoved", "DeidentificationMethod", "DeidentificationMethodCodeSequence"),
+)
+# An archive files by these, so they are repeated even where they break the standard's rules.
+_KEYS = ("PatientID", "IssuerOfPatientID", "StudyInstanceUID", "AccessionNumber", "PatientName")
+_CHOICES = {
+    "PatientSex": ("M", "F", "O"),
+    "PatientIdentityRemoved": ("YES", "NO"),
+    "QualityControlSubject": ("YES", "NO"),
+}
+_LONGEST = {"LO": 64, "SH": 16}
+_LATIN, _UTF8 = "ISO_IR 100", "ISO_IR 192"
+_SINGLE_BYTE = [f"ISO_IR {number}" for number in (100, 101, 109, 110, 126, 127, 138, 144, 148)]
 
 
 def write_derived(
@@ -64,7 +89,7 @@ def new_series(first: Frame, number: int, description: str, mask: Mask, syntax: 
     from pydicom.uid import UID, generate_uid
 
     source, now = first.dataset, datetime.now()
-    dataset = identity_of(source, "".join([description, *mask.names.values()]))
+    dataset = _identity_of(source, "".join([description, *mask.names.values()]))
     dataset.update(
         item(
             SOPInstanceUID=generate_uid(None),
@@ -117,35 +142,7 @@ def colour_of(number: int) -> list[int]:
     return [round(255 * part) for part in rgb]
 
 
-if TYPE_CHECKING:
-    from pydicom import DataElement, Dataset
-
-# The standard wants these even if they are empty.
-_ALWAYS = (
-    *("PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber"),
-    *("StudyInstanceUID", "StudyID", "StudyDate", "StudyTime", "ReferringPhysicianName"),
-)
-_IF_STATED = (
-    *("IssuerOfPatientID", "IssuerOfPatientIDQualifiersSequence", "TypeOfPatientID"),
-    *("OtherPatientIDs", "OtherPatientIDsSequence", "OtherPatientNames", "QualityControlSubject"),
-    *("PatientBirthTime", "PatientAge", "PatientSize", "PatientWeight"),
-    *("IssuerOfAccessionNumberSequence", "StudyDescription"),
-    *("AdmissionID", "IssuerOfAdmissionIDSequence"),
-    *("PatientIdentityRemoved", "DeidentificationMethod", "DeidentificationMethodCodeSequence"),
-)
-# An archive files by these, so they are repeated even where they break the standard's rules.
-_KEYS = ("PatientID", "IssuerOfPatientID", "StudyInstanceUID", "AccessionNumber", "PatientName")
-_CHOICES = {
-    "PatientSex": ("M", "F", "O"),
-    "PatientIdentityRemoved": ("YES", "NO"),
-    "QualityControlSubject": ("YES", "NO"),
-}
-_LONGEST = {"LO": 64, "SH": 16}
-_LATIN, _UTF8 = "ISO_IR 100", "ISO_IR 192"
-_SINGLE_BYTE = [f"ISO_IR {number}" for number in (100, 101, 109, 110, 126, 127, 138, 144, 148)]
-
-
-def identity_of(source: "Dataset", other_text: str) -> "Dataset":
+def _identity_of(source: "Dataset", other_text: str) -> "Dataset":
     """In a character set that holds `other_text` too. Call it inside `discreetly`."""
     from pydicom import Dataset
 

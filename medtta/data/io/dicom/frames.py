@@ -1,4 +1,4 @@
-"""Where the frames of DICOM files lie."""
+"""Where DICOM slices lie: each `Frame`, and the even, upright grid of a `Stack` of them."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -18,8 +18,13 @@ from medtta.errors import InputError
 if TYPE_CHECKING:
     from pydicom import Dataset
 
+
 SAME_POSITION_MM = 0.01
 _SAME_PLANE_COSINE = np.cos(np.radians(10))
+
+_TILT_DEGREES = 0.2
+_MOST_COPIES = 4
+_ROUNDING_MM = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,11 +159,6 @@ def why_not_parallel(frames: Sequence[Frame]) -> str:
     return ""
 
 
-def check_parallel(frames: Sequence[Frame], name: object) -> None:
-    if reason := why_not_parallel(frames):
-        raise InputError(f"{name}: {reason}")
-
-
 def heights_of(frames: Sequence[Frame]) -> np.ndarray:
     """Where parallel frames lie along the first one's normal, in millimetres."""
     return np.array([frame.position for frame in frames]) @ frames[0].normal
@@ -170,11 +170,6 @@ def evenly_spaced(heights: np.ndarray) -> bool:
         return True
     even, gap = np.linspace(heights[0], heights[-1], len(heights), retstep=True)
     return bool(np.abs(heights - even).max() <= np.clip(0.1, 0.1 * gap, 0.2 * gap))
-
-
-_TILT_DEGREES = 0.2
-_MOST_COPIES = 4
-_ROUNDING_MM = 0.1
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""One file of a series, and how it compares with another."""
+"""The files of one series, compared: which are no slices, and which repeat or correct others."""
 
 import hashlib
 from collections import Counter
@@ -20,6 +20,7 @@ from medtta.data.io.dicom.frames import (
 )
 from medtta.data.io.dicom.headers import (
     CAPTURE,
+    LABEL_MODALITIES,
     LOCALISER,
     discreetly,
     integer,
@@ -36,12 +37,16 @@ from medtta.errors import InputError
 if TYPE_CHECKING:
     from pydicom import Dataset
 
+
 # What tells apart the volumes of one series, and stays the same when an image is corrected.
 _ACQUISITION = (
     *("EchoNumbers", "EchoTime", "InversionTime", "FlipAngle", "DiffusionBValue", "SequenceName"),
     *("TemporalPositionIdentifier", "TriggerTime", "FrameReferenceTime"),
     *("AcquisitionNumber", "AcquisitionTime", "AcquisitionDateTime"),
 )
+
+_MOST_UNMARKED = 3
+_SAMPLE = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,7 +130,7 @@ class Instance:
 
 
 def _why_no_slices(header: "Dataset") -> str:
-    if text(header, "Modality") in ("SEG", "RTSTRUCT"):
+    if text(header, "Modality") in LABEL_MODALITIES:
         return "is a segmentation, not a scan. Give it under `labels`."
     if "Rows" not in header and is_other_kind(header):
         return "is DICOM without an image, such as a report or a plan. Give a scan's files."
@@ -135,10 +140,6 @@ def _why_no_slices(header: "Dataset") -> str:
             "Convert the series with dcm2niix."
         )
     return ""
-
-
-_MOST_UNMARKED = 3
-_SAMPLE = 16
 
 
 def strays_among(images: list[Instance]) -> dict[Instance, str]:

@@ -1,4 +1,4 @@
-"""Reading a DICOM series as a volume."""
+"""The values of a DICOM series: decoded, rescaled or coloured, and for PET with their units."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,10 +10,29 @@ import numpy as np
 
 from medtta.data.io.dicom.frames import Frame, Stack
 from medtta.data.io.dicom.headers import discreetly, read_dataset
-from medtta.data.io.files import Series, check_size, parsing
-from medtta.data.io.pictures import decode_jpeg, eight_bit_palette, jpeg_header, rgb_from_ycbcr
+from medtta.data.io.files import Series, parsing
+from medtta.data.io.pictures import decode_jpeg, eight_bit_palette, rgb_from_ycbcr
 from medtta.data.io.volume import Activity, Volume
 from medtta.errors import InputError
+
+if TYPE_CHECKING:
+    from pydicom import Dataset
+
+
+_PALETTE = "PALETTE COLOR"
+
+_UNITS = {
+    "BQML": "Bq/ml",
+    "CNTS": "counts",
+    "CPS": "counts per second",
+    "CM2ML": "SUV by body surface area",
+    "GML": "SUV by lean or ideal body mass",
+}
+_PHILIPS_SUV_FACTOR = (0x7053, 0x00, "Philips PET Private Group")
+_DAY = 24 * 3600
+_SHORT_HALF_LIFE = 3 * 3600  # such a tracer is scanned within a day
+# Beyond these, the header holds megabecquerels, grams or centimetres, against the standard.
+_LEAST_BECQUERELS, _MOST_KILOGRAMS, _MOST_METRES = 1e5, 1000, 3
 
 
 def read_series(series: Series, stack: Stack, *, indices: bool = False) -> Volume:
@@ -30,9 +49,9 @@ def read_series(series: Series, stack: Stack, *, indices: bool = False) -> Volum
         with discreetly(path):
             dataset = read_dataset(path)
             pixels = decoded(path, dataset)
-            palette = dataset.PhotometricInterpretation == PALETTE
+            palette = dataset.PhotometricInterpretation == _PALETTE
             if palette and not indices:
-                pixels = from_palette(pixels, dataset)
+                pixels = _from_palette(pixels, dataset)
             if not slices.size:
                 slices = np.empty((len(frames), *pixels.shape[1:]), np.float32)
             if pixels.shape[-1] != slices.shape[-1]:
@@ -46,13 +65,9 @@ def read_series(series: Series, stack: Stack, *, indices: bool = False) -> Volum
                 slices[place] = as_displayed(stored, frames[place]) if is_grey else stored
     path, colour = Path(str(series)), slices.shape[-1] == 3
     with discreetly(path):
-        pet = () if colour else activities([frame.dataset for frame in frames])
+        pet = () if colour else _activities([frame.dataset for frame in frames])
     array = stack.spread(slices.T, outside=slices.min())
     return Volume(array, grid, path, pictures=not grid.oriented, colour=colour, activities=pet)
-
-
-if TYPE_CHECKING:
-    from pydicom import Dataset
 
 
 def decoded(path: Path, dataset: "Dataset") -> np.ndarray:
@@ -85,18 +100,15 @@ def _pydicom_frames(path: Path, dataset: "Dataset") -> np.ndarray:
     pixels, found = decoder.as_array(dataset, raw=True)
     if found["samples_per_pixel"] == 1:
         return pixels
-    return as_rgb(pixels, str(found["photometric_interpretation"]), dataset.BitsStored, path)
+    return _as_rgb(pixels, str(found["photometric_interpretation"]), dataset.BitsStored, path)
 
 
 def _deep_jpeg_frames(path: Path, dataset: "Dataset", count: int) -> np.ndarray:
     from pydicom.encaps import generate_frames
 
     colours = {"RGB": "RGB", "YBR": "YCbCr"}.get(dataset.PhotometricInterpretation[:3])
-    frames = []
-    for stream in generate_frames(dataset.PixelData, number_of_frames=count):
-        check_size(path, (count, *jpeg_header(stream)[1:]))
-        frames.append(decode_jpeg(stream, colours))
-    pixels = np.stack(frames).astype(np.uint16)
+    streams = generate_frames(dataset.PixelData, number_of_frames=count)
+    pixels = np.stack([decode_jpeg(one, path, colours, count) for one in streams]).astype(np.uint16)
     if not dataset.PixelRepresentation:
         return pixels
     unused = 16 - dataset.BitsStored
@@ -123,13 +135,7 @@ def _rescaled(stored: np.ndarray, frame: Frame) -> np.ndarray:
     return stored * float(slope or 1) + float(intercept or 0)
 
 
-if TYPE_CHECKING:
-    from pydicom import Dataset
-
-PALETTE = "PALETTE COLOR"
-
-
-def as_rgb(pixels: np.ndarray, stored_as: str, bits: int, path: Path) -> np.ndarray:
+def _as_rgb(pixels: np.ndarray, stored_as: str, bits: int, path: Path) -> np.ndarray:
     """pydicom's own conversion takes only 8 bits, and passes over the spaces it does not know."""
     if stored_as in ("YBR_FULL", "YBR_FULL_422"):
         return rgb_from_ycbcr(pixels, bits)
@@ -141,7 +147,7 @@ def as_rgb(pixels: np.ndarray, stored_as: str, bits: int, path: Path) -> np.ndar
     )
 
 
-def from_palette(indices: np.ndarray, dataset: "Dataset") -> np.ndarray:
+def _from_palette(indices: np.ndarray, dataset: "Dataset") -> np.ndarray:
     """(..., 1) indices as (..., 3) colours of 8 bits, as an export to RGB has them."""
     from pydicom.pixels import apply_color_lut
 
@@ -159,24 +165,7 @@ def from_palette(indices: np.ndarray, dataset: "Dataset") -> np.ndarray:
     return eight_bit_palette(palette).take(places, axis=0, mode="clip")
 
 
-if TYPE_CHECKING:
-    from pydicom import Dataset
-
-_UNITS = {
-    "BQML": "Bq/ml",
-    "CNTS": "counts",
-    "CPS": "counts per second",
-    "CM2ML": "SUV by body surface area",
-    "GML": "SUV by lean or ideal body mass",
-}
-_PHILIPS_SUV_FACTOR = (0x7053, 0x00, "Philips PET Private Group")
-_DAY = 24 * 3600
-_SHORT_HALF_LIFE = 3 * 3600  # such a tracer is scanned within a day
-# Beyond these, the header holds megabecquerels, grams or centimetres, against the standard.
-_LEAST_BECQUERELS, _MOST_KILOGRAMS, _MOST_METRES = 1e5, 1000, 3
-
-
-def activities(headers: Sequence["Dataset"]) -> tuple[Activity, ...]:
+def _activities(headers: Sequence["Dataset"]) -> tuple[Activity, ...]:
     """One for a PET series that is not in SUV by body weight; none for any other."""
     first = headers[0]
     by_weight = first.get("Units") == "GML" and (first.get("SUVType") or "BW") == "BW"

@@ -1,4 +1,7 @@
-"""Reading radiotherapy contours, placed by geometry since re-exported slices lose their UIDs."""
+"""Radiotherapy contours (RTSTRUCT): filling them into a mask, and tracing a mask as contours.
+
+They are placed by geometry, since re-exported slices lose their UIDs.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -32,18 +35,19 @@ from medtta.errors import InputError
 if TYPE_CHECKING:
     from pydicom import Dataset
 
+
 _OFF_SLICE_VOXELS = 0.25
 # Some tools round their coordinates to a tenth of a millimetre.
 _OFF_CENTRE_VOXELS = 0.15
 _EVERY_STRUCTURE = Numbering({}, {})
 
+_FEWEST_SKIPS = 3
 
-class _Structure(NamedTuple):
-    name: str
-    contours: list[np.ndarray]
-    """The closed ones."""
-    unfillable: bool
-    """Whether it has open lines, or nothing but points."""
+# Just inside the pixels' edges. Readers that test pixel centres, and readers that round each
+# point to a pixel, then both get the mask back.
+_LEVEL = 0.51
+_CONTOUR_DATA = 0x30060050
+_STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"
 
 
 def read_rtstruct(path: Path, scan: Grid | None, numbering: Numbering = _EVERY_STRUCTURE) -> Mask:
@@ -70,7 +74,7 @@ def read_rtstruct(path: Path, scan: Grid | None, numbering: Numbering = _EVERY_S
             f"{path}: {', '.join(unfillable)} is drawn with points or open lines, which enclose "
             "nothing. Close its contours, or delete them."
         )
-    slices: list[DrawnSlices] = []
+    slices: list[_DrawnSlices] = []
 
     def structures() -> Iterator[tuple[int, np.ndarray]]:
         for value, (name, contours, _) in enumerate(drawn, 1):
@@ -82,7 +86,7 @@ def read_rtstruct(path: Path, scan: Grid | None, numbering: Numbering = _EVERY_S
                     "series with --scans."
                 )
             if name in used and not (numbering.predicted or numbering.ignores(name)):
-                slices.append(DrawnSlices.of(name, inside, axis))
+                slices.append(_DrawnSlices.of(name, inside, axis))
             yield value, inside
 
     names = [one.name for one in sorted(listed, key=lambda one: not one.contours)]
@@ -92,7 +96,7 @@ def read_rtstruct(path: Path, scan: Grid | None, numbering: Numbering = _EVERY_S
             f"{path}: every contour lies outside the scan ({scan}). "
             "Check that they belong together."
         )
-    skipped = skipped_slices(slices, grid.shape, path)
+    skipped = _skipped_slices(slices, grid.shape, path)
     return mask if skipped is None else mask.unlabelled_at(skipped)
 
 
@@ -101,6 +105,14 @@ def contour_points(path: Path) -> np.ndarray:
     with discreetly(path):
         points = [contour for one in _structures(read_dataset(path)) for contour in one.contours]
     return np.concatenate([np.zeros((0, 3)), *points]) @ LPS_TO_RAS[:3, :3]
+
+
+class _Structure(NamedTuple):
+    name: str
+    contours: list[np.ndarray]
+    """The closed ones."""
+    unfillable: bool
+    """Whether it has open lines, or nothing but points."""
 
 
 def _structures(dataset: "Dataset") -> list[_Structure]:
@@ -123,43 +135,6 @@ def _structures(dataset: "Dataset") -> list[_Structure]:
                 lines = True
         structures.append(_Structure(str(roi.ROIName), closed, lines or (points and not closed)))
     return structures
-
-
-def _inside_polygon(points: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """The pixels whose centres a closed polygon encloses, by the even-odd rule."""
-    start, end = points, np.roll(points, -1, axis=0)
-    lines = np.arange(shape[0])[:, None]
-    line, edge = np.nonzero((start[:, 0] <= lines) != (end[:, 0] <= lines))
-    run = end[edge] - start[edge]
-    crossing = start[edge, 1] + (line - start[edge, 0]) * run[:, 1] / run[:, 0]
-    crossed = np.zeros((shape[0], shape[1] + 1), bool)
-    np.logical_xor.at(crossed, (line, np.ceil(crossing).clip(0, shape[1]).astype(int)), True)
-    return np.logical_xor.accumulate(crossed, axis=1)[:, :-1]
-
-
-def _inside_polygons(polygons: list[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
-    """One slice of a structure.
-
-    Contours that were traced from a mask, as by rt-utils and OpenCV, run from centre to centre of
-    its outermost pixels, around holes too. Those pixels belong to the structure.
-    """
-    traced = all(np.abs(points - points.round()).max() <= _OFF_CENTRE_VOXELS for points in polygons)
-    inside = np.zeros(shape, bool)
-    for points in polygons:
-        inside ^= _inside_polygon(points.round() if traced else points, shape)
-    if traced:
-        centres = np.concatenate(
-            [_centres_along(points.round().astype(int)) for points in polygons]
-        )
-        inside[tuple(centres[((centres >= 0) & (centres < shape)).all(axis=1)].T)] = True
-    return inside
-
-
-def _centres_along(corners: np.ndarray) -> np.ndarray:
-    """The pixel centres on the edges of a polygon whose corners are pixel centres."""
-    edges = np.roll(corners, -1, axis=0) - corners
-    counts = np.gcd(*edges.T).clip(min=1)
-    return corners[0] + np.repeat(edges // counts[:, None], counts, axis=0).cumsum(axis=0)
 
 
 def _filled(contours: list[np.ndarray], grid: Grid) -> tuple[np.ndarray, int, float]:
@@ -189,10 +164,46 @@ def _filled(contours: list[np.ndarray], grid: Grid) -> tuple[np.ndarray, int, fl
     return inside[..., originals] if originals else inside, axis, float(np.max(offsets))
 
 
-_FEWEST_SKIPS = 3
+def _inside_polygons(polygons: list[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
+    """One slice of a structure.
+
+    Contours that were traced from a mask, as by rt-utils and OpenCV, run from centre to centre of
+    its outermost pixels, around holes too. Those pixels belong to the structure.
+    """
+    traced = all(np.abs(points - points.round()).max() <= _OFF_CENTRE_VOXELS for points in polygons)
+    inside = np.zeros(shape, bool)
+    for points in polygons:
+        inside ^= _inside_polygon(points.round() if traced else points, shape)
+    if traced:
+        centres = np.concatenate(
+            [_centres_along(points.round().astype(int)) for points in polygons]
+        )
+        inside[tuple(centres[((centres >= 0) & (centres < shape)).all(axis=1)].T)] = True
+    return inside
 
 
-class DrawnSlices(NamedTuple):
+def _inside_polygon(points: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """The pixels whose centres a closed polygon encloses, by the even-odd rule."""
+    start, end = points, np.roll(points, -1, axis=0)
+    lines = np.arange(shape[0])[:, None]
+    line, edge = np.nonzero((start[:, 0] <= lines) != (end[:, 0] <= lines))
+    run = end[edge] - start[edge]
+    crossing = start[edge, 1] + (line - start[edge, 0]) * run[:, 1] / run[:, 0]
+    crossed = np.zeros((shape[0], shape[1] + 1), bool)
+    np.logical_xor.at(crossed, (line, np.ceil(crossing).clip(0, shape[1]).astype(int)), True)
+    return np.logical_xor.accumulate(crossed, axis=1)[:, :-1]
+
+
+def _centres_along(corners: np.ndarray) -> np.ndarray:
+    """The pixel centres on the edges of a polygon whose corners are pixel centres."""
+    edges = np.roll(corners, -1, axis=0) - corners
+    counts = np.gcd(*edges.T).clip(min=1)
+    return corners[0] + np.repeat(edges // counts[:, None], counts, axis=0).cumsum(axis=0)
+
+
+class _DrawnSlices(NamedTuple):
+    """Contours may be drawn on every few slices, for a planning system to interpolate."""
+
     name: str
     axis: int
     drawn: np.ndarray
@@ -214,8 +225,8 @@ class DrawnSlices(NamedTuple):
         return cls(name, axis, drawn, skips if len(skips) >= _FEWEST_SKIPS else [])
 
 
-def skipped_slices(
-    structures: Sequence[DrawnSlices], shape: Shape, path: Path
+def _skipped_slices(
+    structures: Sequence[_DrawnSlices], shape: Shape, path: Path
 ) -> np.ndarray | None:
     """The voxels of the blank slices around those that were picked to draw on, if there are any."""
     sparse = [one for one in structures if one.skips]
@@ -240,55 +251,11 @@ def _overlap(one: np.ndarray, other: np.ndarray) -> bool:
     return bool(2 * (one & other).sum() > min(one.sum(), other.sum()))
 
 
-if TYPE_CHECKING:
-    from pydicom import Dataset
-
-# Just inside the pixels' edges. Readers that test pixel centres, and readers that round each
-# point to a pixel, then both get the mask back.
-_LEVEL = 0.51
-_CONTOUR_DATA = 0x30060050
-_STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"
-
-
 def write_rtstruct(
     mask: Mask, series: Series, path: str | Path, classes: Mapping[int, str], description: str
 ) -> None:
     """Write a structure for each class, numbered from 1 in the order of their labels."""
     write_derived(mask, series, path, classes, partial(_structure_set, description=description))
-
-
-def outlines(inside: np.ndarray) -> Iterator[np.ndarray]:
-    """A closed polygon of (x, y) points for each piece of an (x, y) slice.
-
-    A hole is joined to its piece by a cut of no width: the "keyhole" of DICOM PS3.3, C.8.8.6.3.
-    """
-    columns, rows = (np.flatnonzero(inside.any(axis)) for axis in (1, 0))
-    box = np.pad(inside[columns[0] : columns[-1] + 1, rows[0] : rows[-1] + 1], 1)
-    tracer = contour_generator(z=box.T.astype(float), fill_type="OuterOffset")
-    filled: Any = tracer.filled(_LEVEL, 2)
-    for points, offsets in zip(*filled, strict=True):
-        outer, *holes = (ring[:-1] for ring in np.split(points, offsets[1:-1]))
-        # From the outside in, so that no cut has to cross another hole.
-        while holes:
-            distances = KDTree(outer).query(np.concatenate(holes))[0]
-            ends = np.cumsum([len(hole) for hole in holes])
-            outer = _keyhole(outer, holes.pop(ends.searchsorted(distances.argmin(), "right")))
-        yield _corners(outer) + np.array([columns[0], rows[0]]) - 1
-
-
-def _keyhole(outer: np.ndarray, hole: np.ndarray) -> np.ndarray:
-    distances, nearest = KDTree(outer).query(hole)
-    start = distances.argmin()
-    outer, hole = np.roll(outer, -nearest[start] - 1, 0), np.roll(hole, -start, 0)
-    # A little way along each outline, or the cut would run exactly through pixel centres.
-    mouth, end = (0.99 * a + 0.01 * b for a, b in ((outer[-1], outer[0]), (hole[0], hole[-1])))
-    return np.vstack([outer, mouth, end, hole, end, mouth])
-
-
-def _corners(polygon: np.ndarray) -> np.ndarray:
-    (ax, ay), (bx, by) = ((np.roll(polygon, shift, 0) - polygon).T for shift in (1, -1))
-    straight = (np.abs(ax * by - ay * bx) < 1e-9) & (ax * bx + ay * by < 0)
-    return polygon[~straight]
 
 
 def _structure_set(stack: Stack, mask: Mask, description: str) -> "Dataset":
@@ -368,3 +335,37 @@ def _contours(
                 Tag(_CONTOUR_DATA), "DS", len(text), text, 0, True, True
             )
             yield contour
+
+
+def outlines(inside: np.ndarray) -> Iterator[np.ndarray]:
+    """A closed polygon of (x, y) points for each piece of an (x, y) slice.
+
+    A hole is joined to its piece by a cut of no width: the "keyhole" of DICOM PS3.3, C.8.8.6.3.
+    """
+    columns, rows = (np.flatnonzero(inside.any(axis)) for axis in (1, 0))
+    box = np.pad(inside[columns[0] : columns[-1] + 1, rows[0] : rows[-1] + 1], 1)
+    tracer = contour_generator(z=box.T.astype(float), fill_type="OuterOffset")
+    filled: Any = tracer.filled(_LEVEL, 2)
+    for points, offsets in zip(*filled, strict=True):
+        outer, *holes = (ring[:-1] for ring in np.split(points, offsets[1:-1]))
+        # From the outside in, so that no cut has to cross another hole.
+        while holes:
+            distances = KDTree(outer).query(np.concatenate(holes))[0]
+            ends = np.cumsum([len(hole) for hole in holes])
+            outer = _keyhole(outer, holes.pop(ends.searchsorted(distances.argmin(), "right")))
+        yield _corners(outer) + np.array([columns[0], rows[0]]) - 1
+
+
+def _keyhole(outer: np.ndarray, hole: np.ndarray) -> np.ndarray:
+    distances, nearest = KDTree(outer).query(hole)
+    start = distances.argmin()
+    outer, hole = np.roll(outer, -nearest[start] - 1, 0), np.roll(hole, -start, 0)
+    # A little way along each outline, or the cut would run exactly through pixel centres.
+    mouth, end = (0.99 * a + 0.01 * b for a, b in ((outer[-1], outer[0]), (hole[0], hole[-1])))
+    return np.vstack([outer, mouth, end, hole, end, mouth])
+
+
+def _corners(polygon: np.ndarray) -> np.ndarray:
+    (ax, ay), (bx, by) = ((np.roll(polygon, shift, 0) - polygon).T for shift in (1, -1))
+    straight = (np.abs(ax * by - ay * bx) < 1e-9) & (ax * bx + ay * by < 0)
+    return polygon[~straight]

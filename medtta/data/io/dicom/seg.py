@@ -1,4 +1,4 @@
-"""Reading a DICOM Segmentation, placed by the positions of its frames."""
+"""DICOM Segmentations (SEG): reading one by the positions of its frames, and writing one."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -20,11 +20,11 @@ from medtta.data.io.dicom.derived import (
 from medtta.data.io.dicom.frames import (
     Frame,
     Stack,
-    check_parallel,
     frames_of,
     heights_of,
     laid_on,
     sideways,
+    why_not_parallel,
 )
 from medtta.data.io.dicom.headers import (
     discreetly,
@@ -38,6 +38,14 @@ from medtta.data.io.files import Series, check_size
 from medtta.data.io.mask import Mask
 from medtta.data.io.volume import LPS_TO_RAS, TOLERANCE_VOXELS, Grid
 from medtta.errors import InputError
+
+if TYPE_CHECKING:
+    from pydicom import Dataset
+
+
+# Each is a functional group, and the attribute in it.
+_BY_SEGMENT = ("SegmentIdentificationSequence", "ReferencedSegmentNumber")
+_BY_POSITION = ("PlanePositionSequence", "ImagePositionPatient")
 
 
 def read_seg(path: Path, scan: Grid | None) -> Mask:
@@ -62,12 +70,7 @@ def read_seg(path: Path, scan: Grid | None) -> Mask:
             labels[places] = pixels
             return Mask(labels[repeated].T, grid, names)
         threshold = float(dataset.get("MaximumFractionalValue") or 1) / 2
-        owners = np.array(
-            [
-                frame.get("SegmentIdentificationSequence", "ReferencedSegmentNumber")
-                for frame in frames
-            ]
-        )
+        owners = np.array([frame.get(*_BY_SEGMENT) for frame in frames])
 
     def structures() -> Iterator[tuple[int, np.ndarray]]:
         for number in names:
@@ -94,7 +97,8 @@ def _slices(frames: list[Frame], scan: Grid | None) -> tuple[np.ndarray, Grid]:
     first = frames[0]
     if not first.placed:
         return np.zeros(len(frames), int), Stack.of([first]).grid
-    check_parallel(frames, first.path)
+    if reason := why_not_parallel(frames):
+        raise InputError(f"{first.path}: {reason}")
     if np.abs(sideways(frames)).max() > 0.5:
         raise _needs_series(first, "shifted sideways against one another")
     heights = heights_of(frames)
@@ -130,20 +134,8 @@ def _needs_series(frame: Frame, fault: str) -> InputError:
     )
 
 
-if TYPE_CHECKING:
-    from pydicom import Dataset
-
-# Each is an attribute, and the functional group that holds it.
-_BY_SEGMENT = ("ReferencedSegmentNumber", "SegmentIdentificationSequence")
-_BY_POSITION = ("ImagePositionPatient", "PlanePositionSequence")
-
-
 def write_seg(
-    mask: Mask,
-    series: Series,
-    path: str | Path,
-    classes: Mapping[int, str],
-    description: str,
+    mask: Mask, series: Series, path: str | Path, classes: Mapping[int, str], description: str
 ) -> None:
     """Write a segment for each class, numbered from 1 in the order of their labels.
 
@@ -217,10 +209,12 @@ def _planes(mask: Mask) -> tuple[list[tuple[int, int]], bytes]:
 
 
 def _functional_groups(stack: Stack, drawn: list[tuple[int, int]]) -> "Dataset":
+    from highdicom.sr import CodedConcept
+
     first, shared = stack.frames[0], item()
     widths, positions = (stack.widths(), stack.positions()) if first.placed else np.ones((2, 1))
-    purpose = _coded("121322", "Source image for image processing operation")
-    derivation = _coded("113076", "Segmentation")
+    purpose = [CodedConcept("121322", "DCM", "Source image for image processing operation")]
+    derivation = [CodedConcept("113076", "DCM", "Segmentation")]
     ranks = {place: rank for rank, place in enumerate(sorted({place for _, place in drawn}), 1)}
 
     def measures(place: int) -> "Dataset":
@@ -263,17 +257,16 @@ def _functional_groups(stack: Stack, drawn: list[tuple[int, int]]) -> "Dataset":
 
 
 def _dimensions(pointers: list[tuple[str, str]]) -> "Dataset":
-    from pydicom.tag import Tag
     from pydicom.uid import generate_uid
 
     uid = generate_uid(None)
     indices = [
         item(
             DimensionOrganizationUID=uid,
-            DimensionIndexPointer=Tag(attribute),
-            FunctionalGroupPointer=Tag(group),
+            DimensionIndexPointer=attribute,
+            FunctionalGroupPointer=group,
         )
-        for attribute, group in pointers
+        for group, attribute in pointers
     ]
     organisation = item(DimensionOrganizationUID=uid)
     return item(DimensionOrganizationSequence=[organisation], DimensionIndexSequence=indices)
@@ -291,10 +284,6 @@ def _segment(number: int, name: str) -> "Dataset":
     return hd.seg.SegmentDescription(
         number, fitted(name), tissue, tissue, "AUTOMATIC", algorithm, display_color=colour
     )
-
-
-def _coded(value: str, meaning: str) -> list["Dataset"]:
-    return [item(CodeValue=value, CodingSchemeDesignator="DCM", CodeMeaning=meaning)]
 
 
 def _decimals(values: Iterable[float]) -> list[str]:
