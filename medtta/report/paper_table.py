@@ -38,6 +38,50 @@ Run = str | Path | Results
 _MOST_PANELS_ACROSS = 5
 
 
+def compare(
+    runs: Run | Sequence[Run],
+    *,
+    baseline: str = BASELINE,
+    metric: str = "dice",
+    structure: str | None = None,
+    by: Literal["case", "patient"] = "case",
+    intersect: bool = False,
+    each_round: bool = False,
+) -> "PaperTable":
+    """Compare the methods of one or more runs, given as folders or as results.
+
+    The other arguments are the flags of `medtta compare`; `structure` is `--class`.
+    """
+    given = [runs] if isinstance(runs, Run) else list(runs)
+    if not given or by not in ("case", "patient"):
+        raise InputError("Give at least one run, and let `by` be case or patient.")
+    loaded = [run if isinstance(run, Results) else load_results(run) for run in given]
+    rows, apart = pooled(loaded, structure or ALL, each_round)
+    rows, left_out = on_shared_cases(rows, intersect)
+    remarks = apart + left_out
+    check_choice("metric", metric, [name for name in METRICS if name in rows])
+    if rows[metric].isna().any():
+        raise InputError(f"Only some cases have {metric}, as their units differ. Use another.")
+    tolerances = {run.provenance.config.get("evaluation", {}).get("tolerance") for run in loaded}
+    if metric == "surface_dice" and len(tolerances) > 1:
+        raise InputError("These runs differ in `evaluation.tolerance`. Give them the same one.")
+    if any(map(sweeps, loaded)):
+        remarks.append("The best of a sweep is chosen by the target's labels, which flatters it.")
+    # Where runs differ in a method of that label, the first run's is meant.
+    names = dict(zip(rows["label"][::-1], rows["method"][::-1], strict=True))
+    names |= {name: name for name in rows["method"]}
+    check_choice("method", baseline, names)
+    return PaperTable(rows, names[baseline], metric, structure or ALL, by, remarks)
+
+
+def check_output(path: Path) -> None:
+    if path.suffix.lower() not in (*_TABLES, *_FIGURES):
+        raise InputError(
+            f"{path}: unknown kind of file. End a table's name in {', '.join(_TABLES)}, or a "
+            f"figure's in {', '.join(_FIGURES)}."
+        )
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class PaperTable:
     """What `compare` returns. Printing it gives the table."""
@@ -167,50 +211,6 @@ class PaperTable:
 
     def _repr_html_(self) -> str:
         return self.table()._repr_html_()
-
-
-def compare(
-    runs: Run | Sequence[Run],
-    *,
-    baseline: str = BASELINE,
-    metric: str = "dice",
-    structure: str | None = None,
-    by: Literal["case", "patient"] = "case",
-    intersect: bool = False,
-    each_round: bool = False,
-) -> PaperTable:
-    """Compare the methods of one or more runs, given as folders or as results.
-
-    The other arguments are the flags of `medtta compare`; `structure` is `--class`.
-    """
-    given = [runs] if isinstance(runs, Run) else list(runs)
-    if not given or by not in ("case", "patient"):
-        raise InputError("Give at least one run, and let `by` be case or patient.")
-    loaded = [run if isinstance(run, Results) else load_results(run) for run in given]
-    rows, apart = pooled(loaded, structure or ALL, each_round)
-    rows, left_out = on_shared_cases(rows, intersect)
-    remarks = apart + left_out
-    check_choice("metric", metric, [name for name in METRICS if name in rows])
-    if rows[metric].isna().any():
-        raise InputError(f"Only some cases have {metric}, as their units differ. Use another.")
-    tolerances = {run.provenance.config.get("evaluation", {}).get("tolerance") for run in loaded}
-    if metric == "surface_dice" and len(tolerances) > 1:
-        raise InputError("These runs differ in `evaluation.tolerance`. Give them the same one.")
-    if any(map(sweeps, loaded)):
-        remarks.append("The best of a sweep is chosen by the target's labels, which flatters it.")
-    # Where runs differ in a method of that label, the first run's is meant.
-    names = dict(zip(rows["label"][::-1], rows["method"][::-1], strict=True))
-    names |= {name: name for name in rows["method"]}
-    check_choice("method", baseline, names)
-    return PaperTable(rows, names[baseline], metric, structure or ALL, by, remarks)
-
-
-def check_output(path: Path) -> None:
-    if path.suffix.lower() not in (*_TABLES, *_FIGURES):
-        raise InputError(
-            f"{path}: unknown kind of file. End a table's name in {', '.join(_TABLES)}, or a "
-            f"figure's in {', '.join(_FIGURES)}."
-        )
 
 
 def _plot_methods(

@@ -1,4 +1,7 @@
-"""Whether two runs ran a method in the same way, so that they differ only in seeds or sites."""
+"""The scores of several runs as one table, in which every method has the same cases.
+
+`pooled` makes it. It joins the rows of two runs only where their `RunRecipe`s agree.
+"""
 
 import json
 from collections import Counter, defaultdict

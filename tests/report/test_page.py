@@ -128,7 +128,7 @@ def test_the_command_exports_tables_and_leaves_scans_out_for_sharing(tmp_path, m
     assert not Page(html).images("jpeg") and str(tmp_path) not in html
     assert "tsd,'=a_b,gland" in (tmp_path / "t.csv").read_text()
     assert r"|tsd|=a\_b|gland|3|68.3" in (tmp_path / "t.md").read_text("utf-8").replace(" ", "")
-    assert r"tsd & =a\_b & gland & 3 & 68.3" in (tmp_path / "t.tex").read_text()
+    assert r"tsd&=a\_b&gland&3&68.3" in (tmp_path / "t.tex").read_text().replace(" ", "")
 
 
 def test_a_thousand_cases_leave_room_for_a_dozen_methods_in_twenty_megabytes(tmp_path):
