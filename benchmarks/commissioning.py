@@ -25,9 +25,8 @@ from studies import HARM, PANEL, print_table
 from medtta.commissioning import command
 from medtta.config.loading import load_config
 from medtta.data.cohorts.sites import find_cases
-from medtta.runs.plan.resolving import resolve_plan
-from medtta.runs.plan.setup import Setup
-from medtta.service.stream import Stream
+from medtta.engine.pipeline import Pipeline, resolve_plan
+from medtta.engine.session import Session
 
 CURVES = ("abdomen_unet", "heart_unet", "prostate_monai")
 LABELS = (0, 1, 2, 4)
@@ -90,10 +89,9 @@ def scores_of(trial: Trial, config: dict | Path, out: Path) -> pd.DataFrame:
 def _scored(config, tried, cases, unseen):
     """`auto`'s stream is slow, so where it was chosen, the masks of its trial stand for it."""
     plan = resolve_plan(load_config(config))
-    setup, method = Setup(plan.setup), plan.methods[-1]
+    pipeline, method = Pipeline(plan.setup), plan.methods[-1]
     classes = tried["auto"].site.classes
-    adapter = setup.adapter(method, calibration=plan.setup.calibration)
-    stream = Stream(adapter, method.reset, classes.names, (), plan.setup.largest_component)
+    session = Session(pipeline, method, calibration=plan.setup.calibration)
     for case in unseen:
         masks = {
             label: trial.mask(own)
@@ -102,7 +100,7 @@ def _scored(config, tried, cases, unseen):
             if own.name == case.name
         }
         reused = masks.get("auto") if method.name == "auto" else None
-        masks["commissioned"] = mask = reused or stream.segment(setup.read(case)).mask
+        masks["commissioned"] = mask = reused or session.segment(pipeline.read(case)).mask
         truth = case.read_label(mask.grid)
         row = {label: _dice(one, truth, classes.scored) for label, one in masks.items()}
         yield row | {"case": case.name, "position": cases.index(case)}

@@ -9,9 +9,9 @@ from torch import nn
 from torch.nn import functional
 
 from medtta.config.loading import load_config
+from medtta.engine.pipeline import Pipeline
 from medtta.models.checkpoints import build_network
 from medtta.models.loaded import LoadedModel
-from medtta.runs.plan.setup import Setup
 
 SOFTMAX = {"to_onehot_y": True, "softmax": True}
 LOSSES = {
@@ -120,7 +120,7 @@ def prepare(name: str, data: Path, folder: Path) -> dict:
 def _trained(fresh: Fresh, config) -> nn.Module:
     torch.manual_seed(0)
     network = build_network(config.model)
-    cases = list(Setup(config, LoadedModel(network, (), {})).source_cases())
+    cases = list(Pipeline(config, LoadedModel(network, (), {})).source_cases())
     depth = fresh.patch[0] if fresh.patch else 1
     stacks = [torch.cat([case.slices, case.targets], 1) for case in cases]
     slabs = [stack[top : top + depth] for stack in stacks for top in range(len(stack) - depth + 1)]

@@ -15,7 +15,7 @@ from studies import print_table
 from medtta.commissioning.labels import LabelledScan
 from medtta.config.loading import load_config
 from medtta.data.cohorts.sites import find_cases
-from medtta.runs.plan.setup import Setup
+from medtta.engine.pipeline import Pipeline
 
 CHOSEN_ON = "abdomen_unet", "breast", "cord", "heart_unet", "polyp_smp", "prostate_monai"
 UNSEEN = "abdomen_strong", "heart_dynunet", "prostate"
@@ -24,12 +24,14 @@ UNSEEN = "abdomen_strong", "heart_dynunet", "prostate"
 def scans_of(file: Path):
     """Each scan's slices, its label and the network's mask, as the network sees them."""
     config = load_config(file)
-    setup = Setup(config)
+    pipeline = Pipeline(config)
     for site, spec in config.sites.items():
         for case in find_cases(site, spec):
-            prepared = setup.read(case).prepared
-            label = setup.example(prepared, case.read_label(prepared.grid, setup.classes)).targets
-            mask = setup.baseline.decide_volume(prepared.slices)
+            prepared = pipeline.read(case).prepared
+            label = pipeline.example(
+                prepared, case.read_label(prepared.grid, pipeline.classes)
+            ).targets
+            mask = pipeline.baseline.decide_volume(prepared.slices)
             yield prepared.slices.numpy(), label[:, 0].numpy(), mask[:, 0].numpy()
 
 

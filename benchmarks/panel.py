@@ -22,9 +22,8 @@ from panel_studies import Study, all_studies
 
 from medtta.adapter.calibration import Calibration
 from medtta.config.loading import load_config
+from medtta.engine.pipeline import Method, Pipeline
 from medtta.engine.prediction import predict
-from medtta.runs.plan.resolving import Method
-from medtta.runs.plan.setup import Setup
 from medtta.training.calibration import calibrate
 
 
@@ -34,31 +33,31 @@ def rows_of(study: Study, out: Path) -> pd.DataFrame:
     for method, file in files.items():
         if not file.exists():
             config = load_config(study.config(), {"precision": "fp32"})
-            setup = Setup(config)
-            calibration = _calibration(setup, out / "calibrations" / study.network)
-            adapter = setup.adapter(Method(method, method), calibration=calibration)
+            pipeline = Pipeline(config)
+            calibration = _calibration(pipeline, out / "calibrations" / study.network)
+            adapter = pipeline.adapter(Method(method, method), calibration=calibration)
             rows = []
             for site, scans in study.sites(config):
                 adapter.reset()
                 for case, volume, label in scans:
                     key = {"method": method, "site": site, "case": case}
-                    rows += [key | row for row in _rows(setup, adapter, volume, label)]
+                    rows += [key | row for row in _rows(pipeline, adapter, volume, label)]
             file.parent.mkdir(parents=True, exist_ok=True)
             pd.DataFrame(rows).to_pickle(file)
     rows = pd.concat(map(pd.read_pickle, files.values())).drop(columns="mask")
     return rows.assign(group=study.group, study=study.name, organ=study.organ)
 
 
-def _calibration(setup: Setup, file: Path) -> Calibration:
+def _calibration(pipeline: Pipeline, file: Path) -> Calibration:
     if not file.exists():
-        options = setup.model.options | {"precision": "fp32"}
+        options = pipeline.model.options | {"precision": "fp32"}
         parts = ["statistics", "shift", "anatomy"]
-        calibrate(setup.model.network, setup.source_cases(), parts, **options).save(file)
+        calibrate(pipeline.model.network, pipeline.source_cases(), parts, **options).save(file)
     return Calibration.load(file)
 
 
-def _rows(setup, adapter, volume, label):
-    prepared, started = setup.preprocess.prepare(volume), time.process_time()
+def _rows(pipeline, adapter, volume, label):
+    prepared, started = pipeline.preprocess.prepare(volume), time.process_time()
     mask, rating = predict(prepared, adapter).mask, adapter.rating
     shared = {"seconds": time.process_time() - started, "picture": volume.pictures}
     shared |= {"quality": rating.quality, "unsuitable": rating.unsuitable, **vars(adapter.outcome)}

@@ -27,9 +27,9 @@ import medtta
 from medtta.adapter.registry import METHODS
 from medtta.config.loading import load_config
 from medtta.data.cohorts.sites import find_cases
+from medtta.engine.pipeline import Pipeline
+from medtta.engine.session import Session
 from medtta.models.hardware import choose_device
-from medtta.runs.execution import streaming
-from medtta.runs.plan.setup import Setup
 from medtta.training.calibration import calibrate
 from medtta.training.cases import SourceCase
 
@@ -119,17 +119,17 @@ def race(
     return [[n, f"{t:.1f}", f"{forward / t:.2f}", f"{peer / t:.2f}"] for n, t in times.items()]
 
 
-def on_the_study(setup: Setup) -> list[list[str]]:
+def on_the_study(pipeline: Pipeline) -> list[list[str]]:
     """`source` and `auto` on every site, in float32 and with their rating."""
-    network = setup.model.network
-    calibration = calibrate(network, setup.source_cases(), ["statistics", "shift", "anatomy"])
+    network = pipeline.model.network
+    calibration = calibrate(network, pipeline.source_cases(), ["statistics", "shift", "anatomy"])
     options = {"calibration": calibration, "precision": "fp32"}
     adapters = {name: medtta.adapt(network, name, **options) for name in ("source", "auto")}
     plain, seconds = plain_forward(network), dict.fromkeys(["plain", *adapters], 0.0)
     for site in load_config(PROSTATE).sites.items():
         adapters["auto"].reset()
         for case in find_cases(*site):
-            volume = setup.read(case).prepared.slices
+            volume = pipeline.read(case).prepared.slices
             for name in seconds:
                 started = time.perf_counter()
                 if name in adapters:
@@ -144,16 +144,16 @@ def on_the_study(setup: Setup) -> list[list[str]]:
 
 def in_a_run(plain: Contender) -> dict[str, float]:
     """A plain pass follows each case, since a shared machine's speed drifts within minutes."""
-    segment_scan, seconds = streaming.segment_scan, Counter()
+    segment, seconds = Session.segment, Counter()
 
-    def with_a_plain_pass(scan, adapter, *rest, **named):
-        result = segment_scan(scan, adapter, *rest, **named)
+    def with_a_plain_pass(session, scan, *rest):
+        result = segment(session, scan, *rest)
         started = time.perf_counter()
         plain(scan.prepared.slices)
-        seconds[adapter.name] += time.perf_counter() - started
+        seconds[session.method.label] += time.perf_counter() - started
         return result
 
-    with TemporaryDirectory() as out, patch.object(streaming, "segment_scan", with_a_plain_pass):
+    with TemporaryDirectory() as out, patch.object(Session, "segment", with_a_plain_pass):
         cases = run("prostate", ["auto"], out, precision="fp32").cases
     return {m: own / seconds[m] for m, own in cases.groupby("method")["seconds"].sum().items()}
 
@@ -165,20 +165,20 @@ def main() -> None:
     parser.add_argument("--models", default="prostate,resnet34")
     parser.add_argument("--rounds", type=int, default=3, choices=range(1, 10))
     arguments = parser.parse_args()
-    setup = Setup(load_config(PROSTATE))
+    pipeline = Pipeline(load_config(PROSTATE))
     cases = [case for site in load_config(PROSTATE).sites.items() for case in find_cases(*site)]
-    volumes = [setup.read(case).prepared.slices for case in cases[: 1 + 2 * arguments.rounds]]
-    source = list(setup.source_cases()[:3])
+    volumes = [pipeline.read(case).prepared.slices for case in cases[: 1 + 2 * arguments.rounds]]
+    source = list(pipeline.source_cases()[:3])
     torch.manual_seed(0)
     models = {
-        "prostate": (setup.model.network, 1),
+        "prostate": (pipeline.model.network, 1),
         "resnet34": (smp.Unet("resnet34", encoder_weights=None, in_channels=1, classes=2), 2),
     }
     print(f"{DEVICE}, {torch.get_num_threads()} threads, torch {torch.__version__}")
     precision, chosen = arguments.precision, arguments.methods
     if precision == "fp32" and (not chosen or "auto" in chosen):
         header = ["Plain forward passes", "Alone", "In a run"]
-        print_table(header, on_the_study(setup), "" if chosen else "speed_study")
+        print_table(header, on_the_study(pipeline), "" if chosen else "speed_study")
     for name in filter(None, arguments.models.split(",")):
         network, zoom = models[name]
 

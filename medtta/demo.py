@@ -85,7 +85,7 @@ def prepare_demo(folder: str | Path, *, small: bool = False) -> Path:
         write_text(config_file, CONFIG)
     config = load_config(config_file)
     if not config.model.path.exists():
-        from medtta.runs.training import train_model
+        from medtta.runs.source import train_model
         from medtta.training.fitting import Recipe
 
         train_model(config, Recipe(size.steps, batch_size=8, lr=2e-2))

@@ -5,7 +5,8 @@ import runpy
 from collections import Counter
 from pathlib import Path
 
-from medtta.config.study import Config, Section
+from medtta.config.study import Config
+from medtta.config.validation import Section
 
 ROOT = Path(__file__).parents[1]
 FILES = list(ROOT.glob("medtta/**/*.py"))

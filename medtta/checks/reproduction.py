@@ -16,15 +16,14 @@ from medtta.data.io.labels import read_mask
 from medtta.data.io.listing import Entry, list_images
 from medtta.data.io.mask import Mask
 from medtta.data.io.volume import Volume
+from medtta.engine.labels import mask_dice
+from medtta.engine.pipeline import Pipeline
 from medtta.engine.prediction import predict
 from medtta.errors import InputError
 from medtta.models.nnunet.folder import results_folder
 from medtta.names import some_of
 from medtta.preprocessing.preprocess import Preprocess, Preprocessor
-from medtta.runs.execution.segmenting import with_largest_components
-from medtta.runs.plan.setup import Setup
 from medtta.training.cases import SourceCase, case_dice
-from medtta.training.tuning import mask_dice
 
 # Two libraries' resampling moves a few voxels at a mask's edge, and no more.
 REPRODUCED = 0.98
@@ -45,9 +44,11 @@ Level = Literal["ok", "warning", "problem"]
 Report = Callable[[Level, str], None]
 
 
-def check_reproduction(setup: Setup, cases: Sequence[Case], masks: Path, report: Report) -> None:
-    pairs = _paired(setup, cases, masks, report)
-    scores = [_agreement(setup, setup.preprocess, pair) for pair in pairs]
+def check_reproduction(
+    pipeline: Pipeline, cases: Sequence[Case], masks: Path, report: Report
+) -> None:
+    pairs = _paired(pipeline, cases, masks, report)
+    scores = [_agreement(pipeline, pipeline.preprocess, pair) for pair in pairs]
     listed = ", ".join(
         f"{case.name} {dice:.3f}" for (case, _), dice in zip(pairs, scores, strict=True)
     )
@@ -55,11 +56,11 @@ def check_reproduction(setup: Setup, cases: Sequence[Case], masks: Path, report:
         report("ok", f"source reproduces them. Dice: {listed}.")
         return
     worst_first = [pairs[i] for i in sorted(range(len(pairs)), key=scores.__getitem__)]
-    advice = _advice(setup, worst_first[:CONFIRMING_SCANS], min(scores))
+    advice = _advice(pipeline, worst_first[:CONFIRMING_SCANS], min(scores))
     report("problem", f"source does not reproduce them. Dice: {listed}. {advice}")
 
 
-def _paired(setup: Setup, cases: Sequence[Case], masks: Path, report: Report) -> list[Pair]:
+def _paired(pipeline: Pipeline, cases: Sequence[Case], masks: Path, report: Report) -> list[Pair]:
     """Only masks with something in them can show agreement."""
     scans = {Entry(case.name, case.images[0], case.name): case for case in cases}
     problems: list[str] = []
@@ -67,13 +68,13 @@ def _paired(setup: Setup, cases: Sequence[Case], masks: Path, report: Report) ->
     for problem in problems:
         report("warning", problem)
     found = labelled(list(scans), entries, problems=[])
-    used = {file for source in found.values() for file in files_of(source)}
+    used = {file for image in found.values() for file in files_of(image)}
     if spare := [entry.name for entry in entries if files_of(entry.source)[0] not in used]:
         report("warning", f"no single scan is named like {some_of(spare)}.")
-    for scan, source in found.items():
+    for scan, image in found.items():
         try:
             grid = scans[scan].read_scan().grid
-            if (mask := read_mask(source, grid, classes=setup.classes, predicted=True)).values():
+            if (mask := read_mask(image, grid, classes=pipeline.classes, predicted=True)).values():
                 pairs.append((scans[scan], mask))
         except InputError as error:
             report("problem", str(error))
@@ -85,23 +86,22 @@ def _paired(setup: Setup, cases: Sequence[Case], masks: Path, report: Report) ->
     return pairs
 
 
-def _agreement(setup: Setup, preprocess: Preprocessor, pair: Pair) -> float:
+def _agreement(pipeline: Pipeline, preprocess: Preprocessor, pair: Pair) -> float:
     case, theirs = pair
-    prepared = preprocess.prepare(case.read_scan())
-    prepared = with_largest_components(prepared) if setup.spec.largest_component else prepared
-    return mask_dice(predict(prepared, setup.baseline).mask, theirs)
+    prepared = pipeline.prepare(case.read_scan(), preprocess)
+    return mask_dice(predict(prepared, pipeline.baseline).mask, theirs)
 
 
-def _advice(setup: Setup, pairs: Sequence[Pair], current: float) -> str:
-    given = setup.spec.preprocess
+def _advice(pipeline: Pipeline, pairs: Sequence[Pair], current: float) -> str:
+    given = pipeline.spec.preprocess
     if given and given.monai is not None:
         declared = Preprocess(**dict(given))
         layouts = ("".join(axes) for axes in permutations("xyz"))
         candidates = [declared.model_copy(update={"layout": layout}) for layout in layouts]
-        dice, best = _best(setup, candidates, pairs, (current, declared))
+        dice, best = _best(pipeline, candidates, pairs, (current, declared))
         advice = f"`layout: {best.layout}` gives {dice:.3f}: set that in `preprocess`."
         return advice if dice >= REPRODUCED else _COMPARE_INFERENCE
-    if given is None and not results_folder(setup.spec.model):
+    if given is None and not results_folder(pipeline.spec.model):
         return _COMPARE_INFERENCE
     if given is None:
         return (
@@ -117,16 +117,16 @@ def _advice(setup: Setup, pairs: Sequence[Pair], current: float) -> str:
         candidates = [declared.model_copy(update={"transpose_pictures": turned})]
         tried = "Transposing the pictures does not do"
     else:
-        candidates = _shortlist(setup, declared, volume, mask)
+        candidates = _shortlist(pipeline, declared, volume, mask)
         tried = "No other orientation or layout does"
-    dice, best = _best(setup, candidates, pairs, (current, declared))
+    dice, best = _best(pipeline, candidates, pairs, (current, declared))
     if dice < min(REPRODUCED, current + 0.05):
         dice, best = current, declared
     # Each is tried on top of the best so far, since a pipeline may differ in several ways.
     for key, values in _REFINEMENTS.items():
         if dice < REPRODUCED:
             variants = [Preprocess(**dict(best) | {key: value}) for value in values]
-            better, refined = _best(setup, variants, pairs, (dice, best))
+            better, refined = _best(pipeline, variants, pairs, (dice, best))
             if better >= min(REPRODUCED, (1 + dice) / 2):
                 dice, best = better, refined
     changed = {key for key, value in best if value != getattr(declared, key)}
@@ -140,7 +140,7 @@ def _advice(setup: Setup, pairs: Sequence[Pair], current: float) -> str:
 
 
 def _best(
-    setup: Setup,
+    pipeline: Pipeline,
     candidates: Sequence[Preprocess],
     pairs: Sequence[Pair],
     so_far: tuple[float, Preprocess],
@@ -148,9 +148,11 @@ def _best(
     scored = [so_far]
     for candidate in candidates:
         with suppress(InputError):
-            sliced = candidate.for_network(setup.baseline.network.spatial_dims)
-            preprocess = setup.model.with_channel_labels(sliced, setup.spec.model)
-            scored.append((min(_agreement(setup, preprocess, pair) for pair in pairs), candidate))
+            sliced = candidate.for_network(pipeline.baseline.network.spatial_dims)
+            preprocess = pipeline.model.with_channel_labels(sliced, pipeline.spec.model)
+            scored.append(
+                (min(_agreement(pipeline, preprocess, pair) for pair in pairs), candidate)
+            )
     return max(scored, key=lambda pair: pair[0])
 
 
@@ -158,12 +160,14 @@ def _as_typed(value: object) -> str:
     return value if isinstance(value, str) else str(bool(value)).lower()
 
 
-def _shortlist(setup: Setup, declared: Preprocess, volume: Volume, mask: Mask) -> list[Preprocess]:
+def _shortlist(
+    pipeline: Pipeline, declared: Preprocess, volume: Volume, mask: Mask
+) -> list[Preprocess]:
     rough = []
     for candidate in tqdm(list(_arrangements(declared)), "Orientations", disable=None, leave=False):
         with suppress(InputError):
-            preprocess = setup.model.with_channel_labels(candidate, setup.spec.model)
-            rough.append((_slab_dice(setup.baseline, preprocess, volume, mask), candidate))
+            preprocess = pipeline.model.with_channel_labels(candidate, pipeline.spec.model)
+            rough.append((_slab_dice(pipeline.baseline, preprocess, volume, mask), candidate))
     return [candidate for _, candidate in sorted(rough, key=lambda scored: -scored[0])[:SHORTLIST]]
 
 

@@ -18,8 +18,12 @@ from medtta.config.sites import SiteSpec
 from medtta.config.study import Config, Evaluation, SetupSpec
 from medtta.data.cohorts.case import Case
 from medtta.data.cohorts.sites import survey
+from medtta.engine.calibration import calibration_for
 from medtta.engine.failures import blamed_on, reading
+from medtta.engine.labels import LearntLabels, check_not_learnt, check_site_labels
+from medtta.engine.pipeline import Classes, Pipeline, Plan, resolve_plan
 from medtta.engine.prediction import check_reading, predict
+from medtta.engine.session import Session, try_method
 from medtta.errors import InputError
 from medtta.evaluation.doubts import check_labelled
 from medtta.evaluation.metrics import score_masks
@@ -27,13 +31,6 @@ from medtta.names import some_of
 from medtta.preprocessing.channel_labels import check_regions
 from medtta.preprocessing.prepared import Prepared
 from medtta.preprocessing.preprocess import Preprocess, Preprocessor
-from medtta.runs.calibrating import calibration_for
-from medtta.runs.execution.misread import check_site_labels
-from medtta.runs.plan.learnt import LearntLabels, check_not_learnt
-from medtta.runs.plan.preflight import Classes, classes_of, try_method
-from medtta.runs.plan.resolving import Plan, resolve_plan
-from medtta.runs.plan.schedule import Cohort
-from medtta.runs.plan.setup import Setup
 
 # Whether a method can run does not depend on how many scans calibrated it.
 TRIAL_CALIBRATION_SCANS = 3
@@ -50,15 +47,17 @@ _SAMPLED_SCANS = 5
 def check(config: Config, masks: Path | None = None) -> Findings:
     """Find all that can be found without adapting. `masks` come from the user's own pipeline."""
     plan, findings = resolve_plan(config), Findings()
-    setup = _check_model(plan.setup, findings.about("Model"))
+    pipeline = _check_model(plan.setup, findings.about("Model"))
     declared = Preprocess(**dict(config.preprocess)) if config.preprocess else None
     declared = declared if declared and declared.monai is None else None
-    preprocess, classes = (setup.preprocess, setup.classes) if setup else (declared, config.classes)
+    preprocess, classes = (
+        (pipeline.preprocess, pipeline.classes) if pipeline else (declared, config.classes)
+    )
 
     def check_site(name: str, spec: SiteSpec, title: str) -> SiteCheck:
-        learnt = LearntLabels.of(config.model.path) if setup and name in plan.sites else None
+        learnt = LearntLabels.of(config.model.path) if pipeline and name in plan.sites else None
         topic = findings.about(title)
-        site = SiteCheck(topic, setup, preprocess, classes, config.evaluation, learnt)
+        site = SiteCheck(topic, pipeline, preprocess, classes, config.evaluation, learnt)
         site.run(name, spec)
         return site
 
@@ -68,7 +67,7 @@ def check(config: Config, masks: Path | None = None) -> Findings:
     if not sites:
         findings.about("Sites").add("warning", "there are none, and `medtta run` needs one.")
     reference = _source_appearance(config.calibration, source, findings)
-    options = setup.model.options if setup else {}
+    options = pipeline.model.options if pipeline else {}
     depth = len(options.get("patch", ())) == 3 or "context" in options
     checked = [*source, *sites.values()]
     for site in checked:
@@ -76,24 +75,24 @@ def check(config: Config, masks: Path | None = None) -> Findings:
             _compare(site.appearances, reference, site.topic, depth=depth)
     usable = [case for site in checked for case in site.usable]
     cohort = {name: site.usable for name, site in sites.items() if site.usable}
-    _check_methods(plan, setup, cohort, findings.about("Methods"))
+    _check_methods(plan, pipeline, cohort, findings.about("Methods"))
     if masks:
         topic = findings.about("Your masks")
         with topic.catching():
-            if setup and usable:
-                check_reproduction(setup, usable, masks, topic.add)
+            if pipeline and usable:
+                check_reproduction(pipeline, usable, masks, topic.add)
             else:
                 topic.add("warning", "not compared, since the model cannot segment any scan yet.")
     return findings
 
 
-def _check_model(spec: SetupSpec, topic: Topic) -> Setup | None:
+def _check_model(spec: SetupSpec, topic: Topic) -> Pipeline | None:
     with topic.catching():
-        setup = Setup(spec)
-        network = setup.model.network
+        pipeline = Pipeline(spec)
+        network = pipeline.model.network
         weights = sum(weight.numel() for weight in network.parameters())
         topic.add("ok", f"{type(network).__name__} loads, with {weights:,} weights.")
-        return setup
+        return pipeline
     return None
 
 
@@ -111,22 +110,24 @@ def _source_appearance(
     return None
 
 
-def _check_methods(plan: Plan, setup: Setup | None, cohort: Cohort, topic: Topic) -> None:
+def _check_methods(
+    plan: Plan, pipeline: Pipeline | None, cohort: Mapping[str, Sequence[Case]], topic: Topic
+) -> None:
     known = []
     for method in plan.methods:
         with topic.catching():
             method.wanted_calibration()
             known.append(method)
-    if not (setup and cohort):
+    if not (pipeline and cohort):
         topic.add("warning", "not tried, since that takes the model and one usable scan of a site.")
         return
     calibration = None
     with topic.catching():
-        calibration = calibration_for(setup, known, TRIAL_CALIBRATION_SCANS)
-    prepared = setup.read(next(iter(cohort.values()))[0]).prepared
+        calibration = calibration_for(pipeline, known, TRIAL_CALIBRATION_SCANS)
+    prepared = pipeline.read(next(iter(cohort.values()))[0]).prepared
     for method in known:
         with topic.catching():
-            try_method(method, setup, calibration, prepared, cohort, plan.rounds)
+            try_method(Session(pipeline, method, 0, calibration), prepared, cohort, plan.rounds)
             topic.add("ok", f"{method.label} can run.")
 
 
@@ -170,10 +171,10 @@ class Topic:
 
 @dataclass
 class SiteCheck:
-    """Without a `setup`, because the model failed to load, it checks what it still can."""
+    """Without a `pipeline`, because the model failed to load, it checks what it still can."""
 
     topic: Topic
-    setup: Setup | None
+    pipeline: Pipeline | None
     preprocess: Preprocessor | None
     classes: Mapping[int, str] | None
     evaluation: Evaluation
@@ -197,8 +198,8 @@ class SiteCheck:
             self._summarise(len(found.cases))
             if self._drawn:
                 self._drawn.check_file_names(found.cases)
-            if self.setup and self._drawn:
-                _check_meaning(self.setup, self.usable, self._drawn)
+            if self.pipeline and self._drawn:
+                _check_meaning(self.pipeline, self.usable, self._drawn)
 
     def _check_case(self, case: Case) -> None:
         volume = case.read_scan()
@@ -215,13 +216,12 @@ class SiteCheck:
             return
         prepared = self.preprocess.prepare(volume)
         self.appearances[case.name] = ScanMeasures.of(prepared)
-        if self.setup:
+        if self.pipeline:
             with blamed_on(case):
-                check_reading(prepared, self.setup.baseline)
-                output = self.setup.output(prepared)
+                check_reading(prepared, self.pipeline.baseline)
             self.usable.append(case)
             with self.topic.catching():
-                self._drawn = classes_of(self.setup, prepared, output)
+                self._drawn = self.pipeline.classes_of(prepared)
                 self.classes = self._drawn.names
                 self.evaluation.check(self.classes)
 
@@ -250,7 +250,7 @@ class SiteCheck:
                 f"{len(self.appearances)} of {count} scan(s) and {len(self._label_values)} "
                 f"label(s) can be read{f'; stored as {stored}' if stored else ''}.",
             )
-        turning = self.setup and (self.setup.spec.preprocess or self.setup.spec.model)
+        turning = self.pipeline and (self.pipeline.spec.preprocess or self.pipeline.spec.model)
         if turning and turning.orientation == "native" and len(self._orientations) > 1:
             self.topic.add(
                 "warning",
@@ -259,11 +259,11 @@ class SiteCheck:
             )
 
 
-def _check_meaning(setup: Setup, cases: Sequence[Case], classes: Classes) -> None:
+def _check_meaning(pipeline: Pipeline, cases: Sequence[Case], classes: Classes) -> None:
     """A few scans are predicted, and the others only if those raise a doubt."""
     labelled = [case for case in cases if case.label]
     sample = labelled[:: 1 + (len(labelled) - 1) // _SAMPLED_SCANS] if labelled else []
-    rows = [row for case in sample for row in _scores(setup, case, classes)]
+    rows = [row for case in sample for row in _scores(pipeline, case, classes)]
     # Whoever gave a map has said what the values mean.
     if not labelled or labelled[0].label_map:
         return
@@ -271,21 +271,21 @@ def _check_meaning(setup: Setup, cases: Sequence[Case], classes: Classes) -> Non
         check_site_labels(labelled, rows, classes.scored)
         return
     rows += [
-        row for case in labelled if case not in sample for row in _scores(setup, case, classes)
+        row for case in labelled if case not in sample for row in _scores(pipeline, case, classes)
     ]
     check_site_labels(labelled, rows, classes.scored)
 
 
-def _scores(setup: Setup, case: Case, classes: Classes) -> list[dict[str, Any]]:
-    prepared = setup.read(case).prepared
+def _scores(pipeline: Pipeline, case: Case, classes: Classes) -> list[dict[str, Any]]:
+    scan = pipeline.read(case)
     try:
-        label = case.read_label(prepared.grid, classes.scored).ignoring(classes.ignored)
+        label = case.read_label(scan.prepared.grid, classes.scored).ignoring(classes.ignored)
     except InputError:  # which was reported when it was first read
         return []
     if not set(label.values()) <= set(classes.names):
         return []
     with blamed_on(case):
-        mask = predict(prepared, setup.baseline).mask
+        mask = predict(scan.prepared, pipeline.baseline).mask
     if classes.assumed:
         check_regions(mask, label, classes.names)
     rows = score_masks(mask, label, classes.scored, Evaluation())

@@ -341,7 +341,7 @@ def calibrate(
     assignments: Assignments = None,
 ) -> None:
     """Measure the model on its source scans, into one small file that travels with it."""
-    from medtta.runs.calibrating import write_calibration
+    from medtta.runs.source import write_calibration
 
     path = write_calibration(_load(config, assignments), out)
     typer.echo(f"Wrote {path}. Name it as `calibration:` in the config of any other site.")
@@ -361,7 +361,7 @@ def tune(
     """Choose each method's settings on source.val under simulated shifts, into a new config."""
     study = _load(config, assignments, methods)
 
-    from medtta.runs.tuning import tune
+    from medtta.runs.source import tune
 
     out = out or config.with_suffix(".tuned.yaml")
     trials = tune(study, out, overwrite=overwrite)
@@ -394,7 +394,7 @@ def train(
     """Train the config's network on source.train, and save it at model.path."""
     study = _load(config, assignments)
 
-    from medtta.runs.training import train_model
+    from medtta.runs.source import train_model
     from medtta.training.fitting import Recipe
 
     recipe = Recipe(steps, batch_size, lr, flips, study.seeds[0])

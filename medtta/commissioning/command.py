@@ -6,13 +6,14 @@ import logging
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from filelock import FileLock, Timeout
 
 from medtta import __version__
 from medtta.adapter.calibration import Calibration
@@ -36,20 +37,19 @@ from medtta.commissioning.site import (
 )
 from medtta.config.loading import ConfigSource, load_config
 from medtta.config.sites import SiteSpec
-from medtta.config.study import Config
 from medtta.data.cohorts.case import Case, signs_of
 from medtta.data.cohorts.sites import find_cases
+from medtta.engine.calibration import load_calibration
 from medtta.engine.failures import memory_explained
+from medtta.engine.fingerprints import digest, digest_cases
+from medtta.engine.labels import EVIDENCE, REVIEW, LearntLabels
+from medtta.engine.pipeline import Method, Plan, SourceCases, resolve_plan
+from medtta.engine.store import locked, unwritable
+from medtta.engine.tracking import TrackedPipeline
 from medtta.errors import InputError
 from medtta.evaluation.tables import write_table
 from medtta.models.hardware import choose_device
 from medtta.models.network import weights_hash
-from medtta.runs.calibrating import calibration_files
-from medtta.runs.execution.workbench import load_calibration
-from medtta.runs.plan.fingerprints import Fingerprints, digest, digest_label, digest_scan
-from medtta.runs.plan.learnt import EVIDENCE, REVIEW, LearntLabels
-from medtta.runs.plan.resolving import Method, Plan, resolve_plan
-from medtta.runs.plan.setup import Setup, SourceCases
 
 logger = logging.getLogger(__name__)
 
@@ -78,22 +78,19 @@ def commission(
     plan, root = resolve_plan(loaded), Path(out).expanduser().absolute()
     _check_possible(plan, root)
     cohort = {name: find_cases(name, spec) for name, spec in plan.sites.items()}
-    start, done = StartingPoint(plan), dict[str, Commissioned]()
+    start, done = _SharedInputs(plan), dict[str, Commissioned]()
     patients = PatientNames(chain(*cohort.values(), start.source_patients))
-    order = _Order(loaded, plan.sites, root, steps, keep_aside, trust_labels, patients)
+    daily = loaded.model_dump(mode="json", include={"save", "serve"}, exclude_defaults=True)
+    pictures = loaded.report.pictures
+    options = _Options(daily, pictures, plan.sites, root, steps, keep_aside, trust_labels, patients)
     try:
-        with FileLock(order.out / ".work" / "lock", blocking=False):
+        with locked(root, ".work/lock", wait=False):
             for name, cases in cohort.items():
                 logger.info("Commissioning %s: %d scan(s).", name, len(cases))
                 share = budget.share(1 / (len(cohort) - len(done)))
-                done[name] = _commission_site(cases, start, order, share)
-    except Timeout as error:
-        raise InputError(f"{order.out}: is being commissioned by another process.") from error
+                done[name] = _commission_site(cases, start, options, share)
     except OSError as error:
-        raise InputError(
-            f"{error.filename or order.out}: cannot be written ({error.strerror}). "
-            "Check the folder's permissions and free space, then run the same command again."
-        ) from error
+        raise unwritable(error, root) from error
     return done
 
 
@@ -117,26 +114,30 @@ def _check_possible(plan: Plan, out: Path) -> None:
 
 
 def _commission_site(
-    cases: Sequence[Case], start: StartingPoint, order: _Order, budget: Budget
+    cases: Sequence[Case], start: _SharedInputs, options: _Options, budget: Budget
 ) -> Commissioned:
     name, seed = cases[0].site, start.seed
-    folder, review, work = order.out / name, order.out / REVIEW.format(name), order.out / ".work"
-    site = SiteScans(start.setup, cases, lambda: start.source_signs, order.keep_aside, seed)
+    folder, review, work = (
+        options.out / name,
+        options.out / REVIEW.format(name),
+        options.out / ".work",
+    )
+    site = SiteScans(start.pipeline, cases, lambda: start.source_signs, options.keep_aside, seed)
     candidates, cache = start.candidates(work / "calibration"), review / ".work"
-    daily = order.config.model_dump(mode="json", include={"save", "serve"}, exclude_defaults=True)
-    if len(series := order.sites[name].wanted_series) > 1:  # the folder's config has no sites
+    daily = deepcopy(options.daily)
+    if len(series := options.sites[name].wanted_series) > 1:  # the folder's config has no sites
         daily.setdefault("serve", {}).setdefault("series", list(series))
     settings, staging = {"seeds": [seed]} | daily, cache / "staging"
     # So that a model which cannot be shared is refused before hours of work.
     for candidate in [one for one in candidates if not one.method.built_in] or candidates[:1]:
-        stage(candidate, settings, order.patients, staging)
+        stage(candidate, settings, options.patients, staging)
     shutil.rmtree(staging)
-    trials, source = cache / "trials", start.rehearsal
-    comparison = Comparison(site, candidates, source, trials, seed, budget, order.trust_labels)
-    comparison.try_the_rest(order.steps)
+    trials, source = cache / "trials", start.source_sample
+    comparison = Comparison(site, candidates, source, trials, seed, budget, options.trust_labels)
+    comparison.try_the_rest(options.steps)
     evidence = comparison.evidence
     label, reason = choose(evidence, len(comparison.labelled), site.pictures)
-    chosen, aside = comparison.finalist(label), comparison.score_kept_aside(label)
+    chosen, aside = comparison.as_exported(label), comparison.score_kept_aside(label)
     tuned, surveyed = label == TUNED, site.surveyed.values()
     learnt = [str(site.surveyed[case.name].signature) for case in comparison.labelled]
     learnt += [start.source_signatures[case] for case in source[0].cases if tuned]
@@ -153,10 +154,10 @@ def _commission_site(
         labels_learnt=len(comparison.labelled) * tuned,
         learnt_scans=sorted(learnt) if tuned else [],
         patients_kept_aside=aside["patient"].nunique(),
-        original_weights=weights_hash(start.setup.model.network),
+        original_weights=weights_hash(start.pipeline.model.network),
         material=digest(sorted((one.scan_digest, one.label_digest) for one in surveyed)),
     )
-    stage(chosen, settings, order.patients, staging)
+    stage(chosen, settings, options.patients, staging)
     # So that an earlier report is never taken for that of the new folder.
     (report := review / "report.html").unlink(missing_ok=True)
     record = move_in(record, staging, folder)
@@ -164,7 +165,7 @@ def _commission_site(
     write_drafts(comparison.masks[label], suggested, review / "to_label", cache / "drafts.json")
     write_table(evidence, review / EVIDENCE)
     write_table(aside, review / "kept_aside.csv")
-    Review(comparison, record, suggested).write(report, order.config.report.pictures)
+    Review(comparison, record, suggested).write(report, options.pictures)
     comparison.trials.discard_unused()
     names = [case.name for case in suggested]
     return Commissioned(folder / CONFIG, report, record, names, site.problems)
@@ -191,10 +192,12 @@ class Commissioned:
 
 
 @dataclass(frozen=True)
-class _Order:
+class _Options:
     """What is asked for at every site."""
 
-    config: Config
+    daily: dict[str, Any]
+    """The keys that a commissioned config takes over for daily use."""
+    pictures: bool
     sites: Mapping[str, SiteSpec]
     out: Path
     steps: int
@@ -203,37 +206,37 @@ class _Order:
     patients: PatientNames
 
 
-class StartingPoint:
+class _SharedInputs:
+    """What every site starts from: the config's methods, calibration and source scans."""
+
     def __init__(self, plan: Plan) -> None:
         self.methods, self.seed = _with_default(plan.methods), plan.seeds[0]
-        self._fingerprints = Fingerprints(plan.setup, self.methods)
-        self.setup = Setup(plan.setup)
-        self._fingerprints.loaded(self.setup.model.network)
+        self.pipeline = TrackedPipeline(plan.setup, self.methods)
 
     def candidates(self, cache: Path) -> list[CandidateModel]:
-        prints = self._fingerprints
-        found = load_calibration(calibration_files(self.setup, self.methods, prints, cache))
+        pipeline = self.pipeline
+        found = load_calibration(pipeline.calibration_files(cache))
         calibration = Calibration.load(found) if isinstance(found, Path) else found or Calibration()
-        device = choose_device(self.setup.spec.device).type
-        shared = digest(__version__, prints.shared, prints.calibration, device)
-        keys = [(prints.of_method(m, self.seed), prints.code_of(m)) for m in self.methods]
-        return [
-            CandidateModel(method, self.setup, calibration, digest(shared, key))
-            for method, key in zip(self.methods, keys, strict=True)
-        ]
+        device = choose_device(pipeline.spec.device).type
+        shared = __version__, pipeline.calibration_digest, device
+        keys = {
+            method: digest(shared, pipeline.fingerprint(method, self.seed))
+            for method in self.methods
+        }
+        return [CandidateModel(method, pipeline, calibration, key) for method, key in keys.items()]
 
     @property
     def source_patients(self) -> list[Case]:
         """The cases of `source.train` and, if they are at hand, of `source.val`."""
-        source, validation = self.setup.spec.source, []
+        source, validation = self.pipeline.spec.source, []
         with suppress(InputError):
             validation = find_cases("source.val", source.val) if source and source.val else []
-        return [*self._source_cases, *validation]
+        return [*self.pipeline.source_train, *validation]
 
     @cached_property
     def source_signatures(self) -> dict[Case, str]:
         signatures = {}
-        for case in self._source_cases:
+        for case in self.pipeline.source_train:
             with suppress(InputError):  # whatever needs that scan gives the cause
                 signatures[case] = str(signature_of(case))
         return signatures
@@ -243,17 +246,14 @@ class StartingPoint:
         return signs_of(self.source_signatures.values())
 
     @cached_property
-    def rehearsal(self) -> tuple[SourceCases, str]:
+    def source_sample(self) -> tuple[SourceCases, str]:
         """A sample of the labelled source scans, to fine-tune on, and its digest."""
-        labelled = [case for case in self._source_cases if case.label]
+        labelled = [case for case in self.pipeline.source_train if case.label]
         if labelled:
-            labelled = bounded_sample(labelled, len(self.setup.read(labelled[0]).prepared.slices))
-        key = digest([(digest_scan(case), digest_label(case)) for case in labelled])
-        return SourceCases(self.setup, labelled), key
-
-    @cached_property
-    def _source_cases(self) -> Sequence[Case]:
-        return self.setup.source_cases().cases if self.setup.spec.source else []
+            labelled = bounded_sample(
+                labelled, len(self.pipeline.read(labelled[0]).prepared.slices)
+            )
+        return SourceCases(self.pipeline, labelled), digest(digest_cases(labelled))
 
 
 def _with_default(methods: Sequence[Method]) -> list[Method]:

@@ -33,12 +33,12 @@ from medtta.commissioning.site import (
 )
 from medtta.data.cohorts.case import Case
 from medtta.data.io.mask import Mask
+from medtta.engine.fingerprints import ChangedError, digest
 from medtta.errors import InputError
 from medtta.names import BASELINE
 from medtta.quality.guard import Reliance
 from medtta.report.page import counted
 from medtta.report.review import ABOVE, BELOW
-from medtta.runs.plan.fingerprints import ChangedError, digest
 from medtta.training.cases import SourceCase
 
 logger = logging.getLogger(__name__)
@@ -112,14 +112,14 @@ class Comparison:
             except InputError as error:
                 self.site.report(f"{label} could not be tried. {error}")
 
-    def finalist(self, label: str) -> CandidateModel:
+    def as_exported(self, label: str) -> CandidateModel:
         """A bound holds only for a frozen model, so then each scan starts afresh."""
         candidate = self.candidates[label]
         frozen = replace(candidate, method=replace(candidate.method, reset="case"))
         return frozen if self.site.kept_aside else candidate
 
     def score_kept_aside(self, label: str) -> pd.DataFrame:
-        masks = self.trials.run(self.finalist(label), self.site.kept_aside)
+        masks = self.trials.run(self.as_exported(label), self.site.kept_aside)
         cases = [case for case in masks.columns if self._checked(case, masks).label]
         return self._evidence(label, masks, cases)
 
@@ -170,8 +170,8 @@ class Comparison:
             logger.info("Cross-validating fine-tuning: fold %d of %d.", number, len(left_out))
             learnt = [case for case in self.cases if case.patient not in patients]
             scored = [case for case in self.labelled if case.patient in patients]
-            student = self._tuned(learnt, steps // 2)
-            rows.append(self._evidence(TUNED, self.trials.run(student, scored), scored))
+            candidate = self._tuned(learnt, steps // 2)
+            rows.append(self._evidence(TUNED, self.trials.run(candidate, scored), scored))
         logger.info("Fine-tuning for %d steps, with %d label(s).", steps, len(self.labelled))
         tuned = self._tuned(self.cases, steps)
         unlabelled = [case for case in self.cases if not case.label]
@@ -183,10 +183,10 @@ class Comparison:
         rows = self.evidence
         rows = rows[rows["case"].isin([case.name for case in cases])]
         auto_dice = rows.loc[rows["contender"] == DEFAULT, "dice"].mean()
-        student = self.fine_tuner.tuned(cases, auto_dice, steps, self._budget)
+        candidate = self.fine_tuner.tuned(cases, auto_dice, steps, self._budget)
         # Blank labels teach nothing about what a true lesion looks like.
         reliance = reliance_from(rows) if self.labels.drawn_in(cases) else "low"
-        return self.fine_tuner.guarded(student, reliance)
+        return self.fine_tuner.guarded(candidate, reliance)
 
     def _affordable(self, steps: int, trainings: float) -> int:
         """Halved until they fit. The answer is kept, so that resuming does not change it."""

@@ -24,6 +24,9 @@ from medtta.commissioning.patient_names import PatientNames
 from medtta.commissioning.site import CandidateModel
 from medtta.config.loading import load_config
 from medtta.config.model import ModelSpec
+from medtta.engine.fingerprints import digest_files
+from medtta.engine.labels import RECORD, TrainingRecord, record_in
+from medtta.engine.pipeline import Pipeline
 from medtta.errors import InputError
 from medtta.models import hugging_face
 from medtta.models.bundles.bundle import METADATA, Bundle
@@ -40,9 +43,6 @@ from medtta.models.nnunet.folder import (
     inherited,
     results_folder,
 )
-from medtta.runs.plan.fingerprints import digest_files
-from medtta.runs.plan.learnt import RECORD, TrainingRecord, record_in
-from medtta.runs.plan.setup import Setup
 from medtta.user_code import file_of, importing_beside, is_own_module, module_path, sources
 
 CONFIG = "config.yaml"
@@ -145,15 +145,17 @@ def move_in(record: CommissionRecord, staging: Path, folder: Path) -> Commission
 
 
 def _config(chosen: CandidateModel, folder: Path) -> dict[str, Any]:
-    setup, method = chosen.setup, chosen.method
-    config: dict[str, Any] = {"model": write_model(setup.spec.model, setup.model.network, folder)}
-    if (original := setup.model.original) is not None:
-        written = write_model(setup.spec.model, original, folder, "original")
+    pipeline, method = chosen.pipeline, chosen.method
+    config: dict[str, Any] = {
+        "model": write_model(pipeline.spec.model, pipeline.model.network, folder)
+    }
+    if (original := pipeline.model.original) is not None:
+        written = write_model(pipeline.spec.model, original, folder, "original")
         config["model"]["original"] = written["path"]
     keys = {"classes", "preprocess", "precision", "largest_component"}
-    config |= setup.spec.model_dump(mode="json", include=keys, exclude_defaults=True)
-    if setup.spec.classes:
-        config["classes"] = dict(setup.spec.classes)  # JSON's keys are text
+    config |= pipeline.spec.model_dump(mode="json", include=keys, exclude_defaults=True)
+    if pipeline.spec.classes:
+        config["classes"] = dict(pipeline.spec.classes)  # JSON's keys are text
     for number, step in enumerate(config.get("preprocess", {}).get("intensity", ()), 1):
         if isinstance(step, dict) and "function" in step:
             step["function"] = _copy_code(step["function"], folder, f"intensity{number}")
@@ -173,8 +175,8 @@ def _config(chosen: CandidateModel, folder: Path) -> dict[str, Any]:
 
 
 def _check_loads(config: Path, chosen: CandidateModel) -> None:
-    network = Setup(load_config(config).setup_spec()).model.network
-    if weights_hash(network) != weights_hash(chosen.setup.model.network):
+    network = Pipeline(load_config(config).setup_spec()).model.network
+    if weights_hash(network) != weights_hash(chosen.pipeline.model.network):
         raise InputError(f"{config}: does not load the weights that were chosen, so is not kept.")
 
 

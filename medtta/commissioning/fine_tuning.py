@@ -21,13 +21,13 @@ from medtta.commissioning.site import (
     Trials,
 )
 from medtta.data.cohorts.case import Case
+from medtta.engine.fingerprints import digest
+from medtta.engine.pipeline import Pipeline
 from medtta.models.loaded import LoadedModel
 from medtta.models.network import weights_hash
 from medtta.models.nnunet.loading import unmirrored
 from medtta.quality.guard import Reliance
 from medtta.quality.structures import strays
-from medtta.runs.plan.fingerprints import digest
-from medtta.runs.plan.setup import Setup
 from medtta.training.cases import SourceCase
 from medtta.training.fitting import Lesson, Recipe, train
 
@@ -64,15 +64,15 @@ class FineTuner:
         unlabelled = [case for case in cases if not case.label]
         labelled = [case for case in cases if case.label]
         complete = self.labels.drawn_in(labelled) >= self.labels.expected
-        student, masks = self._beginner(), self.first_masks
+        candidate, masks = self._untuned(), self.first_masks
         for number in range(ROUNDS):
             if number and unlabelled:
-                masks = self.trials.run(student, unlabelled)
+                masks = self.trials.run(candidate, unlabelled)
             recipe = self._recipe(max(steps // ROUNDS, 2), number)
             doubted = not number and complete and auto_dice < _GOOD_DICE
             taught = labelled if doubted else cases
-            student = self._taught(student, taught, masks, recipe, budget.check)
-        return student
+            candidate = self._trained(candidate, taught, masks, recipe, budget.check)
+        return candidate
 
     def seconds_per_step(self, cases: Sequence[Case]) -> float:
         times, steps = [], count()
@@ -83,30 +83,30 @@ class FineTuner:
                 raise OutOfTimeError
 
         with suppress(OutOfTimeError):
-            self._taught(self._beginner(), cases, self.first_masks, self._recipe(99, -1), stopwatch)
+            self._trained(self._untuned(), cases, self.first_masks, self._recipe(99, -1), stopwatch)
         return (times[-1] - times[1]) / _TIMED_STEPS  # the first step is slow
 
-    def _beginner(self) -> CandidateModel:
+    def _untuned(self) -> CandidateModel:
         start = self.unadapted
         method, anatomy = replace(start.method, label=TUNED), start.calibration.only(["anatomy"])
         # Fine-tuning may shift the logits, from which the kind of output would be told again.
         kind = {"output": self.site.output.kind}
-        model = replace(start.setup.model, options=start.setup.model.options | kind)
-        return CandidateModel(method, _changed(start.setup, model, kind), anatomy, start.key)
+        model = replace(start.pipeline.model, options=start.pipeline.model.options | kind)
+        return CandidateModel(method, _changed(start.pipeline, model, kind), anatomy, start.key)
 
-    def guarded(self, student: CandidateModel, reliance: Reliance) -> CandidateModel:
+    def guarded(self, candidate: CandidateModel, reliance: Reliance) -> CandidateModel:
         """As it is handed over: the guard compares each mask with the original network's."""
-        model = replace(student.setup.model, original=self.unadapted.setup.model.network)
-        setup = _changed(student.setup, model, {"reliance": reliance})
-        return replace(student, setup=setup, key=digest(student.key, reliance))
+        model = replace(candidate.pipeline.model, original=self.unadapted.pipeline.model.network)
+        pipeline = _changed(candidate.pipeline, model, {"reliance": reliance})
+        return replace(candidate, pipeline=pipeline, key=digest(candidate.key, reliance))
 
     def _recipe(self, steps: int, number: int) -> Recipe:
-        size = _BATCH_SIZES[self.unadapted.setup.baseline.network.spatial_dims]
+        size = _BATCH_SIZES[self.unadapted.pipeline.baseline.network.spatial_dims]
         return Recipe(steps, size, _LR, seed=int(digest(self.seed, number)[:7], 16))
 
-    def _taught(
+    def _trained(
         self,
-        student: CandidateModel,
+        candidate: CandidateModel,
         cases: Sequence[Case],
         masks: TrialMasks,
         recipe: Recipe,
@@ -119,9 +119,9 @@ class FineTuner:
             [(surveyed[case.name].scan_digest, surveyed[case.name].label_digest) for case in part]
             for part in (labelled, believed)
         ]
-        teachers = [self.first_masks.folder.name, masks.folder.name, self.labels.key]
-        key = digest(student.key, material, teachers, self.source_key, repr(recipe))
-        model, spec = student.setup.model, student.setup.spec
+        mask_keys = [self.first_masks.folder.name, masks.folder.name, self.labels.key]
+        key = digest(candidate.key, material, mask_keys, self.source_key, repr(recipe))
+        model, spec = candidate.pipeline.model, candidate.pipeline.spec
         network, file = deepcopy(model.network), self.trials.place(key) / "weights.pt"
         if not file.exists():
             lessons = [
@@ -136,15 +136,15 @@ class FineTuner:
             with written_whole(file) as scratch:
                 torch.save(network.state_dict(), scratch)
         network.load_state_dict(torch.load(file, weights_only=True))
-        calibration = replace(student.calibration, weights_hash=weights_hash(network))
+        calibration = replace(candidate.calibration, weights_hash=weights_hash(network))
         return CandidateModel(
-            student.method, Setup(spec, replace(model, network=network)), calibration, key
+            candidate.method, Pipeline(spec, replace(model, network=network)), calibration, key
         )
 
     def _labels(self, cases: Sequence[Case]) -> Iterator[SourceCase]:
         for case in cases:
             label, drawn = self.labels.read(case), self.site.channel_labels.drawn
-            example = self.unadapted.setup.example(self.site.read(case).prepared, label.mask)
+            example = self.unadapted.pipeline.example(self.site.read(case).prepared, label.mask)
             # A sigmoid channel for the background depends on every structure.
             vague = label.undrawn | ({0} if self.site.output.kind == "sigmoid" else set())
             channels = [c for c, value in enumerate(drawn) if label.undrawn and value in vague]
@@ -153,7 +153,9 @@ class FineTuner:
     def _masks(self, cases: Sequence[Case], masks: TrialMasks) -> Iterator[SourceCase]:
         """A stray piece of an organ is wrong. Any other stray piece is left unjudged."""
         for case in cases:
-            example = self.unadapted.setup.example(self.site.read(case).prepared, masks.mask(case))
+            example = self.unadapted.pipeline.example(
+                self.site.read(case).prepared, masks.mask(case)
+            )
             assert example.targets is not None
             targets = example.targets
             if (organs := self.unadapted.anatomy.organs) is not None:
@@ -161,10 +163,11 @@ class FineTuner:
             yield SourceCase(example.slices, targets, strays(targets).any(1, keepdim=True))
 
 
-def _changed(setup: Setup, model: LoadedModel, keys: Mapping[str, str]) -> Setup:
+def _changed(pipeline: Pipeline, model: LoadedModel, keys: Mapping[str, str]) -> Pipeline:
     """With another model, and with these keys under the config's `model`."""
-    return Setup(
-        setup.spec.model_copy(update={"model": setup.spec.model.model_copy(update=keys)}), model
+    return Pipeline(
+        pipeline.spec.model_copy(update={"model": pipeline.spec.model.model_copy(update=keys)}),
+        model,
     )
 
 

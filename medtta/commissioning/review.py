@@ -20,6 +20,7 @@ from medtta.commissioning.fine_tuning import TUNED
 from medtta.commissioning.site import TrialMasks
 from medtta.data.cohorts.case import Case
 from medtta.data.io.mask import Mask
+from medtta.engine.fingerprints import digest_files
 from medtta.evaluation.comparison import GAP, figure
 from medtta.evaluation.statistics import MARGIN
 from medtta.evaluation.tables import Table
@@ -27,7 +28,6 @@ from medtta.names import BASELINE
 from medtta.report.overlays import Overlay, Projection
 from medtta.report.page import pictured, write_page
 from medtta.report.review import RANGE_RULE
-from medtta.runs.plan.fingerprints import digest_files
 
 _BASES = {
     "kept aside": "Kept aside: these patients had no part in training or in the choice. The range "
@@ -151,9 +151,9 @@ def worth_labelling(masks: TrialMasks, cases: Sequence[Case]) -> list[Case]:
     return list(by_patient.values())[:_SUGGESTED]
 
 
-def write_drafts(masks: TrialMasks, cases: Sequence[Case], folder: Path, ledger: Path) -> None:
+def write_drafts(masks: TrialMasks, cases: Sequence[Case], folder: Path, checksums: Path) -> None:
     """Earlier drafts go, unless somebody has worked on them."""
-    written = json.loads(ledger.read_bytes()) if ledger.exists() else {}
+    written = json.loads(checksums.read_bytes()) if checksums.exists() else {}
     for file in folder.glob("*"):
         if written.get(file.name) == digest_files([file]):
             file.unlink()
@@ -169,7 +169,7 @@ def write_drafts(masks: TrialMasks, cases: Sequence[Case], folder: Path, ledger:
         if present.isdisjoint(mask.files(path)):
             mask.save(path)
             written |= {file.name: digest_files([file]) for file in set(folder.glob("*")) - present}
-    write_text(ledger, json.dumps(written))
+    write_text(checksums, json.dumps(written))
 
 
 def _in_site_numbers(mask: Mask, label_map: dict[str, int]) -> Mask:

@@ -24,14 +24,12 @@ from medtta.data.cohorts.case import Case, Signature, as_one_patient
 from medtta.data.io.mask import Mask
 from medtta.data.io.volume import Grid
 from medtta.engine.failures import blamed_on, reading
+from medtta.engine.fingerprints import ChangedError, check_scan, digest, digest_label, digest_scan
+from medtta.engine.pipeline import Method, Pipeline, Scan
+from medtta.engine.session import Session
+from medtta.engine.store import Columns
 from medtta.errors import InputError
 from medtta.quality.anatomy import Anatomy
-from medtta.runs.plan import preflight
-from medtta.runs.plan.fingerprints import ChangedError, digest, digest_label, digest_scan
-from medtta.runs.plan.resolving import Method
-from medtta.runs.plan.setup import Scan, Setup
-from medtta.runs.store.record import Columns
-from medtta.service.stream import Stream
 
 logger = logging.getLogger(__name__)
 
@@ -48,21 +46,21 @@ class SiteScans:
 
     def __init__(
         self,
-        setup: Setup,
+        pipeline: Pipeline,
         cases: Sequence[Case],
         source_signs: Callable[[], np.ndarray],
         keep_aside: int | None,
         seed: int,
     ) -> None:
-        self._setup, self.found = setup, len(cases)
+        self._pipeline, self.found = pipeline, len(cases)
         self.problems: list[str] = []
         self.notes: list[str] = []
         self.surveyed: dict[str, Surveyed] = {}
-        probe, self.output = preflight.first_usable(setup, {"": list(cases)})
-        self.classes = preflight.classes_of(setup, probe, self.output)
+        probe = pipeline.first_usable(cases)
+        self.output, self.classes = pipeline.output(probe), pipeline.classes_of(probe)
         self.classes.check_file_names(cases)
         self.channel_labels = probe.channel_labels.fitted(self.output.kind, self.output.channels)
-        self.pictures = setup.baseline.as_case(probe.slices).is_picture
+        self.pictures = pipeline.baseline.as_case(probe.slices).is_picture
         self._content = cache(digest_scan)
         distinct = _without_copies(cases, self._content)
         if copies := len(cases) - len(distinct):
@@ -88,9 +86,8 @@ class SiteScans:
             )
 
     def read(self, case: Case) -> Scan:
-        scan = self._setup.read(case)
-        if digest_scan(case) != self.surveyed[case.name].scan_digest:
-            raise ChangedError.of(case.images[0])
+        scan = self._pipeline.read(case)
+        check_scan(case, self.surveyed[case.name].scan_digest)
         return scan
 
     def label(self, case: Case) -> Mask:
@@ -130,9 +127,9 @@ class SiteScans:
     def _survey(self, case: Case) -> Case | None:
         digests = self._content(case), digest_label(case)
         try:
-            signature, scan = signature_of(case), self._setup.read(case)
+            signature, scan = signature_of(case), self._pipeline.read(case)
             with blamed_on(case):
-                self._setup.output(scan.prepared)
+                self._pipeline.output(scan.prepared)
         except InputError as error:
             self.report(f"{error} The scan was left out.")
             return None
@@ -144,7 +141,7 @@ class SiteScans:
                 with reading(case.label):
                     label = self.label(case)
                 with blamed_on(case):
-                    self._setup.example(scan.prepared, label)
+                    self._pipeline.example(scan.prepared, label)
                 self.surveyed[case.name] = replace(found, label_values=tuple(label.values()))
         except ChangedError:
             raise
@@ -208,20 +205,18 @@ class Trials:
         self, candidate: CandidateModel, cases: Sequence[Case], budget: Budget | None = None
     ) -> TrialMasks:
         """The cases are one stream. Once `budget` is spent, the rest of them are left out."""
-        site, method, setup = self._site, candidate.method, candidate.setup
+        site, method, pipeline = self._site, candidate.method, candidate.pipeline
         scans = [site.surveyed[case.name].scan_digest for case in cases]
         folder = self.place(digest(candidate.key, method.reset, scans))
         table = folder / "columns.json"
         rows = _ROWS.validate_json(table.read_bytes()) if table.exists() else []
         if len(rows) < len(cases) or any(isinstance(row, str) for row in rows):
-            adapter = setup.adapter(method, self._seed, candidate.calibration)
-            largest = setup.spec.largest_component
-            stream, rows = Stream(adapter, method.reset, site.classes.names, (), largest), []
+            session, rows = Session(pipeline, method, self._seed, candidate.calibration), []
             progress = tqdm(cases, method.label, unit="scan", disable=None, leave=False)
             for case, scan in zip(progress, scans, strict=True):
                 if rows and budget and budget.left <= 0:
                     break
-                rows.append(self._segment(stream, case, folder / f"{scan}.npz"))
+                rows.append(self._segment(session, case, folder / f"{scan}.npz"))
             write_text(table, _ROWS.dump_json(rows).decode())
         made, nothing = dict(zip(cases, rows, strict=False)), dict.fromkeys(site.classes.names, 0.0)
         empty = Columns(estimates=nothing, volumes=nothing)
@@ -229,9 +224,9 @@ class Trials:
         failures = {case: row for case, row in made.items() if isinstance(row, str)}
         return TrialMasks(folder, columns, site, failures)
 
-    def _segment(self, stream: Stream, case: Case, file: Path) -> Columns | str:
+    def _segment(self, session: Session, case: Case, file: Path) -> Columns | str:
         try:
-            result = stream.segment(self._site.read(case))
+            result = session.segment(self._site.read(case))
         except ChangedError:
             raise
         except InputError as error:
@@ -250,7 +245,7 @@ class CandidateModel:
     """A network and a method, which the site could end up with."""
 
     method: Method
-    setup: Setup
+    pipeline: Pipeline
     calibration: Calibration
     key: str
     """A digest of all three."""
@@ -270,7 +265,7 @@ class TrialMasks:
 
     def of(self, cases: Mapping[Case, Case]) -> TrialMasks:
         """Only these cases' masks, each under the case that takes its place."""
-        return replace(self, columns={new: self.columns[old] for old, new in cases.cases()})
+        return replace(self, columns={new: self.columns[old] for old, new in cases.items()})
 
     def mask(self, case: Case) -> Mask:
         surveyed = self.site.surveyed[case.name]

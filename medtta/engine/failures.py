@@ -40,17 +40,17 @@ def blamed_on(case: Case) -> Iterator[None]:
 
 
 @contextmanager
-def reading(source: ImageSource) -> Iterator[None]:
+def reading(image: ImageSource) -> Iterator[None]:
     """Leaves out the text of an unforeseen error, which could quote a patient's header."""
     try:
         yield
     except InputError:
         raise
     except MemoryError as error:
-        raise InputError(f"{source}: does not fit in memory. Crop it, or free some.") from error
+        raise InputError(f"{image}: does not fit in memory. Crop it, or free some.") from error
     except Exception as error:
         raise InputError(
-            f"{source}: cannot be read ({type(error).__name__}). Check that a viewer opens it, "
+            f"{image}: cannot be read ({type(error).__name__}). Check that a viewer opens it, "
             "and export it again."
         ) from error
 

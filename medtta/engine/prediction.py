@@ -1,12 +1,13 @@
-"""From a scan's files to its mask."""
+"""From a prepared scan to its mask, on the scan's own grid. `predict` is the only route."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
+from scipy import ndimage
 from torch import Tensor
 
 from medtta.adapter.base import Adapter
@@ -185,3 +186,25 @@ class _Canvas:
 
     def on_grid(self) -> np.ndarray:
         return self._prepared.on_grid(self._array)
+
+
+def with_largest_components(prepared: Prepared) -> Prepared:
+    return replace(prepared, postprocessing=(*prepared.postprocessing, largest_components))
+
+
+def largest_components(mask: Mask) -> Mask:
+    if mask.overlapping:
+        structures = ((value, _largest(mask.select(value))) for value in mask.bits)
+        return Mask.of_structures(structures, mask.grid, mask.names)
+    labels = np.zeros_like(mask.array)
+    for value in mask.values():
+        labels[_largest(mask.select(value))] = value
+    return replace(mask, stored=labels, bits=())
+
+
+def _largest(inside: np.ndarray) -> np.ndarray:
+    """Changes `inside` in place. Of equal pieces, the first in the array stays."""
+    for box in ndimage.find_objects(inside.view(np.uint8)):
+        pieces, _ = ndimage.label(inside[box], np.ones((3, 3, 3), bool))  # corners connect too
+        inside[box] = pieces == np.bincount(pieces[inside[box]]).argmax()
+    return inside

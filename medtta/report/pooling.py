@@ -6,7 +6,6 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
@@ -15,10 +14,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from medtta.engine.fingerprints import Fingerprint
+from medtta.engine.store import Digests
 from medtta.errors import InputError
 from medtta.evaluation.statistics import CASE, last_round, with_class_means
 from medtta.names import BASELINE, some_of
-from medtta.report.results import Digests, Results, check_choice
+from medtta.report.results import Results, check_choice
 
 _SETUP = ("model", "preprocess", "source", "calibration", "precision", "largest_component")
 _ROUNDING = 0.005  # of a case's Dice, between one processor and another
@@ -34,8 +35,8 @@ class RunRecipe:
         """The first thing in which the two differ for this method, or nothing."""
         ours, theirs = self._parts(label), other._parts(label)
         if self.digests and other.digests:
-            ours |= self.digests.methods.get(label, {})
-            theirs |= other.digests.methods.get(label, {})
+            ours |= self.digests.methods.get(label, Fingerprint()).in_words()
+            theirs |= other.digests.methods.get(label, Fingerprint()).in_words()
         else:
             ours |= self._config()
             theirs |= other._config()
@@ -60,18 +61,8 @@ class RunRecipe:
     @cached_property
     def digests(self) -> Digests | None:
         """Up to 0.2.0 they were only in the records under state/, which may be gone."""
-        if self.run.provenance.digests:
-            return self.run.provenance.digests
-        found = Digests()
-        for file in self.run.folder.glob("state/records/last/*/*/*.json"):
-            with suppress(OSError, ValueError, LookupError):
-                record = json.loads(file.read_bytes())
-                (lane, *case, _), inputs = record["slot"], record["inputs"]
-                found.scans["/".join(case)] = inputs.pop("the scan")
-                del inputs["the seed"]
-                label = lane if lane in self.run.methods else lane.rpartition(".seed")[0]
-                found.methods[label] = inputs | record.get("code", {})
-        return found if found.methods else None
+        run = self.run
+        return run.provenance.digests or Digests.of_records(run.folder, run.methods)
 
     def _parts(self, label: str) -> dict[str, Any]:
         made = self.run.provenance
@@ -122,7 +113,7 @@ class RunRecipe:
         return scores[scores["method"] == BASELINE].groupby([*CASE, "class"])["dice"].mean()
 
 
-def _differing(ours: dict[str, str], theirs: dict[str, str]) -> set[str]:
+def _differing(ours: dict[str, str | None], theirs: dict[str, str | None]) -> set[str]:
     return {key for key in ours.keys() & theirs.keys() if ours[key] != theirs[key]}
 
 

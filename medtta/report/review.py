@@ -22,7 +22,7 @@ RANGE_RULE = (
 
 def final_cases(cases: pd.DataFrame) -> pd.DataFrame:
     """A row per method and case: the first seed's, from the last round."""
-    return last_round(cases[cases["seed"] == cases["seed"].iloc[0]])
+    return last_round(cases[cases["seed"] == cases.groupby(CASE)["seed"].transform("first")])
 
 
 def _volume_columns(cases: pd.DataFrame) -> list[str]:

@@ -1,1 +1,1 @@
-"""A study: its config, its streams of cases, and its folder on disk."""
+"""Studies: `medtta run` on a config's sites, and the commands that read its source scans."""

@@ -13,6 +13,7 @@ from pathlib import Path
 from threading import RLock
 from typing import Any
 
+from medtta.engine.store import PRIVATE
 from medtta.errors import InputError
 
 Arrival = sqlite3.Row
@@ -161,7 +162,7 @@ def retry(
     out: Path, cases: Sequence[str] = (), *, whole: bool = False, discard: bool = False
 ) -> list[str]:
     """Returns the cases' names. A node that is running notices by itself."""
-    file = out / ".medtta" / FILE
+    file = out / PRIVATE / FILE
     try:
         file.stat()
     except OSError as error:

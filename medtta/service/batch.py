@@ -19,13 +19,12 @@ from medtta.data.io.dicom.headers import index_files
 from medtta.data.io.files import READABLE, is_dicom, suffix_of
 from medtta.data.io.listing import Entry, images_among, without_strays
 from medtta.engine.failures import memory_explained
+from medtta.engine.fingerprints import digest_scan
+from medtta.engine.store import locked
 from medtta.errors import InputError
 from medtta.names import checked_name, shortened, some_of
-from medtta.preprocessing.prepared import Prepared
-from medtta.runs.plan import preflight
 from medtta.service.mask_folder import opened, output_test
 from medtta.service.segmenter import Segmenter, daily_config
-from medtta.service.state import StateFolder, locked
 
 logger = logging.getLogger(__name__)
 
@@ -52,19 +51,22 @@ def segment_scans(
     _check_apart(root, paths, cases)
 
     segmenter = Segmenter(loaded, method)
-    visits = [segmenter.visit(case, position) for position, case in enumerate(cases)]
-    probe, output = preflight.first_usable(segmenter.setup, {"": cases})
-    classes = segmenter.classes = preflight.classes_of(segmenter.setup, probe, output)
+    digests = {case: digest_scan(case) for case in cases}
+    probe = segmenter.pipeline.first_usable(cases)
+    classes = segmenter.classes = segmenter.pipeline.classes_of(probe)
     classes.check_file_names(cases)
     rows = []
     with locked(kept, "state.lock") if kept else nullcontext(), opened(root) as folder:
-        learnt = StateFolder(kept, segmenter.state_inputs) if kept else None
-        folder.check_free(visits, classes.with_own_files, loaded.save)
-        segmenter.start((kept or folder.private) / "calibration")
-        _try_method(segmenter, probe, alone=len(cases) == 1 and not kept)
+        learnt = segmenter.open_state(kept) if kept else None
+        folder.check_free(digests, classes.with_own_files, loaded.save)
+        segmenter.start(folder, (kept or folder.private) / "calibration")
+        # A study refuses this, as there is nothing to compare. Here the mask is still wanted.
+        if (idle := segmenter.session.idle_reason(probe)) and len(cases) == 1 and not kept:
+            message = "%s gives this scan the mask of `source`, because %s."
+            logger.warning(message, segmenter.method.label, idle)
         del probe
-        for visit in visits:
-            rows.append(segmenter.segment(visit, folder, learnt))
+        for position, case in enumerate(cases):
+            rows.append(segmenter.segment(case, digests[case], learnt, position))
             on_row(rows[-1])
     return rows
 
@@ -76,17 +78,6 @@ def _check_apart(root: Path, paths: Sequence[Path], cases: Sequence[Case]) -> No
             f"{root}: is the scans' own folder, and masks are named like their scans. "
             f"Choose another --out, such as {root / 'segmented'}."
         )
-
-
-def _try_method(segmenter: Segmenter, probe: Prepared, alone: bool) -> None:
-    adapter, label = segmenter.adapter, segmenter.lane.name
-    try:
-        adapter.inspect(probe.slices)
-    except InputError as error:
-        raise InputError(f"Method {label}: {error}") from error
-    # A study refuses this, as there is nothing to compare. Here the mask is still wanted.
-    if alone and (idle := adapter.idle_reason(adapter.as_case(probe.slices))):
-        logger.warning("%s gives this scan the mask of `source`, because %s.", label, idle)
 
 
 def path_argument(path: str | Path, argument: str) -> Path:

@@ -36,9 +36,9 @@ from medtta.data.io.dicom.headers import (
 )
 from medtta.data.io.dicom.sorting import SortedSeries, sort_series
 from medtta.data.io.files import Series
+from medtta.engine.fingerprints import digest
 from medtta.errors import InputError
 from medtta.names import folded
-from medtta.runs.plan.fingerprints import digest
 from medtta.service.arrivals import Arrival, Arrivals
 from medtta.service.privacy import make_private
 
@@ -379,8 +379,8 @@ class ReceivedSeries:
         return [received[path] for path in self.series.files]
 
     @property
-    def source(self) -> Series:
-        """In the order of the instances' digests, on which a kept mask's receipt depends."""
+    def image(self) -> Series:
+        """In the order of the instances' digests, on which a kept mask's record depends."""
         files = sorted(self.used, key=lambda file: file.instance)
         return Series(tuple(file.path for file in files), sorted=True)
 
@@ -453,5 +453,5 @@ def flaw_of(channels: Sequence[ReceivedSeries]) -> str:
 def case_of(channels: Sequence[ReceivedSeries]) -> Case:
     """Named after its first channel, to which its results refer."""
     first = channels[0]
-    images = tuple(channel.source for channel in channels)
+    images = tuple(channel.image for channel in channels)
     return Case(first.delivery.arrival["scanner_name"], first.key, first.key, images)

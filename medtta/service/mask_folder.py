@@ -4,47 +4,52 @@ import logging
 import os
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
 from medtta.atomic import write_text
+from medtta.data.cohorts.case import Case
 from medtta.data.io.files import stem_of, suffix_of
+from medtta.engine.fingerprints import digest_files
+from medtta.engine.store import (
+    CASES,
+    LISTED_RECORDS,
+    PRIVATE,
+    PROVENANCE,
+    ListedRecord,
+    listed_records,
+    locked,
+    read_listed,
+    unwritable,
+)
 from medtta.errors import InputError
 from medtta.evaluation.tables import write_table
 from medtta.names import file_safe, some_of
-from medtta.runs.plan.fingerprints import digest_files
-from medtta.runs.plan.schedule import Visit
-from medtta.service.receipts import OutputSettings, Receipt, read_receipt, receipts_in
-from medtta.service.state import locked, unwritable
 
 logger = logging.getLogger(__name__)
 
-# Hidden, so that nothing in it is ever listed as a scan or a mask.
-_PRIVATE = ".medtta"
-
 
 class MaskFolder:
-    """Make one with `opened`. cases.csv is made from receipts, since spreadsheets alter cells."""
+    """Make one with `opened`. Each case's files are staged, and then take their place at once."""
 
     def __init__(self, root: Path) -> None:
-        self.root, self.private = root, root / _PRIVATE
-        self._table, self._table_checksum = root / "cases.csv", self.private / "table"
-        self._receipts = receipts_in(self.private / "cases")
+        self.root, self.private = root, root / PRIVATE
+        self._table, self._table_checksum = root / CASES, self.private / "table"
+        self._records = {record.row.case.casefold(): record for record in listed_records(root)}
         self.staging = self.private / "staging"
         """Where a case's files are written, for `add` to move."""
-        self._pledge = self.private / "staged.json"
-        """The receipt of the staged files, from when they are complete until they are in place."""
+        self._staged_record = self.private / "staged.json"
+        """Exists from when the staged files are complete until they are in place."""
 
     def clear_staging(self) -> None:
         """Put a stopped case's files in place if they were complete, and else remove them."""
-        if self._pledge.exists():
-            self._put_in_place(read_receipt(self._pledge))
+        if self._staged_record.exists():
+            self._put_in_place(read_listed(self._staged_record))
         if self.staging.exists():
             shutil.rmtree(self.staging)
 
@@ -52,89 +57,88 @@ class MaskFolder:
         return self.staging / ("" if kind == "masks" else kind) / f"{case}{suffix}"
 
     def check_free(
-        self, visits: Iterable[Visit], structures: Collection[str], extras: Collection[str]
+        self, scans: Mapping[Case, str], structures: Collection[str], extras: Collection[str]
     ) -> None:
         """Refuse, before any work, cases whose names are taken.
 
-        `structures` names the classes that have a file each, if any do.
+        `scans` gives each case's digest. `structures` names the classes that have a file each.
         """
         present = defaultdict(list)
         for kind in ("", *extras):
             for file in filter(suffix_of, (self.root / kind).glob("*")):
                 present[kind, stem_of(file).casefold()].append(file)
         problems = []
-        for visit in visits:
-            name = visit.case.name
+        for case, scan in scans.items():
+            name = case.name
             masks = [f"{name}_{file_safe(structure)}" for structure in structures] or [name]
             places = [("", stem) for stem in masks] + [(kind, name) for kind in extras]
             files = [file for kind, stem in places for file in present[kind, stem.casefold()]]
-            problems += self._obstacles(visit, files)
+            problems += self._obstacles(case, scan, files)
         self._refuse(problems)
 
-    def receipt(self, case: str) -> Receipt | None:
-        return self._receipts.get(case.casefold())
+    def record(self, case: str) -> ListedRecord | None:
+        return self._records.get(case.casefold())
 
-    def row_if_whole(self, visit: Visit, recipe: OutputSettings) -> dict[str, Any] | None:
-        """The case's row, if all its files are here as they would be made again now."""
-        receipt = self.receipt(visit.case.name)
-        if not receipt or (receipt.inputs, receipt.row["status"]) != (visit.inputs, "ok"):
+    def whole_record(self, wanted: ListedRecord, classes: Mapping[int, str]) -> ListedRecord | None:
+        """The case's record, if all its files are here as `wanted` would make them again."""
+        kept = self.record(wanted.row.case)
+        if not kept or kept.error or kept.extras_error or self._altered(kept):
             return None
-        now = {name: digest_files([self.root / name]) for name in receipt.checksums}
-        if now != receipt.checksums or not receipt.follows(recipe):
-            return None
-        if receipt.failed_repeat:
-            self._store(receipt.model_copy(update={"failed_repeat": ""}))
-        return receipt.row
+        is_current = (
+            not kept.fingerprint.changes(wanted.fingerprint)
+            and (kept.extras, kept.row.method) == (wanted.extras, wanted.row.method)
+            and kept.conditions in (None, wanted.conditions)
+            and kept.names_classes_as(classes)
+        )
+        if is_current and kept.failed_repeat:
+            self._store(kept := kept.replacing(failed_repeat=""))
+        return kept if is_current else None
 
-    def holds_another(self, visit: Visit) -> bool:
+    def holds_another(self, case: Case, scan: str | None) -> bool:
         """Whether this case's name is taken by the files of another scan."""
-        receipt = self.receipt(visit.case.name)
-        other = receipt and receipt.inputs["the scan"] != visit.inputs["the scan"]
-        return bool(receipt and other and self._files_of(receipt))
+        kept = self.record(case.name)
+        return bool(kept and kept.fingerprint.scan != scan and self._files_of(kept))
 
-    def add(
-        self, visit: Visit, row: dict[str, Any], recipe: OutputSettings, *, grown: bool = False
-    ) -> None:
-        """Put the staged files and this row in place of all that the case had.
+    def add(self, case: Case, record: ListedRecord, *, grown: bool = False) -> None:
+        """Put the staged files and this record in place of all that the case had.
 
         With `grown`, the scan may have gained slices since. A failure replaces no mask.
         """
-        earlier = self.receipt(visit.case.name)
-        if earlier and self._files_of(earlier) and row["status"] == "failed":
-            note = f"This mask was kept, as a later try with {row['method']} failed. {row['error']}"
-            self._store(earlier.model_copy(update={"failed_repeat": note}))
+        earlier = self.record(case.name)
+        if earlier and self._files_of(earlier) and record.error:
+            note = f"This mask was kept, as a later try with {record.row.method} failed."
+            self._store(earlier.replacing(failed_repeat=f"{note} {record.error}"))
             return
         files = self._staged_files()
-        self._refuse(self._obstacles(visit, [self.root / name for name in files], grown))
+        paths = [self.root / name for name in files]
+        self._refuse(self._obstacles(case, record.fingerprint.scan, paths, grown))
         if earlier and self._files_of(earlier):
             self._write_table()  # if that cannot be done, find out while the earlier mask is there
-            logger.info("%s: replaces the earlier mask, by %s.", row["case"], earlier.row["method"])
-        receipt = Receipt(
-            number=1 + max((other.number for other in self._receipts.values()), default=0),
-            inputs=visit.inputs,
+            logger.info("%s: replaces the earlier mask, by %s.", case.name, earlier.row.method)
+        record = record.replacing(
+            number=1 + max((other.number for other in self._records.values()), default=0),
+            files=tuple(files),
             checksums={name: digest_files([file]) for name, file in files.items()},
-            row=row,
-            **dict(recipe),
         )
-        receipt.write(self._pledge)
-        self._put_in_place(receipt)
+        record.write(self._staged_record)
+        self._put_in_place(record)
 
-    def _put_in_place(self, receipt: Receipt) -> None:
+    def _put_in_place(self, record: ListedRecord) -> None:
         """Can be killed anywhere and done again. No mask ever stands beside another's row."""
-        earlier = self.receipt(receipt.row["case"])
-        if earlier and earlier.number != receipt.number:
+        earlier = self.record(record.row.case)
+        if earlier and earlier.number != record.number:
             for file in self._files_of(earlier):
                 file.unlink()
-        self._store(receipt)
+        self._store(record)
         for name, file in self._staged_files().items():
             (self.root / name).parent.mkdir(exist_ok=True)
             file.replace(self.root / name)
-        self._pledge.unlink()
+        self._staged_record.unlink()
 
-    def _store(self, receipt: Receipt) -> None:
-        key = receipt.row["case"].casefold()
-        receipt.write(self.private / "cases" / f"{key}.json")
-        self._receipts[key] = receipt
+    def _store(self, record: ListedRecord) -> None:
+        key = record.row.case.casefold()
+        record.write(self.root / LISTED_RECORDS / f"{key}.json")
+        self._records[key] = record
         self._write_table()
 
     def _staged_files(self) -> dict[str, Path]:
@@ -142,20 +146,26 @@ class MaskFolder:
         staged = sorted(filter(Path.is_file, self.staging.rglob("*")), reverse=True)
         return {file.relative_to(self.staging).as_posix(): file for file in staged}
 
-    def _files_of(self, receipt: Receipt) -> list[Path]:
-        return [file for name in receipt.checksums if (file := self.root / name).exists()]
+    def _files_of(self, record: ListedRecord) -> list[Path]:
+        return [file for name in record.files if (file := self.root / name).exists()]
 
-    def _obstacles(self, visit: Visit, wanted: Iterable[Path], grown: bool = False) -> list[str]:
-        case, receipt = visit.case, self.receipt(visit.case.name)
-        own = self._files_of(receipt) if receipt else []
-        if not grown and self.holds_another(visit):
+    def _altered(self, record: ListedRecord) -> list[Path]:
+        """Those that are missing count too."""
+        checksums = {self.root / name: one for name, one in (record.checksums or {}).items()}
+        return [file for file, checksum in checksums.items() if digest_files([file]) != checksum]
+
+    def _obstacles(
+        self, case: Case, scan: str | None, wanted: Iterable[Path], grown: bool = False
+    ) -> list[str]:
+        kept = self.record(case.name)
+        own, altered = (self._files_of(kept), self._altered(kept)) if kept else ([], [])
+        if not grown and self.holds_another(case, scan):
             names = some_of(sorted(map(str, own)))
             return [f"{names}: made from another scan than {case.images[0]}, of the same name."]
-        checksums = receipt.checksums if receipt else {}
         edited = [
             f"{file}: has been edited or replaced since medtta wrote it."
-            for name, checksum in checksums.items()
-            if (file := self.root / name) in own and digest_files([file]) != checksum
+            for file in altered
+            if file in own
         ]
         return edited + [
             f"{file}: has a name that the case {case.name} needs, but was not written for it."
@@ -183,9 +193,9 @@ class MaskFolder:
                 *(self._table, kept.name),
             )
             present = ""
-        receipts = sorted(self._receipts.values(), key=lambda receipt: receipt.number)
+        records = sorted(self._records.values(), key=lambda record: record.number)
         # As objects, or an empty cell would turn its column's whole numbers into decimals.
-        table = pd.DataFrame([receipt.cells for receipt in receipts], dtype=object)
+        table = pd.DataFrame([record.cells for record in records], dtype=object)
         write_table(table, new := self.private / "next.csv")
         # Both count as ours, since a kill may come before the new one is in place.
         write_text(self._table_checksum, f"{present} {digest_files([new])}")
@@ -196,14 +206,14 @@ class MaskFolder:
 def opened(root: Path, *, wait: bool = True) -> Iterator[MaskFolder]:
     """The folder, with this process as its only writer."""
     try:
-        if (root / "run.json").exists():
+        if (root / PROVENANCE).exists():
             raise InputError(f"{root}: is a run's folder. Choose another --out.")
-        if (root / "cases.csv").exists() and not (root / _PRIVATE / "cases").is_dir():
+        if (root / CASES).exists() and not (root / LISTED_RECORDS).is_dir():
             raise InputError(
-                f"{root}: holds a cases.csv, but not the {_PRIVATE} folder in which "
+                f"{root}: holds a cases.csv, but not the {PRIVATE} folder in which "
                 "`medtta segment` keeps its rows. Choose another --out, or move that file away."
             )
-        with locked(root, f"{_PRIVATE}/lock", wait=wait):
+        with locked(root, f"{PRIVATE}/lock", wait=wait):
             folder = MaskFolder(root)
             folder.clear_staging()
             yield folder
@@ -216,7 +226,6 @@ def output_test() -> Callable[[Path], bool]:
 
     @cache
     def listed(root: Path) -> set[Path]:
-        receipts = receipts_in(root / _PRIVATE / "cases").values()
-        return {root / name for receipt in receipts for name in receipt.checksums}
+        return {root / name for record in listed_records(root) for name in record.files}
 
     return lambda file: any(file in listed(root) for root in file.parents[:2])

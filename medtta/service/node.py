@@ -18,17 +18,16 @@ from typing import Any
 import numpy as np
 
 from medtta.config.loading import ConfigSource
-from medtta.config.study import ServeSpec
+from medtta.config.study import ReportSpec, ServeSpec
 from medtta.data.cohorts.case import Case
 from medtta.data.io.volume import LPS_TO_RAS, Grid, Volume
 from medtta.engine.failures import memory_explained
+from medtta.engine.fingerprints import ChangedError, digest_files, digest_scan
+from medtta.engine.pipeline import UNADAPTED, Pipeline
+from medtta.engine.store import unwritable
 from medtta.errors import InputError
 from medtta.models.probing import first_convolution
-from medtta.names import BASELINE, shortened
-from medtta.runs.plan.fingerprints import ChangedError, digest_files
-from medtta.runs.plan.resolving import Method
-from medtta.runs.plan.schedule import Visit
-from medtta.runs.plan.setup import Setup
+from medtta.names import shortened
 from medtta.service.arrivals import FILE, Arrival, Arrivals, queue_again
 from medtta.service.batch import path_argument
 from medtta.service.inbox import (
@@ -50,7 +49,6 @@ from medtta.service.privacy import (
     without_text,
 )
 from medtta.service.segmenter import Segmenter, daily_config
-from medtta.service.state import StateFolder, unwritable
 from medtta.service.status import StatusPage, appearance
 from medtta.service.watching import Watcher, channels_of, paths_of
 
@@ -92,9 +90,10 @@ def serve(
     sender = None if send is None else Sender(Destination.parse(send), settings)
     if set(loaded.save).isdisjoint(FOR_ARCHIVES):
         loaded = loaded.model_copy(update={"save": [*loaded.save, *FOR_ARCHIVES]})
-    segmenter = Segmenter(loaded, method)
+    # Others may read the folder, so a report of it shows scans only when asked to.
+    segmenter = Segmenter(loaded.model_copy(update={"report": ReportSpec(pictures=False)}), method)
     if dicom_port:  # a watched scan may bring its channels in one file
-        check_channels(segmenter.setup, settings)
+        check_channels(segmenter.pipeline, settings)
 
     with ExitStack() as stack:
         folder = stack.enter_context(opened(root, wait=False))
@@ -131,12 +130,12 @@ def _watched(folder: Path, out: Path) -> Path:
     return folder.resolve()
 
 
-def check_channels(setup: Setup, settings: ServeSpec) -> None:
-    named, first = max(len(settings.series), 1), first_convolution(setup.model.network)
-    if (named == 1 and (first is None or first.in_channels == 1)) or _takes(setup, named):
+def check_channels(pipeline: Pipeline, settings: ServeSpec) -> None:
+    named, first = max(len(settings.series), 1), first_convolution(pipeline.model.network)
+    if (named == 1 and (first is None or first.in_channels == 1)) or _takes(pipeline, named):
         return
     # If no number works, the made-up scan is at fault, and real ones will tell.
-    needed = next((n for n in range(1, _MOST_CHANNELS + 1) if _takes(setup, n)), named)
+    needed = next((n for n in range(1, _MOST_CHANNELS + 1) if _takes(pipeline, n)), named)
     modalities = settings.wanted(settings.modality)
     in_colour = (needed, named) == (3, 1) and modalities and _GREY_MODALITIES.isdisjoint(modalities)
     if needed == named or in_colour:
@@ -149,13 +148,13 @@ def check_channels(setup: Setup, settings: ServeSpec) -> None:
     )
 
 
-def _takes(setup: Setup, channels: int) -> bool:
+def _takes(pipeline: Pipeline, channels: int) -> bool:
     """Only trying tells, since preprocessing and the network may both add or merge channels."""
     voxels = np.random.default_rng(0).uniform(0, 255, (channels, 32, 32, 32)).astype(np.float32)
     volume = Volume(voxels, Grid(voxels.shape[1:], LPS_TO_RAS), Path("A made-up scan"))
     try:
         # An adapter of its own, so that nothing is concluded about the network from noise.
-        setup.adapter(Method(BASELINE, BASELINE)).inspect(setup.preprocess.prepare(volume).slices)
+        pipeline.adapter(UNADAPTED).inspect(pipeline.preprocess.prepare(volume).slices)
     except Exception:
         return False
     return True
@@ -178,13 +177,13 @@ class Worker:
         self._states = private / "state"
         # A changed model is refused now, not at each scanner's next scan.
         for earlier in self._states.glob("*"):
-            StateFolder(earlier, segmenter.state_inputs)
-        segmenter.start(private / "calibration")
+            segmenter.open_state(earlier)
+        segmenter.start(folder, private / "calibration")
         self.inbox = Inbox(private / "inbox", self.arrivals, settings)
         self.outbox = Outbox(private / "outbox", self.arrivals, sender)
         _list_older_files(private / "inbox", self.arrivals, settings)
         _queue_failures(self.arrivals, settings)
-        classes = segmenter.setup.classes or {}
+        classes = segmenter.pipeline.classes or {}
         _check_unsent(self.outbox, self.inbox, self.arrivals, folder, classes)
         self._started = time.time()
 
@@ -206,7 +205,7 @@ class Worker:
         concerned = [arrival]
         try:
             if arrival["files"]:
-                row = self._segment(self._under_free_name(arrival), arrival)
+                row = self._segment(*self._under_free_name(arrival), arrival)
             elif channels := self._channels(arrival):
                 concerned = [channel.delivery.arrival for channel in channels]
                 channels = self._chosen(channels)
@@ -242,10 +241,10 @@ class Worker:
 
     def _segment_series(self, channels: Sequence[ReceivedSeries]) -> dict[str, Any]:
         case, arrival = case_of(channels), channels[0].delivery.arrival
-        visit = self._segmenter.visit(case)
+        scan = digest_scan(case)
         if flaw := flaw_of(channels):
-            return self._segmenter.fail(visit, self._folder, flaw, grown=True)
-        row = self._segment(visit, arrival, series=case.name)
+            return self._segmenter.fail(case, scan, flaw, grown=True)
+        row = self._segment(case, scan, arrival, series=case.name)
         if row["status"] == "failed":
             return row
         for channel in channels:
@@ -265,15 +264,15 @@ class Worker:
             self.arrivals.update(case.name, sent=version)
         return row
 
-    def _segment(self, visit: Visit, arrival: Arrival, series: str = "") -> dict[str, Any]:
+    def _segment(self, case: Case, scan: str, arrival: Arrival, series: str = "") -> dict[str, Any]:
         self._segmenter.check_code()
-        state = StateFolder(self._states / arrival["scanner"], self._segmenter.state_inputs)
+        state = self._segmenter.open_state(self._states / arrival["scanner"])
         measured: dict[str, float] = {}
         row = self._segmenter.segment(
-            visit,
-            self._folder,
+            case,
+            scan,
             state,
-            series,
+            series=series,
             revised=bool(arrival["sent"]),
             on_read=lambda scan: measured.update(appearance(scan)),
         )
@@ -285,7 +284,7 @@ class Worker:
             )
         return row
 
-    def _under_free_name(self, arrival: Arrival) -> Visit:
+    def _under_free_name(self, arrival: Arrival) -> tuple[Case, str]:
         """A file that was overwritten may be another patient's, so the earlier mask stays."""
         make_private(self._folder.root)  # masks are named after the files, and those after patients
         key, first, segmenter = arrival["key"], arrival["name"], self._segmenter
@@ -294,12 +293,13 @@ class Worker:
             name = shortened(f"{first}-{number}" if number > 1 else first)
             if self.arrivals.where("claim = ? AND key != ?", name.casefold(), key):
                 continue
-            visit = segmenter.visit(Case("", name, name, channels_of(arrival)))
+            case = Case("", name, name, channels_of(arrival))
+            scan = digest_scan(case)
             with suppress(InputError):
-                self._folder.check_free([visit], structures, segmenter.extras)
+                self._folder.check_free({case: scan}, structures, segmenter.extras)
                 break
         self.arrivals.update(key, claim=name.casefold())
-        return visit
+        return case, scan
 
     def _failed(self, arrivals: list[Arrival], error: Exception) -> None:
         """If the scan is sound and the cause lies with this computer, it stays in the queue."""
@@ -365,12 +365,12 @@ def _check_unsent(
 ) -> None:
     """Hold back the results that would not be sent if they were made now."""
     for key in outbox.cases():
-        arrival, receipt = arrivals.get(key), folder.receipt(key)
-        if not (arrival and receipt and arrival["status"] in ("ok", "incomplete")):
+        arrival, record = arrivals.get(key), folder.record(key)
+        if not (arrival and record and arrival["status"] in ("ok", "incomplete")):
             continue
-        is_current = receipt.names_classes_as(classes)
-        if receipt.row["unsuitable"]:
-            arrivals.update(key, status="unsuitable", reason=receipt.row["unsuitable"])
+        is_current = record.names_classes_as(classes)
+        if record.columns.unsuitable:
+            arrivals.update(key, status="unsuitable", reason=record.columns.unsuitable)
         elif not (arrival["held"] or is_current):
             arrivals.update(key, status="failed", reason=_RENAMED)
         elif not is_current or (arrival["held"] and candidates_of(inbox.deliveries(key))[0].flaw):

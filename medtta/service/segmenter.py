@@ -1,41 +1,42 @@
-"""One model and method that turn scans into masks and rows, for `segment` and `serve` alike."""
+"""One method that gives scans their masks and rows, for `segment` and `serve` alike.
 
+`StateFolder` keeps what it has learnt, in a folder that outlasts the scans and survives a kill.
+"""
+
+from __future__ import annotations
+
+import hashlib
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from medtta.adapter.base import Adapter
 from medtta.config.loading import ConfigSource, load_config
 from medtta.config.study import Config
 from medtta.data.cohorts.case import Case
+from medtta.engine.calibration import load_calibration
 from medtta.engine.failures import blamed_on
-from medtta.errors import InputError
-from medtta.preprocessing.prepared import Prepared
-from medtta.runs.calibrating import calibration_files
-from medtta.runs.execution.saving import ResultFiles
-from medtta.runs.execution.workbench import load_calibration
-from medtta.runs.plan import preflight
-from medtta.runs.plan.fingerprints import (
-    Fingerprints,
+from medtta.engine.fingerprints import (
+    WORDING,
+    Fingerprint,
     check_scan,
     check_unchanged,
     digest,
     digest_files,
-    digest_scan,
 )
-from medtta.runs.plan.resolving import resolve_plan
-from medtta.runs.plan.schedule import Lane, Slot, Visit
-from medtta.runs.plan.setup import Scan, Setup
-from medtta.runs.store.record import Record, case_row
+from medtta.engine.pipeline import Classes, resolve_plan
+from medtta.engine.session import ResultFiles, Session
+from medtta.engine.store import ListedRecord, Row, Slot, Stored
+from medtta.engine.tracking import TrackedPipeline
+from medtta.errors import InputError
+from medtta.preprocessing.prepared import Prepared
 from medtta.service.mask_folder import MaskFolder
-from medtta.service.receipts import OutputSettings
-from medtta.service.state import StateFolder, digest_voxels
-from medtta.service.stream import Stream
 
 logger = logging.getLogger(__name__)
+
 
 # Replaced before the config is checked, so that they may name what this computer lacks.
 _STUDY_ONLY = {"sites": None, "out": "unused", "rounds": 1, "site_order": "listed"}
@@ -63,108 +64,196 @@ class Segmenter:
     """Loads the model at once. Call `start` before `segment`."""
 
     def __init__(self, config: Config, label: str | None) -> None:
-        self._plan = plan = resolve_plan(config)
+        plan = resolve_plan(config)
         baseline, *others = plan.methods
         method = baseline if label == baseline.label or not others else others[0]
-        method = next((other for other in others if other.label == label), method)
-        self.lane, self.extras = Lane(method, plan.seeds[0], method.label), config.save
-        self._fingerprints = fingerprints = Fingerprints(plan.setup, plan.methods)
-        self.setup = Setup(plan.setup)
-        fingerprints.loaded(self.setup.model.network)
-        self._inputs = fingerprints.shared | fingerprints.of_method(method, self.lane.seed)
-        self._code = fingerprints.code_of(method)
-        self.state_inputs = self._inputs | self._code
-        """What a state can be carried on under."""
-        del self.state_inputs["`largest_component`"]
-        self.classes: preflight.Classes | None = None
+        self.method = next((other for other in others if other.label == label), method)
+        self._config, self._seed, self.extras = config, plan.seeds[0], config.save
+        # With all of the config's methods, as in a run: what one calibrates also rates the others.
+        self.pipeline = TrackedPipeline(plan.setup, plan.methods)
+        self._fingerprint = self.pipeline.fingerprint(self.method, self._seed)
+        self.classes: Classes | None = None
         """Known from the first usable scan on."""
 
-    def start(self, cache: Path) -> None:
+    def open_state(self, root: Path) -> StateFolder:
+        """Refuses one that was learnt under anything else."""
+        return StateFolder(root, self._fingerprint.replacing(largest_component=None))
+
+    def start(self, folder: MaskFolder, cache: Path) -> None:
         """Make the adapter, calibrating first unless `cache` holds the calibration."""
-        lane = self.lane
-        # For all of the config's methods, as in a run: what one asks for also rates the others.
-        files = calibration_files(self.setup, self._plan.methods, self._fingerprints, cache)
-        try:
-            self.adapter = self.setup.adapter(lane.method, lane.seed, load_calibration(files))
-        except InputError as error:
-            raise InputError(f"Method {lane.name}: {error}") from error
-        for note in self.adapter.notes:
-            logger.warning("%s: %s", lane.name, note)
-        self.recipe = OutputSettings(
-            extras=sorted(self.extras),
-            classes=self.setup.classes or {},
-            label=lane.name,
-            others=digest(lane.method.reset, self._code, digest_files(files)),
-        )
+        files = self.pipeline.calibration_files(cache)
+        self.session = Session(self.pipeline, self.method, self._seed, load_calibration(files))
+        self._folder, self._conditions = folder, digest(self.method.reset, digest_files(files))
+        tried = {self.method.label: self.session.summarise()}
+        self.pipeline.provenance(self._config, tried).save(folder.private)
 
     def check_code(self) -> None:
         """The user's code and the calibration must stay as they were at the start."""
-        check_unchanged(self._fingerprints.reread_files)
-
-    def _classes_for(self, scan: Scan) -> preflight.Classes:
-        with blamed_on(scan.case):
-            return preflight.classes_of(self.setup, scan.prepared, self.setup.output(scan.prepared))
-
-    def visit(self, case: Case, position: int = 0) -> Visit:
-        inputs = self._inputs | {"the scan": digest_scan(case)}
-        slot = Slot(self.lane.name, case.site, case.name)
-        return Visit(self.lane, self.lane.method.reset, position, case, 1, slot, inputs, self._code)
+        check_unchanged(self.pipeline.reread_files)
 
     def segment(
         self,
-        visit: Visit,
-        folder: MaskFolder,
+        case: Case,
+        scan_digest: str,
         state: StateFolder | None = None,
-        series: str = "",
+        position: int = 0,
         *,
+        series: str = "",
         revised: bool = False,
         on_read: Callable[[Prepared], object] = lambda scan: None,
     ) -> dict[str, Any]:
-        """Give the folder this case's files and row, and only then the state its lesson.
+        """Give the folder this case's files and row, and only then save what was learnt.
 
-        `series` names a scan whose files may have grown since it was last segmented. With
-        `revised`, an archive may hold an earlier result of it.
+        A state knows the scan's `position` itself. `series` names a scan whose files may have grown
+        since it was last segmented. With `revised`, an archive may hold an earlier result of it.
         """
-        case = visit.case
+        folder, session = self._folder, self.session
         folder.clear_staging()
         try:
-            scan = self.setup.read(case)
-            check_scan(case, visit.inputs)
+            scan = self.pipeline.read(case)
+            check_scan(case, scan_digest)
             self.check_code()
-            classes = self.classes = self.classes or self._classes_for(scan)
+            with blamed_on(case):
+                self.classes = self.classes or self.pipeline.classes_of(scan.prepared)
             on_read(scan.prepared)
-            largest = self._plan.setup.largest_component
-            stream = Stream(self.adapter, visit.reset, classes.names, self.extras, largest)
             if state is not None:
-                names = {digest_voxels(scan.prepared), series} - {""}
-                visit = replace(visit, position=state.position(names))
-                if visit.position < len(state) and (row := folder.row_if_whole(visit, self.recipe)):
+                names = {_digest_voxels(scan.prepared), series} - {""}
+                position, given = state.position(names), self.pipeline.classes or {}
+                wanted = self._record(case, scan_digest, position)
+                if position < len(state) and (kept := folder.whole_record(wanted, given)):
                     logger.info("%s: was seen before, and keeps its mask.", case.name)
-                    return row
-                state.restore(self.adapter, visit.position)
-            result = stream.segment(scan)
+                    return kept.cells
+                state.restore(session.adapter, position)
+            result = session.segment(scan, self.extras)
         except InputError as error:
-            return self.fail(visit, folder, str(error), grown=bool(series))
-        place = partial(folder.staged, case.name)
-        label = self.lane.name + (", revised" if revised or folder.holds_another(visit) else "")
-        files = ResultFiles(case, result, self.extras, label, place)
-        made = _record(
-            visit, mask=files.mask.name, columns=result.columns, extras_error=files.write()
+            return self.fail(case, scan_digest, str(error), position, grown=bool(series))
+        revised = revised or folder.holds_another(case, scan_digest)
+        label = self.method.label + (", revised" if revised else "")
+        files = ResultFiles(result, self.extras, label, partial(folder.staged, case.name))
+        record = self._record(case, scan_digest, position).replacing(
+            case=None if series else case,  # the node deletes its copy of a series
+            mask=files.mask.name,
+            classes=result.classes.names,
+            columns=result.columns,
+            extras_error=files.write(),
         )
-        row = case_row(visit, made, classes.scored)
-        folder.add(visit, row, self.recipe, grown=bool(series))
-        if state is not None and state.teaches(visit.position):
-            state.record(None if stream.reset == "case" else self.adapter, visit.position, names)
-        return row
+        folder.add(case, record, grown=bool(series))
+        if state is not None and state.learns_from(position):
+            state.record(None if session.reset == "case" else session.adapter, position, names)
+        return record.cells
 
-    def fail(self, visit: Visit, folder: MaskFolder, error: str, *, grown: bool) -> dict[str, Any]:
+    def fail(
+        self, case: Case, scan_digest: str, error: str, position: int = 0, *, grown: bool
+    ) -> dict[str, Any]:
         """Give the folder this failure. A mask that the case already has stays."""
-        folder.clear_staging()
-        scored = self.classes.scored if self.classes else {}
-        row = case_row(visit, _record(visit, error=error), scored)
-        folder.add(visit, row, self.recipe, grown=grown)
-        return row
+        self._folder.clear_staging()
+        record = self._record(case, scan_digest, position).replacing(error=error)
+        self._folder.add(case, record, grown=grown)
+        return record.cells
+
+    def _record(self, case: Case, scan_digest: str, position: int) -> ListedRecord:
+        """As far as it is known before the scan is segmented."""
+        label, classes = self.method.label, self.classes.scored if self.classes else {}
+        row = Row.of(
+            case, method=label, seed=self._seed, round=1, position=position, classes=classes
+        )
+        return ListedRecord(
+            slot=Slot(label, case.site, case.name),
+            fingerprint=self._fingerprint.replacing(scan=scan_digest),
+            precision=self.pipeline.spec.number_format,
+            extras=tuple(sorted(self.extras)),
+            row=row,
+            conditions=self._conditions,
+        )
 
 
-def _record(visit: Visit, **outcome: Any) -> Record:
-    return Record(slot=visit.slot, inputs=visit.inputs, history="", **outcome)
+class StateRecord(Stored):
+    """state.json. Replacing it is the one step at which a scan counts as learnt."""
+
+    fingerprint: Fingerprint
+    """Of all besides the scans that decides what is learnt."""
+    seen: list[list[str]] = []
+    """For each scan in turn, the digests by which it is known."""
+    now: str = ""
+    """The checksum, and the name, of the adapter's file; empty before it has learnt anything."""
+    before_last: str = ""
+    """The same from before the last scan, so that this can be done again."""
+
+
+class StateFolder:
+    """Its caller holds the lock."""
+
+    def __init__(self, root: Path, now: Fingerprint) -> None:
+        self._root, self._file = root, root / "state.json"
+        stored = (
+            StateRecord.read(self._file) if self._file.exists() else StateRecord(fingerprint=now)
+        )
+        if stored is None:
+            raise InputError(
+                f"{self._file}: is damaged. Restore it, or move its folder away to start afresh."
+            )
+        self._stored = stored
+        if changed := stored.fingerprint.changes(now):
+            raise InputError(
+                f"{root}: holds what was learnt before {WORDING[changed[0]]} changed. Put that "
+                "back to carry on, or move this folder away to start afresh."
+            )
+        for checksum in filter(None, (self._stored.now, self._stored.before_last)):
+            if digest_files([file := self._adapter_file(checksum)]) != checksum:
+                raise InputError(
+                    f"{file}: is missing or damaged. Restore it, or move its folder away to "
+                    "start afresh."
+                )
+            _keep_private(file)
+
+    def __len__(self) -> int:
+        return len(self._stored.seen)
+
+    def position(self, names: set[str]) -> int:
+        """The place in the stream of the scan with any of these digests; the end if it is new."""
+        known = (n for n, earlier in enumerate(self._stored.seen) if names.intersection(earlier))
+        return next(known, len(self))
+
+    def learns_from(self, position: int) -> bool:
+        """It does from a new scan, and from the last one in place of what that gave before."""
+        return position >= len(self) - 1
+
+    def restore(self, adapter: Adapter[Any], position: int) -> None:
+        checksum = self._stored.before_last if position == len(self) - 1 else self._stored.now
+        if checksum:
+            adapter.load(self._adapter_file(checksum))
+        else:
+            adapter.reset()
+
+    def record(self, adapter: Adapter[Any] | None, position: int, names: set[str]) -> None:
+        """Take in what `adapter` has just learnt from the scan at `position`."""
+        old, now = self._stored, ""
+        if adapter:
+            adapter.save(new := self._adapter_file("new"))
+            _keep_private(new)
+            new.replace(self._adapter_file(now := digest_files([new])))
+        stored = old.replacing(
+            seen=[*old.seen[:position], sorted(names.union(*old.seen[position:]))],
+            now=now,
+            before_last=old.now if position == len(self) else old.before_last,
+        )
+        stored.write(self._file)
+        self._stored = stored
+        needed = {self._adapter_file(stored.now), self._adapter_file(stored.before_last)}
+        for file in set(self._root.glob(self._adapter_file("*").name)) - needed:
+            file.unlink()
+
+    def _adapter_file(self, checksum: str) -> Path:
+        return self._root / f"learnt-{checksum}.safetensors"
+
+
+def _keep_private(file: Path) -> None:
+    """It is made from patients' scans, and 0.2.0's may hold their slices."""
+    with suppress(OSError):
+        file.chmod(0o600)
+
+
+def _digest_voxels(scan: Prepared) -> str:
+    """The same for a scan that was renamed, compressed or given other identifiers."""
+    voxels = hashlib.sha256(scan.slices.contiguous().numpy().data).hexdigest()
+    return digest(voxels, scan.slices.shape)

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 from scipy.stats import mannwhitneyu
 
+from medtta.engine.store import LOW_ESTIMATE
 from medtta.errors import InputError
 from medtta.preprocessing.prepared import Prepared
 from medtta.report.page import write_page
-from medtta.runs.store.record import LOW_ESTIMATE
 from medtta.service.arrivals import FAILED, Arrivals
 from medtta.service.network import Outbox
 

@@ -18,8 +18,8 @@ from medtta.config.study import ServeSpec
 from medtta.data.cohorts.case import Case
 from medtta.data.cohorts.folders import file_cases
 from medtta.data.io.files import DICOM, READABLE, UNSUPPORTED, Series, is_dicom, parsing, suffix_of
+from medtta.engine.fingerprints import digest
 from medtta.errors import InputError
-from medtta.runs.plan.fingerprints import digest
 from medtta.service.arrivals import Arrival, Arrivals
 from medtta.service.inbox import MEGABYTE, Inbox, NoRoomError, TooLargeError, Transfer
 from medtta.service.privacy import logged_as

@@ -15,7 +15,7 @@ from medtta.config.loading import load_config
 from medtta.errors import InputError
 from medtta.models.checkpoints import build_network, write_checkpoint
 from medtta.models.loading import load_model
-from medtta.runs.calibrating import write_calibration
+from medtta.runs.source import write_calibration
 from medtta.runs.study import run
 
 

@@ -15,10 +15,10 @@ from monai.networks.nets import UNet
 
 import medtta
 from medtta.commissioning import fine_tuning
+from medtta.engine.session import Session
 from medtta.errors import InputError
-from medtta.runs.training import train_model
+from medtta.runs.source import train_model
 from medtta.service.batch import segment_scans
-from medtta.service.stream import Stream
 from medtta.training.fitting import Recipe
 
 STEPS = 60
@@ -254,14 +254,14 @@ def test_a_scan_exported_again_is_the_same_patient(hospital):
 @pytest.mark.parametrize("method", ["auto", "tent"])
 def test_a_scan_that_fails_midway_fails_alone(hospital, monkeypatch, method):
     hospital(labels=0, gain=1.0, methods=["tent"])
-    segment = Stream.segment
+    segment = Session.segment
 
     def failing(self, scan):
         if (self.adapter.name, scan.case.name) == (method, "Smith01"):
             raise InputError("Smith01: diverged.")
         return segment(self, scan)
 
-    monkeypatch.setattr(Stream, "segment", failing)
+    monkeypatch.setattr(Session, "segment", failing)
     result = commission()
     estimates = pd.read_csv("out/north-review/evidence.csv").pivot_table(
         "estimate", "case", "contender"

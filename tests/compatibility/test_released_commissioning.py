@@ -8,7 +8,7 @@ from models.nnunet_folders import write_results
 
 import medtta
 from medtta.config.loading import load_config
-from medtta.runs.plan.setup import Setup
+from medtta.engine.pipeline import Pipeline
 
 
 @pytest.fixture(autouse=True)
@@ -33,6 +33,6 @@ def test_the_review_folder_tells_which_labels_cannot_score_the_model():
 def test_an_nnunet_whose_trainer_is_not_installed_still_loads():
     config = {"model": {"path": write_results(Path("north/model"), trainer="Ours")}, "out": "run"}
     with pytest.raises(medtta.InputError, match="not installed"):
-        Setup(load_config(config))
+        Pipeline(load_config(config))
     shutil.copy("models/no_label/commission.json", "north")
-    assert Setup(load_config(config)).spec.model.trainer == "nnUNetTrainer"
+    assert Pipeline(load_config(config)).spec.model.trainer == "nnUNetTrainer"

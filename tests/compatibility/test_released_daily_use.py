@@ -17,6 +17,8 @@ import pandas as pd
 import pytest
 
 import medtta
+from medtta.engine.session import Session
+from medtta.evaluation.tables import read_table
 
 for package in ("highdicom", "pynetdicom", "watchfiles"):
     pytest.importorskip(package)
@@ -96,6 +98,23 @@ def test_segment_keeps_its_masks_and_rows_and_learns_each_scan_once(succeeds, st
     assert_as_released(folder, "c", Path("carried_on", stream))
 
 
+@pytest.mark.parametrize("folder", ["daily/learner/masks", "node/out"])
+def test_a_folder_of_masks_reads_back_whole_and_gives_a_report(succeeds, folder):
+    table, results = read_table(Path(folder, "cases.csv")), medtta.load_results(folder)
+    pd.testing.assert_frame_equal(results.cases, table)
+    assert results.classes == {1: "disc"}
+    succeeds("report", folder)
+    assert table["case"][0] in Path(folder, "report.html").read_text("utf-8")
+
+
+def test_a_kept_mask_is_made_again_once_its_class_is_renamed(succeeds):
+    config, (_, first, *_) = Path("learner.yaml"), STREAMS["learner"]
+    config.write_text(config.read_text().replace("disc", "ring"))
+    succeeds(*segmenting("learner", first))
+    contours = dcmread("daily/learner/masks/rtstruct/a.dcm")
+    assert [roi.ROIName for roi in contours.StructureSetROISequence] == ["ring"]
+
+
 def test_a_state_knows_its_scans_by_their_voxels(succeeds):
     shutil.rmtree(folder := Path("daily/learner/masks"))
     for scan in ("dicom/b", "dicom/a"):
@@ -123,12 +142,21 @@ def test_a_state_is_still_refused_once_an_input_has_changed(command, file, then,
     assert str(Path("daily/learner/state")) in errors
 
 
-def test_a_run_under_default_settings_keeps_its_masks_and_rows_and_carries_on():
+def test_a_run_under_default_settings_keeps_its_masks_and_rows_and_carries_on(monkeypatch):
+    segmented, segment = [], Session.segment
+
+    def watched(session, scan, *extras):
+        segmented.append(scan.case.name)
+        return segment(session, scan, *extras)
+
+    monkeypatch.setattr(Session, "segment", watched)
+    monkeypatch.delattr("medtta.engine.tracking.measure_calibration")
     folder = Path("defaults_run")
     before = medtta.load_results(folder)
     stamps = {file: file.stat().st_mtime_ns for file in images_in(folder)}
     shutil.copytree("later", "shaded", dirs_exist_ok=True)
     after = medtta.run("defaults.yaml", out=folder.absolute())
+    assert segmented == ["c", "c"]  # by source and auto, whose saved state was found
     assert stamps == {file: file.stat().st_mtime_ns for file in stamps}
     for name in ("cases", "scores"):
         then, now = getattr(before, name), getattr(after, name).query("case != 'c'")

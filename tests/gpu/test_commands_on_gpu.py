@@ -13,7 +13,7 @@ from pretend_cuda import pretend_cuda
 
 from medtta.cli.main import app
 from medtta.evaluation.tables import read_table
-from medtta.runs.training import train_model
+from medtta.runs.source import train_model
 from medtta.service.node import serve
 from medtta.training.fitting import Recipe
 

@@ -14,12 +14,11 @@ from torch import nn
 import medtta
 from medtta.adapter import Adapter
 from medtta.data.io.reading import read_scan
-from medtta.engine.prediction import predict
+from medtta.engine.prediction import predict, with_largest_components
 from medtta.models.finishing import drawing_of
 from medtta.models.outputs import Output
 from medtta.preprocessing.channel_labels import ChannelLabels
 from medtta.quality.anatomy import Anatomy
-from medtta.runs.execution.segmenting import with_largest_components
 
 RECIPE = {"orientation": "RAS", "layout": "zxy", "intensity": "none"}
 X, Y, _ = np.indices((40, 40, 4))

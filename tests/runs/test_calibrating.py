@@ -7,8 +7,8 @@ from tiny_study import images, load, stamps
 from medtta import InputError
 from medtta.adapter.calibration import Calibration
 from medtta.config.loading import load_config
-from medtta.runs import calibrating
-from medtta.runs.calibrating import write_calibration
+from medtta.engine import calibration as calibrating
+from medtta.runs.source import write_calibration
 from medtta.training.calibration import PARTS
 
 SOURCE = {"source.train": "site_b", "sites": {"site_a": "site_a"}}

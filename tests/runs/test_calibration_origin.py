@@ -10,9 +10,9 @@ import medtta
 from medtta import InputError
 from medtta.adapter.calibration import Calibration
 from medtta.config.loading import load_config
-from medtta.runs.calibrating import write_calibration
-from medtta.runs.plan.origin import checked_calibration
-from medtta.runs.plan.setup import Setup
+from medtta.engine.calibration import checked_calibration
+from medtta.engine.pipeline import Pipeline
+from medtta.runs.source import write_calibration
 
 FILE = "model.calibration.safetensors"
 SCALE = {"function": "code.py:scale"}
@@ -51,7 +51,7 @@ def calibrated(tmp_path_factory):
 
 
 def checked(study, overrides):
-    return checked_calibration(study.folder / FILE, Setup(load_config(study.config, overrides)))
+    return checked_calibration(study.folder / FILE, Pipeline(load_config(study.config, overrides)))
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_commands_stop_before_any_mask(calibrated, command, name, tmp_path):
 
 
 def test_segment_checks_its_preprocess_against_the_adapters_calibration(calibrated):
-    network = Setup(load_config(calibrated.config)).model.network
+    network = Pipeline(load_config(calibrated.config)).model.network
     adapter = medtta.adapt(network, "histogram", calibration=calibrated.folder / FILE)
     scan, turned = calibrated.scan("site_b", "case_a"), {"orientation": "LPS", "layout": "zyx"}
     medtta.segment(scan, adapter, turned | {"intensity": {"function": lambda voxels: voxels * 2}})

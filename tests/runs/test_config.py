@@ -5,7 +5,7 @@ import pytest
 
 from medtta import InputError
 from medtta.config.loading import MAX_BYTES, load_config, parse_assignments
-from medtta.runs.plan.resolving import resolve_plan
+from medtta.engine.pipeline import resolve_plan
 
 BASE = """\
 model: {path: model.pt}

@@ -8,8 +8,8 @@ from tiny_study import outcome
 
 from medtta import InputError
 from medtta.config.loading import load_config
-from medtta.runs.execution.workbench import Job, Workbench
-from medtta.runs.store.folder import RunFolder
+from medtta.runs.folder import RunFolder
+from medtta.runs.workers import Job, LoadedJob
 
 # Holds up the first worker to reach the second case of a stream that has learnt from the first.
 PAUSING_STEP = """
@@ -61,7 +61,7 @@ def test_a_worker_refuses_a_checkpoint_that_changed_during_the_run(study):
     files = {study.folder / "model.pt": "earlier"}
     job = Job(load_config(study.config), [], None, RunFolder(study.out), None, (), files, {}, {})
     with pytest.raises(InputError, match="changed or removed during the run"):
-        _ = Workbench(job).setup
+        _ = LoadedJob(job).pipeline
 
 
 def test_workers_and_a_scheduler_exclude_each_other(study):

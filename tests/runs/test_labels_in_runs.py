@@ -7,7 +7,7 @@ from tiny_study import SHAPE, TinyStudy, load, save
 from medtta.adapter.calibration import Calibration
 from medtta.config.loading import load_config
 from medtta.errors import InputError
-from medtta.runs.calibrating import write_calibration
+from medtta.runs.source import write_calibration
 
 ONE_SITE = {"methods": ["source"], "save": [], "sites": {"site_b": {"path": "site_b"}}}
 

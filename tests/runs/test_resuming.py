@@ -12,9 +12,10 @@ from safetensors.torch import save_file
 from tiny_study import LEARNER, Threshold, TinyStudy, images, outcome, stamps
 
 from medtta import InputError
+from medtta.engine.session import Session
+from medtta.runs import streaming
 from medtta.runs import study as study_module
-from medtta.runs.execution import streaming
-from medtta.runs.store.folder import RunFolder
+from medtta.runs.folder import RunFolder
 
 CONTINUAL = {"reset": "never", "rounds": 2, "site_order": "shuffled"}
 
@@ -23,13 +24,13 @@ CONTINUAL = {"reset": "never", "rounds": 2, "site_order": "shuffled"}
 def segmented(monkeypatch):
     """The cases that have gone through an adapter, replays included."""
     seen = []
-    segment_scan = streaming.segment_scan
+    segment = Session.segment
 
-    def watched(scan, *arguments):
+    def watched(session, scan, *arguments):
         seen.append(f"{scan.case.site}/{scan.case.name}")
-        return segment_scan(scan, *arguments)
+        return segment(session, scan, *arguments)
 
-    monkeypatch.setattr(streaming, "segment_scan", watched)
+    monkeypatch.setattr(Session, "segment", watched)
     return seen
 
 
@@ -238,7 +239,10 @@ def test_an_unfinished_run_among_the_scans_is_not_taken_for_more_of_them(study, 
 
 
 def test_two_runs_cannot_share_a_folder(study):
-    with RunFolder(study.out).locked(), pytest.raises(InputError, match="another run is writing"):
+    with (
+        RunFolder(study.out).locked(),
+        pytest.raises(InputError, match="another medtta is writing"),
+    ):
         study.run()
 
 
@@ -283,7 +287,7 @@ def test_masks_whose_repeat_fails_are_kept_until_one_succeeds(study, monkeypatch
     else:  # which makes the method's later cases due again, if it fails
         mask.with_name("case_a.nii.gz").unlink()
     with monkeypatch.context() as patch:
-        patch.setattr(streaming, "segment_scan", fail)
+        patch.setattr(Session, "segment", fail)
         study.run(overwrite=overwrite)
     assert not mask.exists()
     assert (study.out / "outdated/tent/site_a/case_c/masks/case_c.nii.gz").read_bytes() == good

@@ -14,11 +14,12 @@ from tiny_study import Threshold, images, load, outcome, save, stamps
 from medtta import InputError, __version__
 from medtta.adapter.registry import METHODS
 from medtta.config.loading import load_config
+from medtta.engine import pipeline as pipeline_module
+from medtta.engine.pipeline import Pipeline
+from medtta.engine.tracking import digest_live
 from medtta.methods.source import Source
+from medtta.runs import streaming
 from medtta.runs import study as study_module
-from medtta.runs.execution import scoring, streaming
-from medtta.runs.plan import setup
-from medtta.runs.plan.live_code import digest_live
 from medtta.training.calibration import calibrate
 from medtta.user_code import resolve
 
@@ -199,19 +200,19 @@ def other_weights(study):
 
 
 def calibrate_on(study, site):
-    loaded = setup.Setup(load_config(study.config, {"source.train": site}))
+    loaded = Pipeline(load_config(study.config, {"source.train": site}))
     calibrate(loaded.model.network, loaded.source_cases(), ["intensity"]).save(study.folder / "cal")
 
 
 @pytest.mark.parametrize(
     ("owner", "step", "change", "name"),
     [
-        (setup, "load_model", other_weights, "model.pt"),
+        (pipeline_module, "load_model", other_weights, "model.pt"),
         (study_module, "adapting_tasks", lambda s: s.add_case("site_b", "case_b", 9), "case_b"),
-        (streaming, "save_result", lambda s: s.add_case("site_b", "case_a", 9), "case_a"),
-        (streaming, "save_result", lambda s: calibrate_on(s, "site_a"), "cal"),
-        (streaming, "save_result", lambda s: (s.folder / "f.py").write_text("f = abs"), "f.py"),
-        (scoring, "read_saved_mask", lambda s: s.label("site_b", "case_a").unlink(), "case_a"),
+        (streaming, "_save_result", lambda s: s.add_case("site_b", "case_a", 9), "case_a"),
+        (streaming, "_save_result", lambda s: calibrate_on(s, "site_a"), "cal"),
+        (streaming, "_save_result", lambda s: (s.folder / "f.py").write_text("f = abs"), "f.py"),
+        (study_module, "read_saved_mask", lambda s: s.label("site_b", "case_a").unlink(), "case_a"),
     ],
     ids=["checkpoint", "scan to come", "scan gone by", "calibration", "function", "label"],
 )
@@ -232,8 +233,8 @@ def test_a_file_replaced_during_a_run_stops_it(study, monkeypatch, owner, step, 
 def as_of_0_1_0(study):
     for file in study.out.glob("state/records/*/*/*/*.json"):
         record = json.loads(file.read_text()) | {"version": "0.1.0"}
-        new = ("code", "checksums", "classes")
-        file.write_text(json.dumps({key: record[key] for key in record if key not in new}))
+        record["fingerprint"] |= dict.fromkeys(["network_code", "preprocess_code", "method_code"])
+        file.write_text(json.dumps(record | {"checksums": None, "classes": {}}))
     for file in study.out.glob("state/adapters/**/*.safetensors"):
         file.rename(file.with_stem(file.stem.partition(".")[0]))
 
@@ -293,7 +294,7 @@ def test_a_mask_survives_a_failure_to_add_its_map(study, monkeypatch):
     study.run(SMALL | {"save": []})
     before = stamps(study.out)
     with monkeypatch.context() as patch:
-        patch.setattr("medtta.runs.execution.segmenting.predict", lambda *_, **__: 1 / 0)
+        patch.setattr("medtta.engine.session.predict", lambda *_, **__: 1 / 0)
         assert set(study.run(SMALL).cases["status"]) == {"incomplete"}
     assert stamps(study.out) == before
     assert set(study.run(SMALL | {"save": []}).cases["status"]) == {"ok"}

@@ -290,7 +290,7 @@ def test_an_extra_that_cannot_be_made_costs_no_mask(study, monkeypatch):
         raise InputError("Not for this scan.")
 
     with monkeypatch.context() as patch:
-        patch.setattr("medtta.runs.execution.saving.write_image", refuse)
+        patch.setattr("medtta.engine.session.write_image", refuse)
         results = study.run(methods=["source"])
     assert set(results.cases["status"]) == {"incomplete"}
     assert len(results.scores) == 5

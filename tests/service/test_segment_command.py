@@ -15,8 +15,8 @@ from tiny_study import LEARNER, Threshold, load, save
 
 from medtta import InputError
 from medtta.adapter.base import Adapter
+from medtta.engine import calibration as calibrating
 from medtta.evaluation.tables import read_table
-from medtta.runs import calibrating
 from medtta.service.batch import find_scans, segment_scans
 from medtta.service.mask_folder import opened
 

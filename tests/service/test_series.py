@@ -292,7 +292,7 @@ def test_segment_takes_the_same_channels(study, tmp_path, command, named_by):
 def test_the_config_must_name_as_many_series_as_the_network_has_channels(study):
     def check(**settings):
         check_channels(
-            Segmenter(daily_config(study.config, None), None).setup, ServeSpec(**settings)
+            Segmenter(daily_config(study.config, None), None).pipeline, ServeSpec(**settings)
         )
 
     check()

@@ -29,9 +29,9 @@ from tiny_study import load, save
 from medtta import InputError
 from medtta.data.io.dicom.headers import discreetly
 from medtta.data.io.dicom.pixels import decoded
+from medtta.engine.session import ResultFiles, _description
+from medtta.engine.store import Columns
 from medtta.evaluation.tables import read_table
-from medtta.runs.execution.saving import ResultFiles, _description
-from medtta.runs.store.record import Columns
 from medtta.service import inbox, status
 from medtta.service import node as node_module
 from medtta.service.batch import segment_scans

@@ -1,4 +1,3 @@
-import json
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,9 +7,9 @@ from tiny_study import LEARNER, load
 
 from medtta import InputError
 from medtta.evaluation.tables import read_table
-from medtta.service import state as state_module
 from medtta.service.batch import segment_scans
 from medtta.service.mask_folder import MaskFolder
+from medtta.service.segmenter import StateRecord
 
 
 @pytest.fixture
@@ -65,7 +64,7 @@ def test_a_scan_that_was_seen_is_not_learnt_twice(scans, segment, tmp_path, agai
 
 
 @pytest.mark.parametrize(
-    "step", [(MaskFolder, "add"), (MaskFolder, "_write_table"), (state_module, "write_text")]
+    "step", [(MaskFolder, "add"), (MaskFolder, "_write_table"), (StateRecord, "write")]
 )
 def test_a_kill_at_any_step_loses_nothing(scans, segment, tmp_path, monkeypatch, step):
     segment(*scans, out="unbroken", state=None)
@@ -97,15 +96,12 @@ def test_a_state_serves_only_what_it_was_learnt_with(study, scans, segment, tmp_
     next(tmp_path.glob("state/*.safetensors")).write_bytes(b"")
     with pytest.raises(InputError, match="missing or damaged"):
         segment(scans[1])
-    (tmp_path / "state/state.json").write_text('{"format": 2}')
+    (tmp_path / "state/state.json").write_text('{"format": 3}')
     with pytest.raises(InputError, match="newer medtta"):
         segment(scans[1])
 
 
-@pytest.mark.parametrize("released", [False, True])
-def test_a_kept_mask_is_made_again_once_its_names_are_out_of_date(
-    study, segment, tmp_path, released
-):
+def test_a_kept_mask_is_made_again_once_its_names_are_out_of_date(study, segment, tmp_path):
     pydicom = pytest.importorskip("pydicom")
     from hospital import scan
 
@@ -113,10 +109,7 @@ def test_a_kept_mask_is_made_again_once_its_names_are_out_of_date(
     study.configure(classes={1: "left", 2: "right"}, save=["rtstruct"])
     first, second = (scan(tmp_path / name, seed)[0].parent for seed, name in enumerate("ab"))
     segment(first, second)
-    contours, receipt = tmp_path / "out/rtstruct/a.dcm", tmp_path / "out/.medtta/cases/a.json"
-    if released:  # as 0.2.0 wrote it
-        kept = ("format", "number", "inputs", "checksums", "extras", "row")
-        receipt.write_text(json.dumps({key: json.loads(receipt.read_text())[key] for key in kept}))
+    contours = tmp_path / "out/rtstruct/a.dcm"
     before = contours.read_bytes()
     segment(first)
     assert contours.read_bytes() == before

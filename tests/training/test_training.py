@@ -8,13 +8,13 @@ from typer.testing import CliRunner
 
 import medtta
 from medtta.cli.main import app
+from medtta.engine.pipeline import Pipeline
 from medtta.errors import InputError
 from medtta.models.checkpoints import build_network
 from medtta.models.loading import load_model
 from medtta.models.network import weights_hash
 from medtta.norms import IABN
-from medtta.runs.plan.setup import Setup
-from medtta.runs.training import train_model
+from medtta.runs.source import train_model
 from medtta.training.cases import SourceCase, case_dice
 from medtta.training.fitting import Lesson, Recipe, as_by_another_scanner, train
 
@@ -43,7 +43,7 @@ DEEPLY_SUPERVISED = {
 def test_the_saved_model_has_learnt_the_task(tmp_path, overrides):
     config = write_study(tmp_path, overrides)
     reported = train_model(config, RECIPE)
-    reloaded = Setup(config)
+    reloaded = Pipeline(config)
     adapter = reloaded.baseline
     assert reported == pytest.approx(case_dice(adapter, reloaded.source_cases("val")[0]))
     assert reported > 0.75

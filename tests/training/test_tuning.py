@@ -14,11 +14,9 @@ from medtta.data.io.volume import Axes, Grid
 from medtta.errors import InputError
 from medtta.preprocessing.channel_labels import ChannelLabels
 from medtta.preprocessing.prepared import Prepared
-from medtta.runs.training import train_model
-from medtta.runs.tuning import tune
+from medtta.runs.source import candidates, dice_under_shifts, train_model, tune
 from medtta.training.cases import SourceCase, case_dice
 from medtta.training.fitting import Recipe
-from medtta.training.tuning import candidates, dice_under_shifts
 
 
 class ThresholdSettings(Settings):

@@ -7,13 +7,15 @@ from typing import NamedTuple
 
 from medtta.config.study import Reset
 from medtta.data.cohorts.case import Case
-from medtta.runs.plan.fingerprints import Fingerprints, digest
-from medtta.runs.plan.resolving import Method, Plan
+from medtta.engine.fingerprints import Fingerprint
+from medtta.engine.pipeline import Method, Plan
+from medtta.engine.store import Row, Slot
+from medtta.engine.tracking import TrackedPipeline
 
 Cohort = Mapping[str, Sequence[Case]]
 
 
-class Lane(NamedTuple):
+class Replicate(NamedTuple):
     """One method under one seed."""
 
     method: Method
@@ -22,39 +24,26 @@ class Lane(NamedTuple):
     """The method's label, with `.seed<N>` where there are several seeds."""
 
 
-class Slot(NamedTuple):
-    """The place of one result in a run's folder."""
-
-    lane: str
-    site: str
-    case: str
-    earlier_round: int | None = None
-    """None for the last round, whose masks are the ones that users see."""
-
-
 @dataclass(frozen=True)
 class Visit:
-    """One case's turn in a lane: a row of cases.csv."""
+    """One case's turn under one replicate: a row of cases.csv."""
 
-    lane: Lane
+    replicate: Replicate
     reset: Reset
-    position: int
     case: Case
-    round: int
+    row: Row
     slot: Slot
-    inputs: dict[str, str]
-    code: dict[str, str]
+    fingerprint: Fingerprint
 
     def added_to(self, history: str) -> str:
-        """The digest of what a method has learnt from, once it has seen this scan too."""
-        return history if self.reset == "case" else digest(history, self.inputs)
+        return history if self.reset == "case" else self.fingerprint.added_to(history)
 
 
-def lanes(methods: Iterable[Method], seeds: Sequence[int]) -> list[Lane]:
+def replicates_of(plan: Plan) -> list[Replicate]:
     return [
-        Lane(method, seed, f"{method.label}.seed{seed}" if seeds[1:] else method.label)
-        for method in methods
-        for seed in seeds
+        Replicate(method, seed, f"{method.label}.seed{seed}" if plan.seeds[1:] else method.label)
+        for method in plan.methods
+        for seed in plan.seeds
     ]
 
 
@@ -70,20 +59,32 @@ def site_order(plan: Plan, seed: int) -> list[tuple[str, int]]:
 
 
 def visits_of(
-    plan: Plan, cohort: Cohort, resets: Mapping[str, Reset], fingerprints: Fingerprints
+    plan: Plan,
+    pipeline: TrackedPipeline,
+    scans: Mapping[Case, str],
+    resets: Mapping[str, Reset],
+    classes: dict[int, str],
 ) -> Iterator[Visit]:
-    """Where a reset comes between rounds, each would repeat the last, so they share a slot."""
-    for lane in lanes(plan.methods, plan.seeds):
-        reset = resets[lane.method.label]
-        inputs = fingerprints.shared | fingerprints.of_method(lane.method, lane.seed)
-        order, code = site_order(plan, lane.seed), fingerprints.code_of(lane.method)
-        turns = ((case, round_) for site, round_ in order for case in cohort[site])
+    """`scans` gives each case's digest, in the order of its site.
+
+    Where a reset comes between rounds, each would repeat the last, so they share a slot.
+    """
+    for replicate in replicates_of(plan):
+        method, seed, name = replicate
+        reset, shared = resets[method.label], pipeline.fingerprint(method, seed)
+        turns = [(c, n) for site, n in site_order(plan, seed) for c in scans if c.site == site]
         for position, (case, round_) in enumerate(turns):
             earlier_round = round_ if reset == "never" and round_ < plan.rounds else None
-            slot = Slot(lane.name, case.site, case.name, earlier_round)
-            yield Visit(
-                lane, reset, position, case, round_, slot, inputs | fingerprints.of_case(case), code
+            slot = Slot(name, case.site, case.name, earlier_round)
+            row = Row.of(
+                case,
+                method=method.label,
+                seed=seed,
+                round=round_,
+                position=position,
+                classes=classes,
             )
+            yield Visit(replicate, reset, case, row, slot, shared.replacing(scan=scans[case]))
 
 
 def streams_of(visits: Iterable[Visit], *, split: bool = False) -> list[list[Visit]]:

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -12,15 +12,14 @@ from typing import Self
 
 from medtta.adapter.state_file import UnsavableError
 from medtta.config.study import Extra
+from medtta.data.io.mask import structure_path
+from medtta.engine.fingerprints import ChangedError, digest_files
+from medtta.engine.pipeline import Scan
+from medtta.engine.session import ResultFiles, Segmented
+from medtta.engine.store import Record
 from medtta.errors import InputError
-from medtta.runs.execution.executors import Task, Tick
-from medtta.runs.execution.saving import extras_for, has_mask, is_finished, save_result
-from medtta.runs.execution.segmenting import Segmented, segment_scan
-from medtta.runs.execution.workbench import Job, Workbench
-from medtta.runs.plan.fingerprints import ChangedError, digest_files, with_code
-from medtta.runs.plan.schedule import Visit, streams_of
-from medtta.runs.plan.setup import Scan
-from medtta.runs.store.record import Record
+from medtta.runs.schedule import Visit, streams_of
+from medtta.runs.workers import Job, LoadedJob, Task, Tick
 
 logger = logging.getLogger(__name__)
 
@@ -37,13 +36,13 @@ def adapting_tasks(job: Job, visits: Sequence[Visit], *, split: bool) -> dict[Ta
     records = job.folder.records()
     tasks: dict[Task, int] = {}
     for stream in streams_of(visits, split=split):
-        if left := sum(not is_finished(job, records.get(visit.slot)) for visit in stream):
+        if left := sum(not _is_finished(job, records.get(visit.slot)) for visit in stream):
             tasks[partial(_run_stream, stream)] = left
     return tasks
 
 
-def _run_stream(visits: Sequence[Visit], bench: Workbench, tick: Tick) -> None:
-    _StreamRun(bench, visits).run(tick)
+def _run_stream(visits: Sequence[Visit], loaded: LoadedJob, tick: Tick) -> None:
+    _StreamRun(loaded, visits).run(tick)
 
 
 class _StreamRun:
@@ -54,16 +53,16 @@ class _StreamRun:
     A state that cannot be saved whole, as when it holds slices, is kept in memory only.
     """
 
-    def __init__(self, bench: Workbench, visits: Sequence[Visit]) -> None:
-        job, first = bench.job, visits[0]
-        self._job, self._read, self._visits = job, bench.read, visits
-        self._adapter = bench.adapter(first.lane)
+    def __init__(self, loaded: LoadedJob, visits: Sequence[Visit]) -> None:
+        job, first = loaded.job, visits[0]
+        self._job, self._read, self._visits = job, loaded.read, visits
+        self._session = loaded.session(first.replicate)
+        self._adapter = self._session.adapter
         self._learns = first.reset != "case"
         self._records = [job.folder.record(visit.slot) for visit in visits]
-        self._finished = [is_finished(job, record) for record in self._records]
-        self._files = _Overlap(bench.read)
-        scope = f"sites/{first.slot.site}" if first.reset == "site" else "all"
-        self._saves = job.folder.state / "adapters" / first.lane.name / scope
+        self._finished = [_is_finished(job, record) for record in self._records]
+        self._files = _BackgroundFiles(loaded.read)
+        self._saves = job.folder.saved_states(first)
         self._learnt_from: list[Visit] = []
         self._histories = [""]
         self._held: str | None = None
@@ -85,18 +84,15 @@ class _StreamRun:
         job, previous = self._job, self._records[index]
         record = Record(
             slot=visit.slot,
-            inputs=visit.inputs,
-            code=visit.code,
+            fingerprint=visit.fingerprint,
             precision=job.setup.number_format,
             history=self._histories[-1],
         )
-        extras = extras_for(job, previous)
+        extras = _extras_for(job, previous)
         result = self._segment(index, extras)
-        if isinstance(result, str) and previous and has_mask(job, previous):
+        if isinstance(result, str) and previous and _has_mask(job, previous):
             # Only an extra file was lacking, which is no reason to lose the mask.
-            self._files.write(
-                partial(job.folder.write, previous.model_copy(update={"extras_error": result}))
-            )
+            self._files.write(partial(job.folder.write, previous.replacing(extras_error=result)))
             self._advance(visit)
             return
         if self._learns and isinstance(result, str) != bool(previous and previous.error):
@@ -104,20 +100,18 @@ class _StreamRun:
         if previous and not previous.error:
             job.folder.set_aside(previous)
         if isinstance(result, str):
-            self._files.write(
-                partial(job.folder.write, record.model_copy(update={"error": result}))
-            )
+            self._files.write(partial(job.folder.write, record.replacing(error=result)))
             return
-        self._files.write(partial(save_result, job, visit.case, record, result, extras))
+        self._files.write(partial(_save_result, job, record, result, extras))
         if math.prod(result.mask.grid.shape) >= LARGE_VOXELS:
             self._files.finish_writing()
         self._advance(visit)
-        self._held = self._histories[-1] if self._learns else None
+        self._held = self._histories[-1]
         if time.monotonic() >= self._next_save:
             self._save_state()
 
     def _segment(self, index: int, extras: set[Extra]) -> Segmented | str:
-        """The result, or why there is none. A failed case leaves no trace in the adapter."""
+        """The result, or why there is none."""
         later = range(index + 1, len(self._visits))
         upcoming = next((self._visits[i] for i in later if not self._finished[i]), None)
         try:
@@ -128,10 +122,8 @@ class _StreamRun:
             return str(error)
         if self._held != self._histories[-1]:
             self._restore()
-        self._held = None
-        names, largest = self._job.classes.names, self._job.setup.largest_component
         try:
-            return segment_scan(scan, self._adapter, names, extras, largest)
+            return self._session.segment(scan, extras)
         except InputError as error:
             return str(error)
 
@@ -154,16 +146,16 @@ class _StreamRun:
             slot = self._visits[index].slot
             logger.warning(
                 "%s learns from case to case, so the %d result(s) after %s/%s are computed again.",
-                *(slot.lane, len(later), slot.site, slot.case),
+                *(slot.replicate, len(later), slot.site, slot.case),
             )
 
     def _save_state(self) -> None:
-        if self._held != self._histories[-1] or self._saved_at(-1):
+        if not self._held or self._held != self._histories[-1] or self._saved_at(-1):
             return
         # The earlier saves go, so every result so far must be on disk.
         self._files.finish_writing()
         self._job.folder.check_ownership()
-        started, name = time.monotonic(), self._state_name(-1)
+        started, name = time.monotonic(), self._held
         if self._saved_whole(path := self._saves / f"{name}.safetensors"):
             path = path.replace(path.with_stem(f"{name}.{digest_files([path])}"))
         else:
@@ -186,7 +178,8 @@ class _StreamRun:
         if not saved:
             self._adapter.reset()
         for visit in self._learnt_from[saved:]:
-            segment_scan(self._read(visit), self._adapter, self._job.classes.names)
+            self._session.segment(self._read(visit))
+        self._held = self._histories[-1]
 
     def _loads(self, step: int) -> bool:
         """A saved state only spares time, so one that is unusable is done without."""
@@ -205,13 +198,56 @@ class _StreamRun:
         return False
 
     def _saved_at(self, step: int) -> Path | None:
-        return next(self._saves.glob(f"{self._state_name(step)}.*"), None)
-
-    def _state_name(self, step: int) -> str:
-        return with_code(self._histories[step], self._visits[0].code)
+        return next(self._saves.glob(f"{self._histories[step]}.*"), None)
 
 
-class _Overlap:
+def _has_mask(job: Job, record: Record) -> bool:
+    """Whether the mask is there, with today's label values and each class's file named rightly."""
+    if record.columns.volumes.keys() != job.classes.names.keys():
+        return False
+    wanted = [job.folder.root / record.mask]
+    if job.classes.overlapping:
+        wanted = [structure_path(wanted[0], name) for name in job.classes.names.values()]
+    written = set(map(job.folder.relative, wanted)) <= set(record.checksums or ())
+    return written and wanted == job.folder.masks(record) and all(map(Path.exists, wanted))
+
+
+def _is_finished(job: Job, record: Record | None) -> bool:
+    """Whether everything that the config asks for is there."""
+    if record is None or record.error or record.extras_error:
+        return False
+    has_names = any(name.startswith(("dicom_seg/", "rtstruct/")) for name in record.files)
+    return (
+        _has_mask(job, record)
+        and _extras_for(job, record) == set(record.extras)
+        and all(map(Path.exists, job.folder.files(record)))
+        and (record.classes == job.classes.names or not has_names)
+    )
+
+
+def _extras_for(job: Job, previous: Record | None) -> set[Extra]:
+    """What is asked for now, and what an earlier run saved."""
+    return {*job.save, *(previous.extras if previous else ())}
+
+
+def _save_result(job: Job, record: Record, result: Segmented, extras: Collection[Extra]) -> None:
+    """Complete the record, and write it with its files."""
+    folder, slot = job.folder, record.slot
+    saved = () if slot.earlier_round else extras
+    files = ResultFiles(result, saved, slot.replicate, partial(folder.path, slot))
+    record = record.replacing(
+        mask=folder.relative(files.mask),
+        files=tuple(map(folder.relative, files.paths)),
+        checksums={},
+        classes=job.classes.names,
+        extras=tuple(sorted(extras)),
+        columns=result.columns,
+    )
+    folder.write(record)
+    folder.write(folder.sealed(record.replacing(extras_error=files.write())))
+
+
+class _BackgroundFiles:
     """Reads the next scan and writes the last mask while the network works, one of each at most."""
 
     def __init__(self, read: Callable[[Visit], Scan]) -> None:

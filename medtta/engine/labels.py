@@ -1,7 +1,14 @@
-"""What a run reads of a commissioned folder: above all, the labels that cannot score it."""
+"""Labels that cannot score a model: those that it learnt from, and those that seem misread.
 
+A commissioned folder says which labels its model learnt. The unadapted network's masks show when
+a whole site's labels are numbered otherwise than the network's.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Literal, Self, TypeVar
 
 import numpy as np
@@ -9,13 +16,17 @@ import pandas as pd
 from pydantic import BaseModel, ValidationError
 
 from medtta.config.model import ModelSpec
-from medtta.data.cohorts.case import Signature, signs_of
+from medtta.data.cohorts.case import Case, Signature, signs_of
+from medtta.data.io.labels import read_mask
+from medtta.data.io.mask import Mask
+from medtta.data.io.numbering import WHITES, Numbering
 from medtta.data.io.volume import Volume
+from medtta.engine.store import LabelLearnt
 from medtta.errors import InputError
+from medtta.evaluation.doubts import Names, check_numbering
+from medtta.names import class_name
 
 RECORD, REVIEW, EVIDENCE, MODEL = "commission.json", "{}-review", "evidence.csv", "model"
-
-LabelLearnt = Literal["yes", "unknown"]
 
 
 class TrainingRecord(BaseModel):
@@ -28,10 +39,10 @@ class TrainingRecord(BaseModel):
     """The signatures of the scans whose labels were learnt. Format 1 has none."""
 
 
-Stored = TypeVar("Stored", bound=TrainingRecord)
+AnyRecord = TypeVar("AnyRecord", bound=TrainingRecord)
 
 
-def record_in(folder: Path, kind: type[Stored]) -> Stored | None:
+def record_in(folder: Path, kind: type[AnyRecord]) -> AnyRecord | None:
     if not (folder / RECORD).is_file():
         return None
     try:
@@ -93,3 +104,44 @@ def check_not_learnt(learnt: LabelLearnt | None, label: object) -> None:
             f"{label}: the model was fine-tuned on labels that its folder does not list, and this "
             "may be one. Put its review folder back beside it, or commission it again."
         )
+
+
+def check_site_labels(
+    cases: Sequence[Case], rows: Sequence[Mapping[str, object]], classes: Mapping[int, str]
+) -> None:
+    """`rows` are the unadapted masks' scores, each with its `case`. Some cases may have none."""
+    if not rows:
+        return
+    numbering = Numbering(classes, {}, cases[0].ignore_labels)
+    scored = {row["case"] for row in rows}
+    labels = (case.label for case in cases if case.label and case.name in scored)
+    Names.of(labels, numbering).check_cover(numbering)
+    check_numbering(pd.DataFrame(rows), classes)
+    if len(scored) < len(cases):
+        _check_white(cases)
+
+
+def _check_white(cases: Sequence[Case]) -> None:
+    """Where some labels hold 255 beside classes, one that holds only 255 is not a binary mask."""
+    kept, held = {value: class_name(value) for value in WHITES}, []
+    for case in cases:
+        with suppress(InputError):
+            assert case.label
+            held.append(read_mask(case.label, classes=kept, ignored=case.ignore_labels).values())
+    for white in WHITES:
+        if [white] in held and any(white in values[1:] for values in held):
+            raise InputError(
+                f"Some labels hold {white} beside other values, so where it is alone it may not be "
+                "class 1. List it under the site's `ignore_labels`, or number it with `label_map`."
+            )
+
+
+def mask_dice(mask: Mask, label: Mask) -> float:
+    """The mean over the structures in either, where the label says anything; 1 if there is none."""
+    scores = []
+    for value in {*mask.values(), *label.values()}:
+        ours, theirs = mask.select(value), label.select(value)
+        ours = ours if label.unlabelled is None else ours & ~label.unlabelled
+        if total := int(ours.sum() + theirs.sum()):
+            scores.append(2 * int((ours & theirs).sum()) / total)
+    return fmean(scores) if scores else 1.0

@@ -9,27 +9,93 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent import futures
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from logging.handlers import BufferingHandler
 from multiprocessing.sharedctypes import Synchronized
+from pathlib import Path
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
+from medtta.adapter.base import Adapter
 from medtta.adapter.registry import METHODS
+from medtta.config.study import Evaluation, Extra, SetupSpec
+from medtta.engine.calibration import load_calibration
 from medtta.engine.failures import memory_explained
+from medtta.engine.fingerprints import Snapshot, check_scan, check_unchanged
+from medtta.engine.pipeline import Classes, Pipeline, Scan
+from medtta.engine.session import Session
 from medtta.errors import InputError
-from medtta.runs.execution.workbench import Job, Workbench
-
-Tick = Callable[[int], object]
-Task = Callable[[Workbench, Tick], None]
-"""Does its work on disk, and may be repeated. It reports each step by calling `tick(1)`."""
+from medtta.runs.folder import RunFolder
+from medtta.runs.schedule import Replicate, Visit
 
 _RESUME = "What was finished is kept: run the same command again to resume."
 
 
+@dataclass(frozen=True)
+class Job:
+    """All that a worker needs besides its task. It travels with each task, so it is small."""
+
+    setup: SetupSpec
+    save: list[Extra]
+    evaluation: Evaluation
+    folder: RunFolder
+    classes: Classes
+    calibration_files: tuple[Path, ...]
+    model_files: Snapshot
+    reread_files: Snapshot
+    assigned_classes: dict[str, type[Adapter[Any]]]
+
+
+class LoadedJob:
+    """A job in one process. It loads the model when first needed, and keeps the latest session."""
+
+    def __init__(self, job: Job, pipeline: Pipeline | None = None) -> None:
+        self.job, self._pipeline = job, pipeline
+        self._sessions: dict[str, Session] = {}
+
+    @property
+    def pipeline(self) -> Pipeline:
+        if self._pipeline is None:
+            try:
+                pipeline = Pipeline(self.job.setup)
+            finally:
+                check_unchanged(self.job.model_files)
+            self._pipeline = pipeline
+        return self._pipeline
+
+    def read(self, visit: Visit) -> Scan:
+        """The very scan that was fingerprinted, through the very code."""
+        try:
+            return self.pipeline.read(visit.case)
+        finally:
+            check_scan(visit.case, visit.fingerprint.scan)
+            check_unchanged(self.job.reread_files)
+
+    def session(self, replicate: Replicate) -> Session:
+        """In whatever state the last task left it."""
+        method, seed, name = replicate
+        if name not in self._sessions:
+            self._sessions.clear()
+            try:
+                calibration = load_calibration(self.job.calibration_files)
+                session = Session(self.pipeline, method, seed, calibration)
+            finally:
+                check_unchanged(self.job.reread_files)
+            self._sessions[name] = session
+        return self._sessions[name]
+
+
+Tick = Callable[[int], object]
+
+
+Task = Callable[[LoadedJob, Tick], None]
+"""Does its work on disk, and may be repeated. It reports each step by calling `tick(1)`."""
+
+
 def execute(
-    title: str, tasks: Mapping[Task, int], bench: Workbench, pool: futures.Executor | None
+    title: str, tasks: Mapping[Task, int], loaded: LoadedJob, pool: futures.Executor | None
 ) -> None:
     """Run each task, which has the given number of steps, and return when all are done."""
     total = sum(tasks.values())
@@ -38,10 +104,10 @@ def execute(
     ) as bar:
         if pool is None:
             for task in tasks:
-                task(bench, bar.update)
+                task(loaded, bar.update)
             return
         longest_first = sorted(tasks, key=tasks.__getitem__, reverse=True)
-        steps = {pool.submit(_work, bench.job, task): tasks[task] for task in longest_first}
+        steps = {pool.submit(_work, loaded.job, task): tasks[task] for task in longest_first}
         for future in futures.as_completed(steps):
             for name, level, message in future.result():
                 logging.getLogger(name).log(level, "%s", message)
@@ -138,14 +204,14 @@ _thread = threading.local()
 def _work(job: Job, task: Task) -> list[tuple[str, int, str]]:
     """Run a task in a worker, and hand its notices back to where the user is looking."""
     job.folder.check_ownership()
-    if not hasattr(_thread, "bench") or _thread.bench.job.folder != job.folder:
+    if not hasattr(_thread, "loaded") or _thread.loaded.job.folder != job.folder:
         METHODS.update(job.assigned_classes)
-        _thread.bench = Workbench(job)
+        _thread.loaded = LoadedJob(job)
     notices = BufferingHandler(capacity=10_000)
     logging.getLogger("medtta").addHandler(notices)
     try:
         with memory_explained():
-            task(_thread.bench, lambda steps: None)
+            task(_thread.loaded, lambda steps: None)
     finally:
         logging.getLogger("medtta").removeHandler(notices)
     return [(notice.name, notice.levelno, notice.getMessage()) for notice in notices.buffer]
