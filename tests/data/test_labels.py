@@ -36,6 +36,7 @@ def test_rounding_in_a_header_is_tolerated(tmp_path):
 @pytest.mark.parametrize(
     ("labels", "affine"),
     [
+        (LABELS, shifted(0.3)),
         (LABELS, shifted(0.5)),
         (LABELS, shifted(1)),
         (LABELS[:5], AFFINE),

@@ -10,7 +10,7 @@ from medtta.config.study import Evaluation
 from medtta.data.io.labels import read_mask
 from medtta.data.io.mask import Mask
 from medtta.data.io.volume import Grid
-from medtta.evaluation.metrics import FRACTIONS, measure, score_masks
+from medtta.evaluation.metrics import FRACTIONS, dice, measure, score_masks
 
 MM = (1.0, 1.0, 1.0)
 
@@ -140,3 +140,8 @@ def test_a_sheared_grid_is_measured_in_true_millimetres():
     one[1, 2, 0] = other[1, 0, 1] = 1
     (row,) = score_masks(Mask(one, grid), Mask(other, grid), {1: "dot"}, Evaluation())
     assert (row["hd95_mm"], row["reference_volume_ml"]) == pytest.approx((17**0.5, 0.004))
+
+
+def test_dice_of_two_arrays():
+    one, other, empty = np.array([[1, 1, 1, 0], [0, 0, 1, 1], [0, 0, 0, 0]], bool)
+    assert (dice(one, other), dice(one, empty), dice(empty, empty)) == (0.4, 0, 1)

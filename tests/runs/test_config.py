@@ -150,7 +150,7 @@ def test_a_dict_is_left_unchanged():
         ((BASE + "# café\n").encode("cp1252"), "Save it as UTF-8"),
         ("", "medtta init"),
         ("- a\n- b", "medtta init"),
-        ("a: " + "[" * 2000 + "]" * 2000, "nested too deeply"),
+        ("- " * 2000, "nested too deeply"),
         ("#" * (MAX_BYTES + 1), "at most 256 KiB"),
     ],
     ids=lambda value: str(value)[-30:],
