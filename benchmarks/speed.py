@@ -1,7 +1,7 @@
-"""Milliseconds per slice of each method, beside a plain forward pass and two float32 Tents.
+"""Milliseconds per slice of each method, beside a plain forward pass and two plain Tents.
 
     pip install torch-ttt
-    MEDTTA_DATA=... python benchmarks/speed.py [--precision fp32] [--methods source,tent]
+    MEDTTA_DATA=... python benchmarks/speed.py [--methods source,tent]
 
 Contenders take turns, so that a busy moment slows them all. Each figure is the median round's.
 Unless `--methods` is given, the tables replace those in results/.
@@ -10,15 +10,12 @@ Unless `--methods` is given, the tables replace those in results/.
 import argparse
 import statistics
 import time
-from collections import Counter
 from collections.abc import Callable
 from copy import deepcopy
-from tempfile import TemporaryDirectory
-from unittest.mock import patch
 
 import segmentation_models_pytorch as smp
 import torch
-from studies import ROOT, print_table, run
+from studies import ROOT, print_table
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 from torch_ttt.engine.tent_engine import TentEngine
@@ -28,7 +25,6 @@ from medtta.adapter.registry import METHODS
 from medtta.config.loading import load_config
 from medtta.data.cohorts.sites import find_cases
 from medtta.engine.pipeline import Pipeline
-from medtta.engine.session import Session
 from medtta.models.hardware import choose_device
 from medtta.training.calibration import calibrate
 from medtta.training.cases import SourceCase
@@ -37,7 +33,7 @@ BATCH = 8
 PROSTATE = ROOT / "configs" / "prostate.yaml"
 DEVICE = choose_device(None)
 PEERS = ("plain Tent", "torch-ttt Tent")
-MAIN = ("source", "tent", "tsd", "note")  # timed in bfloat16 too, and on the large network
+MAIN = ("source", "tent", "tsd", "note")  # timed on the large network too
 Contender = Callable[[Tensor], object]
 
 
@@ -96,11 +92,7 @@ def milliseconds(contenders: dict[str, Contender], volumes: list[Tensor]) -> dic
 
 
 def race(
-    network: nn.Module,
-    source: list[SourceCase],
-    volumes: list[Tensor],
-    methods: list[str],
-    precision: str,
+    network: nn.Module, source: list[SourceCase], volumes: list[Tensor], methods: list[str]
 ) -> list[list[str]]:
     kinds = [METHODS[name] for name in methods]
     parts = set().union(*(kind.wanted_calibration(kind.parse_settings({})) for kind in kinds))
@@ -110,9 +102,7 @@ def race(
     for name in methods:
         # auto is timed at its slowest, where it corrects every scan.
         settings = {"gate": False} if name == "auto" else {}
-        adapter = medtta.adapt(
-            network, name, calibration=calibration, precision=precision, **settings
-        )
+        adapter = medtta.adapt(network, name, calibration=calibration, **settings)
         contenders[f"`{name}`"] = adapter.predict_volume
     times = milliseconds(contenders, volumes)
     forward, peer = times["plain forward"], min(times[name] for name in PEERS)
@@ -120,11 +110,10 @@ def race(
 
 
 def on_the_study(pipeline: Pipeline) -> list[list[str]]:
-    """`source` and `auto` on every site, in float32 and with their rating."""
+    """`source` and `auto` on every site, with their rating."""
     network = pipeline.model.network
     calibration = calibrate(network, pipeline.source_cases(), ["statistics", "shift", "anatomy"])
-    options = {"calibration": calibration, "precision": "fp32"}
-    adapters = {name: medtta.adapt(network, name, **options) for name in ("source", "auto")}
+    adapters = {m: medtta.adapt(network, m, calibration=calibration) for m in ("source", "auto")}
     plain, seconds = plain_forward(network), dict.fromkeys(["plain", *adapters], 0.0)
     for site in load_config(PROSTATE).sites.items():
         adapters["auto"].reset()
@@ -138,30 +127,12 @@ def on_the_study(pipeline: Pipeline) -> list[list[str]]:
                 else:
                     plain(volume)
                 seconds[name] += time.perf_counter() - started
-    alone, in_run = {m: seconds[m] / seconds["plain"] for m in adapters}, in_a_run(plain)
-    return [[f"`{m}`", f"{alone[m]:.2f}", f"{in_run[m]:.2f}"] for m in adapters]
-
-
-def in_a_run(plain: Contender) -> dict[str, float]:
-    """A plain pass follows each case, since a shared machine's speed drifts within minutes."""
-    segment, seconds = Session.segment, Counter()
-
-    def with_a_plain_pass(session, scan, *rest):
-        result = segment(session, scan, *rest)
-        started = time.perf_counter()
-        plain(scan.prepared.slices)
-        seconds[session.method.label] += time.perf_counter() - started
-        return result
-
-    with TemporaryDirectory() as out, patch.object(Session, "segment", with_a_plain_pass):
-        cases = run("prostate", ["auto"], out, precision="fp32").cases
-    return {m: own / seconds[m] for m, own in cases.groupby("method")["seconds"].sum().items()}
+    return [[f"`{name}`", f"{seconds[name] / seconds['plain']:.2f}"] for name in adapters]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--methods", type=lambda text: text.split(","))
-    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--models", default="prostate,resnet34")
     parser.add_argument("--rounds", type=int, default=3, choices=range(1, 10))
     arguments = parser.parse_args()
@@ -175,10 +146,9 @@ def main() -> None:
         "resnet34": (smp.Unet("resnet34", encoder_weights=None, in_channels=1, classes=2), 2),
     }
     print(f"{DEVICE}, {torch.get_num_threads()} threads, torch {torch.__version__}")
-    precision, chosen = arguments.precision, arguments.methods
-    if precision == "fp32" and (not chosen or "auto" in chosen):
-        header = ["Plain forward passes", "Alone", "In a run"]
-        print_table(header, on_the_study(pipeline), "" if chosen else "speed_study")
+    chosen = arguments.methods
+    if not chosen or "auto" in chosen:
+        print_table(["On the whole study", "Plain forward passes"], on_the_study(pipeline))
     for name in filter(None, arguments.models.split(",")):
         network, zoom = models[name]
 
@@ -189,11 +159,10 @@ def main() -> None:
             network.eval(),
             [SourceCase(zoomed(case.slices), zoomed(case.targets)) for case in source],
             [zoomed(volume) for volume in volumes],
-            chosen or list(METHODS if (name, precision) == ("prostate", "fp32") else MAIN),
-            precision,
+            chosen or list(METHODS if name == "prostate" else MAIN),
         )
         header = ["", "ms a slice", "× plain forward", "× faster plain Tent"]
-        print_table(header, rows, "" if chosen else f"speed_{name}_{precision}")
+        print_table(header, rows, "" if chosen else f"speed_{name}_fp32")
 
 
 if __name__ == "__main__":

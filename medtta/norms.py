@@ -1,4 +1,9 @@
-"""Per-channel means and variances, and the ways that they combine."""
+"""Normalisation layers for any number of spatial dimensions, and swapping them into a network.
+
+A `Norm` differs from another only in the `Moments` that it chooses.
+"""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,99 +17,9 @@ from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.modules.instancenorm import _InstanceNorm
+from torch.utils.module_tracker import ModuleTracker
 
 from medtta.errors import InputError
-
-
-class Moments(NamedTuple):
-    """Means and biased variances, shaped (channels,) or (samples, channels)."""
-
-    mean: Tensor
-    var: Tensor
-
-    @classmethod
-    def of_samples(cls, x: Tensor) -> "Moments":
-        """The moments of each sample and channel of (B, C, ...), in float32."""
-        return cls(*_SampleMoments.apply(x if x.dim() > 2 else x[..., None]))
-
-    @classmethod
-    def joined(cls, parts: Sequence["Moments"]) -> "Moments":
-        """All the parts' samples, one after another."""
-        return cls(*(torch.vstack(values) for values in zip(*parts, strict=True)))
-
-    def pooled(self) -> "Moments":
-        """The moments of all samples taken together."""
-        mean = self.mean.mean(0)
-        return Moments(mean, (self.var + (self.mean - mean).square()).mean(0))
-
-    def grouped(self, groups: int | None) -> "Moments":
-        """Give each channel the moments of its group, as group norm sees them."""
-        channels = self.mean.shape[-1]
-        if groups is None or groups == channels:
-            return self
-        members = Moments(*(value.unflatten(-1, (groups, -1)).movedim(-1, 0) for value in self))
-        size = channels // groups
-        return Moments(*(value.repeat_interleave(size, -1) for value in members.pooled()))
-
-    def mixed(self, other: "Moments", share: Tensor | float) -> "Moments":
-        """The moments of a population that takes `share` of its samples from `other`."""
-        between = share * (1 - share) * (other.mean - self.mean).square()
-        return Moments(self.mean.lerp(other.mean, share), self.var.lerp(other.var, share) + between)
-
-    def normalise(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-        scale = weight * torch.rsqrt(self.var + eps)
-        return scale_and_shift(x, scale, bias - self.mean * scale)
-
-
-class _SampleMoments(torch.autograd.Function):
-    """Several times as fast as `torch.var_mean` on channels-last maps, with a one-pass gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> tuple[Tensor, Tensor]:
-        rows = as_rows(x)
-        # Given float32 running statistics, batch norm's kernel answers in float32 for any input.
-        unused = x.new_zeros(rows.shape[2], dtype=torch.promote_types(x.dtype, torch.float32))
-        columns = [torch.batch_norm_update_stats(sample, unused, unused, 0.0) for sample in rows]
-        mean, var = (
-            torch.stack(values).view(len(x), -1, x.shape[1]).transpose(0, 1)
-            for values in zip(*columns, strict=True)
-        )
-        mean, var = Moments(mean, var).pooled()
-        ctx.save_for_backward(x, mean)
-        return mean, var
-
-    @staticmethod
-    def backward(ctx: Any, mean_grad: Tensor, var_grad: Tensor) -> Tensor:
-        x, mean = ctx.saved_tensors
-        positions = x[0, 0].numel()
-        slope = 2 * var_grad / positions
-        return scale_and_shift(x, slope, mean_grad / positions - slope * mean)
-
-
-_WIDTH = 127  # rows come out up to twice as wide
-
-
-def as_rows(x: Tensor) -> Tensor:
-    """View (B, C, ...) as (B, rows, k·C), with k pixels side by side in a row.
-
-    CPU kernels vectorise along a row, and a few channels alone are several times too narrow.
-    """
-    channels, pixels = x.shape[1], x[0, 0].numel()
-    last = x.movedim(1, -1)
-    abreast = (
-        math.gcd(pixels, 2 ** (_WIDTH // channels).bit_length()) if last.is_contiguous() else 1
-    )
-    return last.reshape(len(x), -1, abreast * channels)
-
-
-def scale_and_shift(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-    """x·scale + shift in one pass, for (C,) or (B, C) values."""
-    rows, channels = as_rows(x), x.shape[1]
-    scale, shift = (
-        value.to(x.dtype).reshape(-1, 1, channels).repeat(1, 1, rows.shape[2] // channels)
-        for value in (scale, shift)
-    )
-    return torch.addcmul(shift, rows, scale).reshape(x.movedim(1, -1).shape).movedim(-1, 1)
 
 
 class Norm(nn.Module):
@@ -147,7 +62,7 @@ class Norm(nn.Module):
             )
         mean, var = Moments(*source).grouped(norm.groups)
         norm.running_mean, norm.running_var = mean.clone(), var.clone()
-        copy_affine(layer, norm)
+        _copy_affine(layer, norm)
         norm.activation = layer.activation if isinstance(layer, Norm) else _fused_activation(layer)
         return norm.to(mean.device).train(layer.training)
 
@@ -167,71 +82,6 @@ class Norm(nn.Module):
 
     def extra_repr(self) -> str:
         return str(self.num_features)
-
-
-class InstanceNorm(nn.GroupNorm):
-    """Instance norm that always has an affine to adapt, and is fast on channels-last maps."""
-
-    def __init__(self, layer: _InstanceNorm) -> None:
-        channels = max(layer.num_features, 1)  # a lazy layer without weights never counts them
-        super().__init__(channels, channels, layer.eps)
-        copy_affine(layer, self)
-        self._unbatched_dims = layer._get_no_batch_dim()
-        self._had_affine = layer.affine
-        self.irregular = False
-
-    def forward(self, input: Tensor) -> Tensor:
-        unbatched = input.dim() == self._unbatched_dims
-        if unbatched or input.shape[1] != self.num_channels:
-            # torch allows both. There is then no set of channels to keep statistics for.
-            self.irregular = True
-            weight, bias = (self.weight, self.bias) if self._had_affine else (None, None)
-            batch = input[None] if unbatched else input
-            result = functional.instance_norm(batch, weight=weight, bias=bias, eps=self.eps)
-            return result.reshape(input.shape)
-        if not input.is_cpu:
-            return super().forward(input)
-        return Moments.of_samples(input).normalise(input, self.weight, self.bias, self.eps)
-
-
-def is_norm(layer: nn.Module) -> bool:
-    """Whether medtta knows all that this layer does, so that another can take its place."""
-    stock = (Norm, InstanceNorm, _BatchNorm, nn.SyncBatchNorm, _InstanceNorm, nn.GroupNorm)
-    if not isinstance(layer, stock) or (isinstance(layer, InstanceNorm) and layer.irregular):
-        return False
-    if isinstance(layer, _BatchNorm) and layer.running_mean is None:
-        return False
-    if type(layer).forward in {kind.forward for kind in stock}:
-        return True
-    from_timm = type(layer).__module__.startswith("timm.")
-    return from_timm and isinstance(layer, _BatchNorm | nn.GroupNorm)
-
-
-def channels_of(layer: Any) -> int:
-    return layer.num_channels if isinstance(layer, nn.GroupNorm) else layer.num_features
-
-
-def groups_of(layer: Any) -> int | None:
-    """How many groups a layer normalises each sample in; None if it uses stored statistics."""
-    if isinstance(layer, Norm):
-        return layer.groups
-    if isinstance(layer, nn.GroupNorm):
-        return layer.num_groups
-    # Instance norm goes by its flag, and batch norm in eval mode by its buffers.
-    own = isinstance(layer, _InstanceNorm) and not layer.track_running_stats
-    return layer.num_features if own or layer.running_mean is None else None
-
-
-@torch.no_grad()
-def copy_affine(layer: Any, replacement: Any) -> None:
-    for name in ("weight", "bias"):
-        if getattr(layer, name) is not None:
-            getattr(replacement, name).copy_(getattr(layer, name))
-
-
-def _fused_activation(layer: nn.Module) -> nn.Module:
-    # timm's norm layers apply the activation themselves; dropping it would change the network.
-    return getattr(layer, "act", nn.Identity())
 
 
 class BatchStatistics(Norm):
@@ -273,8 +123,9 @@ class Blend(Norm):
 
 
 class IABN(Norm):
-    """Batch norm that corrects each sample by as much as it strays beyond a threshold.
+    """Instance-aware batch normalisation (Gong et al. 2022, NOTE).
 
+    It corrects each sample by as much as it strays beyond a threshold.
     With reference moments (m, v), a sample's (m', v') and ψ(x; t) = sign(x)·max(|x| − t, 0):
 
         mean = m + ψ(m' − m; α·s_m)        variance = max(0, v + ψ(v' − v; α·s_v))
@@ -321,13 +172,15 @@ class IABN(Norm):
 
     @torch.no_grad()
     def _track(self, batch: Moments, count: int) -> None:
+        if ModuleTracker().is_bw:  # a checkpointed block runs again for its gradient
+            return
         self.running_mean.lerp_(batch.mean, self.momentum)
         self.running_var.lerp_(batch.var * count / (count - 1), self.momentum)
         self.num_batches_tracked += 1
 
 
 class TTN(Norm):
-    """Normalises by a per-channel mixture of the source's moments and the batch's.
+    """Test-time normalisation (Lim et al. 2023): the source's moments mixed with the batch's.
 
         mean = α·m + (1 − α)·m_s        variance = α·v + (1 − α)·v_s + α(1 − α)(m − m_s)²
 
@@ -350,6 +203,122 @@ class TTN(Norm):
         return self.source.mixed(own, share)
 
 
+class InstanceNorm(nn.GroupNorm):
+    """Instance norm that always has an affine to adapt, and is fast on channels-last maps."""
+
+    def __init__(self, layer: _InstanceNorm) -> None:
+        channels = max(layer.num_features, 1)  # a lazy layer without weights never counts them
+        super().__init__(channels, channels, layer.eps)
+        _copy_affine(layer, self)
+        self._unbatched_dims = layer._get_no_batch_dim()
+        self._had_affine = layer.affine
+        self.irregular = False
+
+    def forward(self, input: Tensor) -> Tensor:
+        unbatched = input.dim() == self._unbatched_dims
+        if unbatched or input.shape[1] != self.num_channels:
+            # torch allows both. There is then no set of channels to keep statistics for.
+            self.irregular = True
+            weight, bias = (self.weight, self.bias) if self._had_affine else (None, None)
+            batch = input[None] if unbatched else input
+            result = functional.instance_norm(batch, weight=weight, bias=bias, eps=self.eps)
+            return result.reshape(input.shape)
+        if not input.is_cpu:
+            return super().forward(input)
+        return Moments.of_samples(input).normalise(input, self.weight, self.bias, self.eps)
+
+
+class Moments(NamedTuple):
+    """Means and biased variances, shaped (channels,) or (samples, channels)."""
+
+    mean: Tensor
+    var: Tensor
+
+    @classmethod
+    def of_samples(cls, x: Tensor) -> Moments:
+        """The moments of each sample and channel of (B, C, ...), in float32."""
+        return cls(*_SampleMoments.apply(x if x.dim() > 2 else x[..., None]))
+
+    @classmethod
+    def joined(cls, parts: Sequence[Moments]) -> Moments:
+        """All the parts' samples, one after another."""
+        return cls(*(torch.vstack(values) for values in zip(*parts, strict=True)))
+
+    def pooled(self) -> Moments:
+        """The moments of all samples taken together."""
+        mean = self.mean.mean(0)
+        return Moments(mean, (self.var + (self.mean - mean).square()).mean(0))
+
+    def grouped(self, groups: int | None) -> Moments:
+        """Give each channel the moments of its group, as group norm sees them."""
+        channels = self.mean.shape[-1]
+        if groups is None or groups == channels:
+            return self
+        members = Moments(*(value.unflatten(-1, (groups, -1)).movedim(-1, 0) for value in self))
+        size = channels // groups
+        return Moments(*(value.repeat_interleave(size, -1) for value in members.pooled()))
+
+    def mixed(self, other: Moments, share: Tensor | float) -> Moments:
+        """The moments of a population that takes `share` of its samples from `other`."""
+        between = share * (1 - share) * (other.mean - self.mean).square()
+        return Moments(self.mean.lerp(other.mean, share), self.var.lerp(other.var, share) + between)
+
+    def normalise(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        scale = weight * torch.rsqrt(self.var + eps)
+        return _scale_and_shift(x, scale, bias - self.mean * scale)
+
+
+class _SampleMoments(torch.autograd.Function):
+    """Several times as fast as `torch.var_mean` on channels-last maps, with a one-pass gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+        rows = _as_rows(x)
+        # Given float32 running statistics, batch norm's kernel answers in float32 for any input.
+        unused = x.new_zeros(rows.shape[2], dtype=torch.promote_types(x.dtype, torch.float32))
+        columns = [torch.batch_norm_update_stats(sample, unused, unused, 0.0) for sample in rows]
+        mean, var = (
+            torch.stack(values).view(len(x), -1, x.shape[1]).transpose(0, 1)
+            for values in zip(*columns, strict=True)
+        )
+        mean, var = Moments(mean, var).pooled()
+        ctx.save_for_backward(x, mean)
+        return mean, var
+
+    @staticmethod
+    def backward(ctx: Any, mean_grad: Tensor, var_grad: Tensor) -> Tensor:
+        x, mean = ctx.saved_tensors
+        positions = x[0, 0].numel()
+        slope = 2 * var_grad / positions
+        return _scale_and_shift(x, slope, mean_grad / positions - slope * mean)
+
+
+_WIDTH = 127  # rows come out up to twice as wide
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    """View (B, C, ...) as (B, rows, k·C), with k pixels side by side in a row.
+
+    CPU kernels vectorise along a row, and a few channels alone are several times too narrow.
+    """
+    channels, pixels = x.shape[1], x[0, 0].numel()
+    last = x.movedim(1, -1)
+    abreast = (
+        math.gcd(pixels, 2 ** (_WIDTH // channels).bit_length()) if last.is_contiguous() else 1
+    )
+    return last.reshape(len(x), -1, abreast * channels)
+
+
+def _scale_and_shift(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    """x·scale + shift in one pass, for (C,) or (B, C) values."""
+    rows, channels = _as_rows(x), x.shape[1]
+    scale, shift = (
+        value.to(x.dtype).reshape(-1, 1, channels).repeat(1, 1, rows.shape[2] // channels)
+        for value in (scale, shift)
+    )
+    return torch.addcmul(shift, rows, scale).reshape(x.movedim(1, -1).shape).movedim(-1, 1)
+
+
 def norm_layers(module: nn.Module) -> dict[str, nn.Module]:
     return {name: layer for name, layer in module.named_modules() if is_norm(layer)}
 
@@ -363,6 +332,57 @@ def watched_layers(module: nn.Module) -> dict[str, nn.Module]:
     """Those whose input's statistics show a shift: the norm layers, or else the convolutions."""
     convolutions = {n: x for n, x in module.named_modules() if isinstance(x, _ConvNd)}
     return norm_layers(module) or dict(convolutions)
+
+
+def mixes_windows(module: nn.Module) -> bool:
+    """Batch norm without running statistics uses the batch's, even in eval mode."""
+    kinds = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+    return any(isinstance(one, kinds) and one.running_mean is None for one in module.modules())
+
+
+def is_norm(layer: nn.Module) -> bool:
+    """Whether medtta knows all that this layer does, so that another can take its place."""
+    stock = (Norm, InstanceNorm, _BatchNorm, nn.SyncBatchNorm, _InstanceNorm, nn.GroupNorm)
+    if not isinstance(layer, stock) or (isinstance(layer, InstanceNorm) and layer.irregular):
+        return False
+    if isinstance(layer, _BatchNorm) and layer.running_mean is None:
+        return False
+    if type(layer).forward in {kind.forward for kind in stock}:
+        return True
+    from_timm = type(layer).__module__.startswith("timm.")
+    return from_timm and isinstance(layer, _BatchNorm | nn.GroupNorm)
+
+
+def channels_of(layer: Any) -> int:
+    return layer.num_channels if isinstance(layer, nn.GroupNorm) else layer.num_features
+
+
+def groups_of(layer: Any) -> int | None:
+    """How many groups a layer normalises each sample in; None if it uses stored statistics."""
+    if isinstance(layer, Norm):
+        return layer.groups
+    if isinstance(layer, nn.GroupNorm):
+        return layer.num_groups
+    # Instance norm goes by its flag, and batch norm in eval mode by its buffers.
+    own = isinstance(layer, _InstanceNorm) and not layer.track_running_stats
+    return layer.num_features if own or layer.running_mean is None else None
+
+
+def with_iabn(module: nn.Module, alpha: float = 4.0) -> nn.Module:
+    """Swap every batch norm for IABN, in place. The state dict keeps its keys."""
+    layers = batch_norm_layers(module)
+    replace_layers(module, {n: IABN.from_layer(old, alpha=alpha) for n, old in layers.items()})
+    return module
+
+
+def with_own_instance_norm(module: nn.Module) -> None:
+    """Swap torch's instance norm for its equal, which can adapt."""
+    replacements = {
+        name: InstanceNorm(layer)
+        for name, layer in norm_layers(module).items()
+        if isinstance(layer, _InstanceNorm) and layer.running_mean is None
+    }
+    replace_layers(module, replacements)
 
 
 def replace_layers(module: nn.Module, replacements: Mapping[str, nn.Module]) -> None:
@@ -385,21 +405,16 @@ def _pass_on_hooks(old: nn.Module, new: nn.Module) -> None:
         getattr(new, f"{table}_with_kwargs").update(getattr(old, f"{table}_with_kwargs"))
 
 
-def with_iabn(module: nn.Module, alpha: float = 4.0) -> nn.Module:
-    """Swap every batch norm for IABN, in place. The state dict keeps its keys."""
-    layers = batch_norm_layers(module)
-    replace_layers(module, {n: IABN.from_layer(old, alpha=alpha) for n, old in layers.items()})
-    return module
+@torch.no_grad()
+def _copy_affine(layer: Any, replacement: Any) -> None:
+    for name in ("weight", "bias"):
+        if getattr(layer, name) is not None:
+            getattr(replacement, name).copy_(getattr(layer, name))
 
 
-def with_own_instance_norm(module: nn.Module) -> None:
-    """Swap torch's instance norm for its equal, which can adapt."""
-    replacements = {
-        name: InstanceNorm(layer)
-        for name, layer in norm_layers(module).items()
-        if isinstance(layer, _InstanceNorm) and layer.running_mean is None
-    }
-    replace_layers(module, replacements)
+def _fused_activation(layer: nn.Module) -> nn.Module:
+    # timm's norm layers apply the activation themselves; dropping it would change the network.
+    return getattr(layer, "act", nn.Identity())
 
 
 @contextmanager
@@ -408,16 +423,12 @@ def recording(layers: dict[str, nn.Module]) -> Iterator[dict[str, Moments]]:
     seen: dict[str, Moments] = {}
 
     def record(name: str, _: nn.Module, args: tuple[Tensor], kwargs: dict[str, Tensor]) -> None:
-        seen[name] = Moments.of_samples((*args, *kwargs.values())[0])
+        # Saved here and now: a checkpointed block runs again for its gradient, without this hook.
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+            seen[name] = Moments.of_samples((*args, *kwargs.values())[0])
 
     with ExitStack() as hooks:
         for name, layer in layers.items():
             hook = partial(record, name)
             hooks.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
         yield seen
-
-
-def mixes_windows(module: nn.Module) -> bool:
-    """Batch norm without running statistics uses the batch's, even in eval mode."""
-    kinds = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-    return any(isinstance(one, kinds) and one.running_mean is None for one in module.modules())

@@ -31,7 +31,7 @@ from medtta.errors import InputError
 from medtta.models import hugging_face
 from medtta.models.bundles.bundle import METADATA, Bundle
 from medtta.models.checkpoints import read_checkpoint, write_checkpoint
-from medtta.models.loaded import read_description
+from medtta.models.loaded import read_description, unmirrored
 from medtta.models.loading import load_model, smp_spec
 from medtta.models.network import weights_hash
 from medtta.models.nnunet.folder import (
@@ -313,7 +313,7 @@ def _write_nnunet(original: ResultsFolder, network: nn.Module | None, folder: Pa
 
 
 def _weights(original: ResultsFolder, network: nn.Module | None) -> list[dict[str, Any]]:
-    from medtta.models.nnunet.loading import Ensemble, unmirrored
+    from medtta.models.nnunet.loading import Ensemble
 
     if network is None:
         checkpoints = (read_checkpoint(f, trust=original.spec.trust) for f in original.checkpoints)

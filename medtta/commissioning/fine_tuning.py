@@ -23,9 +23,8 @@ from medtta.commissioning.site import (
 from medtta.data.cohorts.case import Case
 from medtta.engine.fingerprints import digest
 from medtta.engine.pipeline import Pipeline
-from medtta.models.loaded import LoadedModel
+from medtta.models.loaded import LoadedModel, unmirrored
 from medtta.models.network import weights_hash
-from medtta.models.nnunet.loading import unmirrored
 from medtta.quality.guard import Reliance
 from medtta.quality.structures import strays
 from medtta.training.cases import SourceCase

@@ -78,15 +78,18 @@ class NOTE(GradientAdapter[NOTESettings]):
                 self.update(self.reservoir.batch())
         return self.predict(batch) if self.settings.predict == "after" else logits
 
-    def objective(self, batch: Tensor) -> tuple[Tensor, Tensor]:
+    def update(self, batch: Tensor) -> Tensor:
         self.network.inspect(batch)  # its trial passes must not move the statistics
         try:
             for layer in self.layers:
                 # Per-sample norms were not trained on a batch's statistics, and take none here.
                 layer.train(layer.groups is None)
-            logits = self.network(batch)
+            return super().update(batch)
         finally:
             self.network.eval()
+
+    def objective(self, batch: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.network(batch)
         return logits, self.output.entropy(logits).mean()
 
 

@@ -1,4 +1,8 @@
-"""Reading checkpoint files without running their code, and writing those of `medtta train`."""
+"""Checkpoint files, and the networks that they belong to.
+
+`read_checkpoint` runs none of a file's code, `build_network` makes the config's class, and
+`load_weights` finds that network's weights, whatever they are nested or prefixed under.
+"""
 
 import argparse
 import inspect
@@ -22,10 +26,10 @@ from medtta.errors import InputError
 from medtta.names import some_of
 from medtta.user_code import importing_beside, resolve
 
-FORMAT_VERSION = 1
-RECORD_KEY = "medtta"
+_FORMAT_VERSION = 1
+_RECORD_KEY = "medtta"
 SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt")
-GIVE_THE_NETWORK = (
+_GIVE_THE_NETWORK = (
     "Adapting needs the layers themselves: give the network's `class` and `args` under `model`, "
     "and let `path` name its `state_dict()` as saved by `torch.save`."
 )
@@ -36,6 +40,14 @@ _EXPORTS = {
     **dict.fromkeys([".engine", ".plan", ".trt"], "a TensorRT engine"),
     **dict.fromkeys([".keras", ".h5", ".hdf5", ".pb", ".tflite"], "a TensorFlow or Keras model"),
 }
+Weights = dict[str, Tensor]
+
+_MAX_NESTING = 4
+# A training wrapper's own buffers, which play no part in a prediction.
+_TRAINING_ONLY = re.compile("loss|criterion|(?<![a-z])metric", re.IGNORECASE)
+_NO_DOWNLOAD = {"encoder_weights": None, "pretrained": False}
+# What older bundles and scripts pass to MONAI's networks, and its present name, if it has one.
+_RETIRED = {"img_size": None, "dimensions": "spatial_dims", "pos_embed": "proj_type"}
 
 
 @dataclass(frozen=True)
@@ -52,7 +64,7 @@ def read_checkpoint(path: Path, *, trust: bool = False) -> Checkpoint:
     refuse_exports(path)
     if "constants.pkl" in _archived(path) and not trust:
         raise InputError(
-            f"{path}: is TorchScript, which cannot be adapted. {GIVE_THE_NETWORK} "
+            f"{path}: is TorchScript, which cannot be adapted. {_GIVE_THE_NETWORK} "
             "With `trust: true` as well, the weights can come from this file."
         )
     try:
@@ -65,11 +77,11 @@ def read_checkpoint(path: Path, *, trust: bool = False) -> Checkpoint:
             "file was copied whole, and that it holds `network.state_dict()` as saved by "
             "`torch.save` or safetensors."
         ) from error
-    record = content.get(RECORD_KEY) if isinstance(content, dict) else None
+    record = content.get(_RECORD_KEY) if isinstance(content, dict) else None
     if not isinstance(record, str):
         return Checkpoint(path, content)
     fields = json.loads(record)
-    if fields["version"] > FORMAT_VERSION:
+    if fields["version"] > _FORMAT_VERSION:
         raise InputError(f"{path}: was written by a newer medtta. Upgrade medtta to load it.")
     return Checkpoint(path, content, fields["iabn_alpha"])
 
@@ -80,7 +92,7 @@ def refuse_exports(path: Path) -> None:
     kind = _EXPORTS.get(".pt2" if exported else path.suffix.lower())
     # `torch.save` writes under any name.
     if kind and (exported or not _is_from_torch_save(path)):
-        raise InputError(f"{path}: is {kind}, which cannot be adapted. {GIVE_THE_NETWORK}")
+        raise InputError(f"{path}: is {kind}, which cannot be adapted. {_GIVE_THE_NETWORK}")
 
 
 def _is_from_torch_save(path: Path) -> bool:
@@ -95,21 +107,6 @@ def _archived(path: Path) -> set[str]:
             return {name.rpartition("/")[2] for name in archive.namelist()}
     except (OSError, zipfile.BadZipFile):
         return set()
-
-
-def write_checkpoint(network: nn.Module, path: Path, *, iabn_alpha: float | None = None) -> None:
-    """Save the weights as safetensors, or with `torch.save` under any other extension."""
-    record = {RECORD_KEY: json.dumps({"version": FORMAT_VERSION, "iabn_alpha": iabn_alpha})}
-    weights = {
-        name: tensor.cpu().clone(memory_format=torch.contiguous_format)
-        for name, tensor in network.state_dict().items()
-    }
-    with written_whole(path) as scratch:
-        if _is_safetensors(path):
-            scratch.write_bytes(safetensors.torch.save(weights, metadata=record))
-        else:
-            with scratch.open("wb") as file:
-                torch.save({"state_dict": weights, **record}, file)
 
 
 def _is_safetensors(path: Path) -> bool:
@@ -155,11 +152,67 @@ def _first_sentence(error: Exception) -> str:
     return re.split(r"\.\s|\n", str(error))[0] or type(error).__name__
 
 
-Weights = dict[str, Tensor]
+def write_checkpoint(network: nn.Module, path: Path, *, iabn_alpha: float | None = None) -> None:
+    """Save the weights as safetensors, or with `torch.save` under any other extension."""
+    record = {_RECORD_KEY: json.dumps({"version": _FORMAT_VERSION, "iabn_alpha": iabn_alpha})}
+    weights = {
+        name: tensor.cpu().clone(memory_format=torch.contiguous_format)
+        for name, tensor in network.state_dict().items()
+    }
+    with written_whole(path) as scratch:
+        if _is_safetensors(path):
+            scratch.write_bytes(safetensors.torch.save(weights, metadata=record))
+        else:
+            with scratch.open("wb") as file:
+                torch.save({"state_dict": weights, **record}, file)
 
-MAX_NESTING = 4
-# A training wrapper's own buffers, which play no part in a prediction.
-TRAINING_ONLY = re.compile("loss|criterion|(?<![a-z])metric", re.IGNORECASE)
+
+def build_network(spec: ModelSpec, *, pretrained: bool = False) -> nn.Module:
+    """An untrained network. It fetches encoder weights only if `pretrained` and `args` ask."""
+    with importing_beside(spec.class_file):
+        constructor = _constructor(spec)
+        accepted = inspect.signature(constructor).parameters
+        no_download = {key: value for key, value in _NO_DOWNLOAD.items() if key in accepted}
+        given = dict(spec.args)
+        if constructor.__module__.startswith("monai."):
+            for old in (_RETIRED.keys() & given.keys()) - accepted.keys():
+                value = given.pop(old)
+                given |= {new: value} if (new := _RETIRED[old]) else {}
+        arguments = no_download | given if pretrained else given | no_download
+        try:
+            network = constructor(**arguments)
+        except Exception as error:
+            raise InputError(
+                f"{spec.path}: {spec.class_name} cannot be built from its arguments "
+                f"({type(error).__name__}: {error}). Check `args` under `model`."
+            ) from error
+    if not isinstance(network, nn.Module):
+        raise InputError(
+            f"{spec.class_name}: gave a {type(network).__name__}, not a torch.nn.Module. "
+            "Name the network's class under `model`."
+        )
+    return network
+
+
+def _constructor(spec: ModelSpec) -> Callable[..., Any]:
+    name = str(spec.class_name)
+    if spec.class_file and not spec.class_file.is_file():
+        raise InputError(f"{spec.class_file}: no such file. Check `class` under `model`.")
+    try:
+        found = resolve(name)
+    except Exception as error:
+        raise InputError(
+            f"`class: {name}` cannot be imported ({type(error).__name__}: {error}). Write it in "
+            "full, as monai.networks.nets.UNet, or as networks.py:MyNet for a file of your own."
+        ) from error
+    is_network = isinstance(found, type) and issubclass(found, nn.Module)
+    # Calling any installed function with a config's arguments would be running its code.
+    if is_network or (callable(found) and (spec.class_file or spec.trust)):
+        return found
+    raise InputError(
+        f"`class: {name}` is not a torch.nn.Module class. If it is a function that builds the "
+        "network, set `trust: true` under `model`."
+    )
 
 
 def load_weights(
@@ -207,7 +260,7 @@ def _only_fit(
             f"{checkpoint.path}: holds several sets of weights that fit {network_name}. "
             f"Choose one with `weights_key` under `model`: {', '.join(fitting)}."
         )
-    if unused := [name for name in beside if not TRAINING_ONLY.search(name)]:
+    if unused := [name for name in beside if not _TRAINING_ONLY.search(name)]:
         raise InputError(
             f"{checkpoint.path}: {network_name} fits `{place}`, but the saved model also has "
             f"{some_of(unused, 3)}. If those affect its predictions, name the enclosing class or "
@@ -229,7 +282,7 @@ def _places(content: object, expected: Weights) -> Iterator[tuple[str, tuple[Wei
 def _state_dicts(content: object, entry: str = "", depth: int = 0) -> Iterator[tuple[str, Weights]]:
     if isinstance(content, nn.Module):
         content = content.state_dict()
-    if not isinstance(content, Mapping) or depth > MAX_NESTING:
+    if not isinstance(content, Mapping) or depth > _MAX_NESTING:
         return
     # torch.compile inserts `_orig_mod.` wherever it wrapped a module.
     tensors = {
@@ -286,56 +339,3 @@ def _untied(weights: Weights, expected: Weights) -> list[str]:
 
 def _same(first: Weights, second: Weights) -> bool:
     return all(torch.equal(first[name], second[name]) for name in first.keys() & second.keys())
-
-
-NO_DOWNLOAD = {"encoder_weights": None, "pretrained": False}
-# What older bundles and scripts pass to MONAI's networks, and its present name, if it has one.
-RETIRED = {"img_size": None, "dimensions": "spatial_dims", "pos_embed": "proj_type"}
-
-
-def build_network(spec: ModelSpec, *, pretrained: bool = False) -> nn.Module:
-    """An untrained network. It fetches encoder weights only if `pretrained` and `args` ask."""
-    with importing_beside(spec.class_file):
-        constructor = _constructor(spec)
-        accepted = inspect.signature(constructor).parameters
-        no_download = {key: value for key, value in NO_DOWNLOAD.items() if key in accepted}
-        given = dict(spec.args)
-        if constructor.__module__.startswith("monai."):
-            for old in (RETIRED.keys() & given.keys()) - accepted.keys():
-                value = given.pop(old)
-                given |= {new: value} if (new := RETIRED[old]) else {}
-        arguments = no_download | given if pretrained else given | no_download
-        try:
-            network = constructor(**arguments)
-        except Exception as error:
-            raise InputError(
-                f"{spec.path}: {spec.class_name} cannot be built from its arguments "
-                f"({type(error).__name__}: {error}). Check `args` under `model`."
-            ) from error
-    if not isinstance(network, nn.Module):
-        raise InputError(
-            f"{spec.class_name}: gave a {type(network).__name__}, not a torch.nn.Module. "
-            "Name the network's class under `model`."
-        )
-    return network
-
-
-def _constructor(spec: ModelSpec) -> Callable[..., Any]:
-    name = str(spec.class_name)
-    if spec.class_file and not spec.class_file.is_file():
-        raise InputError(f"{spec.class_file}: no such file. Check `class` under `model`.")
-    try:
-        found = resolve(name)
-    except Exception as error:
-        raise InputError(
-            f"`class: {name}` cannot be imported ({type(error).__name__}: {error}). Write it in "
-            "full, as monai.networks.nets.UNet, or as networks.py:MyNet for a file of your own."
-        ) from error
-    is_network = isinstance(found, type) and issubclass(found, nn.Module)
-    # Calling any installed function with a config's arguments would be running its code.
-    if is_network or (callable(found) and (spec.class_file or spec.trust)):
-        return found
-    raise InputError(
-        f"`class: {name}` is not a torch.nn.Module class. If it is a function that builds the "
-        "network, set `trust: true` under `model`."
-    )

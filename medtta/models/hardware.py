@@ -13,6 +13,12 @@ from medtta.errors import InputError
 _CPU_VOXELS = 2**19  # eight slices of 256 by 256; larger batches only miss the caches
 _USUAL_OUTPUTS = 8  # with more, the logits themselves are what fills the caches
 _BYTES_PER_VOXEL = 2048  # an estimate of a 3D nnU-Net's activations
+F = TypeVar("F", bound=Callable[..., Any])
+
+# torch's switches belong to the process, so the last thread to finish puts them back.
+_lock = threading.Lock()
+_undo = ExitStack()
+_depth = 0
 
 
 def choose_device(requested: str | torch.device | None) -> torch.device:
@@ -50,14 +56,6 @@ def uses_bfloat16(precision: str) -> bool:
     if precision not in ("auto", "fp32", "bf16"):
         raise InputError(f"precision is {precision!r}; expected auto, fp32 or bf16.")
     return precision == "bf16"
-
-
-F = TypeVar("F", bound=Callable[..., Any])
-
-# torch's switches belong to the process, so the last thread to finish puts them back.
-_lock = threading.Lock()
-_undo = ExitStack()
-_depth = 0
 
 
 @contextmanager

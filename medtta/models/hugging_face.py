@@ -37,11 +37,7 @@ def files(folder: Path) -> tuple[Path, ...]:
     # transformers passes over files such as model_best.safetensors.
     if not any(re.fullmatch(r"model(-\d+-of-\d+)?", file.stem) for file in weights):
         weights = [*folder.glob("pytorch_model.bin")]
-    return (
-        folder / CONFIG,
-        *folder.glob(PROCESSOR),
-        *(weights or [folder / "model.safetensors"]),
-    )
+    return (folder / CONFIG, *folder.glob(PROCESSOR), *(weights or [folder / "model.safetensors"]))
 
 
 def load(spec: ModelSpec, own_preprocess: bool) -> LoadedModel:
@@ -99,9 +95,8 @@ def save(network: Any, original: Path, folder: Path) -> None:
     """Without the text that a training script added to the settings, such as its list of cases."""
     network.model.save_pretrained(folder)
     kind = type(network.model.config)
-    known = {*kind().to_dict(), "image_processor_type", "feature_extractor_type"} - {
-        "_name_or_path"
-    }
+    known = {*kind().to_dict(), "image_processor_type", "feature_extractor_type"}
+    known.discard("_name_or_path")
     for file in (folder / CONFIG, *original.glob(PROCESSOR)):
         settings = read_description(file)
         kept = {key: settings[key] for key in settings if key in known or _is_number(settings[key])}

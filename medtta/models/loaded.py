@@ -1,12 +1,14 @@
 """A trained network, with whatever its files say about using it."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
 import yaml
-from torch import nn
+from torch import Tensor, nn
 
 from medtta.config.model import SLIDING_OPTIONS, ModelSpec
 from medtta.data.io.volume import Volume
@@ -58,6 +60,25 @@ class WithChannelLabels:
         return replace(
             prepared, channel_labels=channel_labels, decider=self.decider or prepared.decider
         )
+
+
+class Mirrored(nn.Module):
+    """The mean logits over every combination of flips along the given spatial axes."""
+
+    def __init__(self, network: nn.Module, axes: Sequence[int]) -> None:
+        super().__init__()
+        self.network = network
+        dims = [axis + 2 for axis in axes]
+        self.flips = [flip for n in range(1, len(dims) + 1) for flip in combinations(dims, n)]
+
+    def forward(self, images: Tensor) -> Tensor:
+        flipped = sum(self.network(images.flip(dims)).flip(dims) for dims in self.flips)
+        # The plain pass runs last, so that hooks are left holding features that match the output.
+        return (flipped + self.network(images)) / (len(self.flips) + 1)
+
+
+def unmirrored(network: nn.Module) -> nn.Module:
+    return network.network if isinstance(network, Mirrored) else network
 
 
 def read_description(file: Path) -> dict[str, Any]:

@@ -1,9 +1,10 @@
 """One view of any segmentation network: logits, features and output kind, at any input size."""
 
+from __future__ import annotations
+
 import hashlib
 import operator
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
 from copy import deepcopy
 from difflib import get_close_matches
 from itertools import chain
@@ -12,7 +13,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils import checkpoint
 
 from medtta.errors import InputError
 from medtta.models import probing
@@ -22,13 +22,28 @@ from medtta.models.probing import LABELS, ActivationWatch, Ending, find_ending
 from medtta.norms import InstanceNorm, with_own_instance_norm
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+# What Swin, timm, mmsegmentation and MedNeXt call their switch for gradient checkpointing.
+_CHECKPOINTING = ("use_checkpoint", "grad_checkpointing", "with_cp", "outside_block_checkpointing")
 _SIZE_MULTIPLES = (1, 8, 16, 32, 64, 128)
 
 Size = tuple[int, ...]
+_REENTRANT = (
+    "The network uses reentrant gradient checkpointing, which hides layers from the gradient. Give "
+    "its `checkpoint` calls `use_reentrant=False`, or choose a method that takes no gradient steps."
+)
+_GIVE_THE_ORIGINAL = "Give the torch.nn.Module that it was made from, with its weights loaded."
+_EXPORTS = {
+    "ExportedProgram": "a torch.export program",
+    "InferenceSession": "an ONNX session",
+    "ModelProto": "an ONNX graph",
+}
 
 
 class Network(nn.Module):
-    """A private, frozen copy of `module` that always returns float32 logits of the input's size."""
+    """A private, frozen copy of `module` that always returns float32 logits of the input's size.
+
+    `for_training` leaves its gradient checkpointing as it is.
+    """
 
     def __init__(
         self,
@@ -38,11 +53,12 @@ class Network(nn.Module):
         features: str | None = None,
         precision: str = "auto",
         device: str | torch.device | None = None,
+        for_training: bool = False,
     ) -> None:
         super().__init__()
         if output not in ("auto", "softmax", "sigmoid"):
             raise InputError(f"output is {output!r}; expected auto, softmax or sigmoid.")
-        module = adaptable(module)
+        module = _adaptable(module)
         _check_layer_name(module, features)
         self.original_keys = list(module.state_dict())
         self.device = choose_device(device)
@@ -52,9 +68,13 @@ class Network(nn.Module):
         for layer in self.module.modules():
             if isinstance(layer, nn.GroupNorm) and not isinstance(layer, InstanceNorm):
                 layer.register_forward_pre_hook(_contiguous_for_learning)
+            for switch in () if for_training else _CHECKPOINTING:
+                if vars(layer).get(switch) is True:
+                    setattr(layer, switch, False)
         self.to(self.device, torch.float32).eval().requires_grad_(False)
         self._lay_out(channels_last=True)
-        self.checkpointing = False  # whether the module's own gradient checkpointing stays on
+        self._for_training = for_training
+        self._obstacle = ""  # to gradients, with its remedy
         self._declared_output = output
         self._output_key = output_key
         self._given = {"output_key": [output_key], "features": [features]}
@@ -76,6 +96,11 @@ class Network(nn.Module):
         """Whether neither the user nor the network has said softmax or sigmoid."""
         return self._declared_output == "auto" and self.ending.kind is None
 
+    @property
+    def is_white_box(self) -> bool:
+        """Whether its layers and their gradients can be reached. Ask once it has seen an image."""
+        return not self._obstacle
+
     def voxels_at_once(self) -> int:
         return voxels_at_once(self.device, self._output.channels if self._output else 1)
 
@@ -92,15 +117,23 @@ class Network(nn.Module):
         return probing.spatial_dims(self.module)
 
     def forward(self, batch: Tensor) -> Tensor:
+        self.inspect(batch)
+        learns = torch.is_grad_enabled() and any(
+            tensor.requires_grad for tensor in chain([batch], self.parameters())
+        )
+        if learns and self._obstacle:
+            raise InputError(self._obstacle)
         logits = self._at_input_size(batch)
-        if torch.is_grad_enabled() and not logits.requires_grad:
-            self._refuse_lost_gradient(batch)
+        if learns and not logits.requires_grad:
+            raise InputError(
+                "No gradient passes through this network, as when its forward uses torch.no_grad "
+                "or detach. Remove that, or choose a method that takes no gradient steps."
+            )
         return logits
 
     def _at_input_size(self, batch: Tensor) -> Tensor:
-        self.inspect(batch)
-        size = self._padded_sizes[batch.shape[1:]]
-        logits = self.ending.logits(lambda: self._run(_pad(batch, size)))
+        size, place = self._padded_sizes[batch.shape[1:]], self._place or ()
+        logits = self.ending.logits(lambda: probing.at(self._call(_pad(batch, size)), place))
         if logits.shape[2:] != size:
             mode = "bilinear" if len(size) == 2 else "trilinear"
             logits = functional.interpolate(logits.float(), size, mode=mode)
@@ -111,7 +144,7 @@ class Network(nn.Module):
         weights = self.module.state_dict()
         return {key: weights[key].cpu().contiguous().clone() for key in self.original_keys}
 
-    def twin(self) -> "Network":
+    def twin(self) -> Network:
         """A copy that shares these weights, and whose layers can be swapped."""
         return deepcopy(self, {id(weight): weight for weight in self.parameters()})
 
@@ -119,8 +152,7 @@ class Network(nn.Module):
         """The logits, and the feature map that they came from, which may be coarser."""
         self.inspect(batch)
         if self._feature_layer is None:
-            run = self._at_input_size
-            self._feature_layer = probing.find_feature_layer(self.module, run, batch[:1])
+            self._feature_layer = self._find_feature_layer(batch[:1])
         seen: list[Tensor] = []
         layer = self.module.get_submodule(self._feature_layer)
         with layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
@@ -133,6 +165,11 @@ class Network(nn.Module):
         sizes = zip(seen[-1].shape[2:], batch.shape[2:], padded, strict=True)
         unpadded = [slice(-(-coarse * size // whole)) for coarse, size, whole in sizes]
         return logits, seen[-1][:, :, *unpadded]
+
+    def _find_feature_layer(self, example: Tensor) -> str:
+        if self._obstacle:
+            raise InputError(f"Finding the feature layer takes a gradient. {self._obstacle}")
+        return probing.find_feature_layer(self.module, self._at_input_size, example)
 
     @torch.no_grad()
     def inspect(self, batch: Tensor) -> None:
@@ -177,7 +214,7 @@ class Network(nn.Module):
             "(batch, classes, ...) at the input's size; one that crops needs its input padded."
         )
 
-    def _strides_of(self, example: Tensor, size: Size, trial: "_Trial") -> Size | None:
+    def _strides_of(self, example: Tensor, size: Size, trial: _Trial) -> Size | None:
         """By how much the network shrinks each axis, unless it crops or has one output size."""
         coarse = trial.shape[2:]
         if len(coarse) != len(size) or 0 in coarse or any(map(operator.mod, size, coarse)):
@@ -190,7 +227,7 @@ class Network(nn.Module):
         scales = coarse[axis] > 1 if isinstance(again, str) else again.fits(doubled, strides)
         return strides if scales else None
 
-    def _try(self, example: Tensor) -> "_Trial | str":
+    def _try(self, example: Tensor) -> _Trial | str:
         """Run one example: what came out, or else what went wrong."""
         try:
             with ActivationWatch() as watch:
@@ -199,6 +236,8 @@ class Network(nn.Module):
             raise
         except Exception as error:  # the user's own code
             return str(error).strip().partition("\n")[0] or type(error).__name__
+        if watch.saw_reentrant_block and not self._for_training:
+            self._obstacle = _REENTRANT
         place = self._place
         if place is None:
             place = probing.locate(self._call, example, result, self._output_key)
@@ -213,18 +252,11 @@ class Network(nn.Module):
 
         return _Trial(returned.shape, place, ending)
 
-    def _accept(self, trial: "_Trial") -> None:
+    def _accept(self, trial: _Trial) -> None:
         if self._output is None:
             ending = trial.ending()
             self._output = ending.output(trial.shape[1], self._declared_output)
             self.ending, self._place = ending, trial.place
-
-    def _refuse_lost_gradient(self, batch: Tensor) -> None:
-        if batch.requires_grad or any(weight.requires_grad for weight in self.parameters()):
-            raise InputError(
-                "No gradient passes through this network, as when its forward uses torch.no_grad "
-                "or detach. Remove that, or choose a method that takes no gradient steps."
-            )
 
     def _explain(self, example: Tensor, failure: str) -> str:
         first = probing.first_convolution(self.module)
@@ -237,15 +269,11 @@ class Network(nn.Module):
         hint = " Try `precision: fp32`." if "bfloat16" in failure.lower() else ""
         return f"The network cannot take an input of shape {tuple(example.shape)}: {failure}{hint}"
 
-    def _run(self, batch: Tensor) -> Tensor:
-        return probing.at(self._call(batch), self._place or ())
-
     def _call(self, batch: Tensor) -> Any:
         layout = _CHANNELS_LAST[batch.dim()] if self._channels_last else torch.contiguous_format
         with (
             full_float32(),
             torch.autocast(self.device.type, torch.bfloat16, enabled=self.reduced_precision),
-            nullcontext() if self.checkpointing else without_checkpointing(),
         ):
             # A copy, since a network may work on its input in place.
             return self.module(batch.clone(memory_format=layout))
@@ -256,14 +284,6 @@ class Network(nn.Module):
             if weight.dim() in _CHANNELS_LAST:
                 layout = _CHANNELS_LAST[weight.dim()] if channels_last else torch.contiguous_format
                 weight.data = weight.data.clone(memory_format=layout)
-
-
-def _contiguous_for_learning(layer: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
-    """torch 2.6 crashes if only the affine of a channels-last group norm needs a gradient."""
-    learns = torch.is_grad_enabled() and any(weight.requires_grad for weight in layer.parameters())
-    if learns and inputs and inputs[0].is_cpu and not inputs[0].requires_grad:
-        return inputs[0].contiguous(), *inputs[1:]
-    return None
 
 
 class _Trial(NamedTuple):
@@ -287,37 +307,16 @@ def weights_hash(module: nn.Module) -> str:
     return digest.hexdigest()
 
 
-def _check_layer_name(module: nn.Module, name: str | None) -> None:
-    names = [name for name, _ in module.named_modules() if name]
-    if name is not None and name not in names:
-        nearest = ", ".join(get_close_matches(name, names, cutoff=0))
-        raise InputError(f"features is {name!r}, which the network lacks. The nearest: {nearest}.")
-
-
-def _pad(batch: Tensor, size: tuple[int, ...]) -> Tensor:
-    missing = [whole - have for whole, have in zip(size, batch.shape[2:], strict=True)]
-    widths = [width for amount in reversed(missing) for width in (0, amount)]
-    return functional.pad(batch, widths) if any(missing) else batch
-
-
-_GIVE_THE_ORIGINAL = "Give the torch.nn.Module that it was made from, with its weights loaded."
-_EXPORTS = {
-    "ExportedProgram": "a torch.export program",
-    "InferenceSession": "an ONNX session",
-    "ModelProto": "an ONNX graph",
-}
-
-
-def adaptable(module: Any) -> nn.Module:
+def _adaptable(module: Any) -> nn.Module:
     """The network inside `torch.compile` and the data-parallel wrappers."""
     if exported := _EXPORTS.get(type(module).__name__):
         raise InputError(f"This is {exported}, which cannot be adapted. {_GIVE_THE_ORIGINAL}")
     if not isinstance(module, nn.Module):
         raise InputError(f"Expected a torch.nn.Module; got {type(module).__name__}.")
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return adaptable(module.module)
+        return _adaptable(module.module)
     if hasattr(module, "_orig_mod"):
-        return adaptable(module.get_submodule("_orig_mod"))
+        return _adaptable(module.get_submodule("_orig_mod"))
     for name, layer in module.named_modules():
         if form := _compiled_form(layer, whole=not name):
             part = f"The network's `{name}`" if name else "The network"
@@ -364,33 +363,22 @@ def _held(value: Any, depth: int = 3) -> Iterator[Tensor]:
             yield from _held(item, depth - 1)
 
 
-class _Direct:
-    @staticmethod
-    def apply(function: Callable[..., Any], _preserve_rng_state: bool, *inputs: Any) -> Any:
-        return function(*inputs)
+def _check_layer_name(module: nn.Module, name: str | None) -> None:
+    names = [name for name, _ in module.named_modules() if name]
+    if name is not None and name not in names:
+        nearest = ", ".join(get_close_matches(name, names, cutoff=0))
+        raise InputError(f"features is {name!r}, which the network lacks. The nearest: {nearest}.")
 
 
-def _around_nothing(*_: Any, **__: Any) -> Iterator[None]:
-    yield
+def _contiguous_for_learning(layer: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+    """torch 2.6 crashes if only the affine of a channels-last group norm needs a gradient."""
+    learns = torch.is_grad_enabled() and any(weight.requires_grad for weight in layer.parameters())
+    if learns and inputs and inputs[0].is_cpu and not inputs[0].requires_grad:
+        return inputs[0].contiguous(), *inputs[1:]
+    return None
 
 
-# What `checkpoint` looks up in its own module, however a network imported it.
-_CHECKPOINTING = {
-    name: (value, _Direct if name == "CheckpointFunction" else _around_nothing)
-    for name, value in vars(checkpoint).items()
-    if name == "CheckpointFunction" or name.startswith("_checkpoint_without_reentrant_generator")
-}
-
-
-@contextmanager
-def without_checkpointing() -> Iterator[None]:
-    """Let gradient checkpointing just call its block. torch has no switch for that.
-
-    A reentrant block hides its layers from a frozen input's gradient, and either kind runs twice,
-    which would move a method's statistics twice and miss its hooks.
-    """
-    with ExitStack() as undo:
-        for name, (original, direct) in _CHECKPOINTING.items():
-            undo.callback(setattr, checkpoint, name, original)
-            setattr(checkpoint, name, direct)
-        yield
+def _pad(batch: Tensor, size: tuple[int, ...]) -> Tensor:
+    missing = [whole - have for whole, have in zip(size, batch.shape[2:], strict=True)]
+    widths = [width for amount in reversed(missing) for width in (0, amount)]
+    return functional.pad(batch, widths) if any(missing) else batch

@@ -1,4 +1,4 @@
-"""The one place where softmax and sigmoid networks differ."""
+"""How logits become decisions: the one place where softmax and sigmoid networks differ."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 OutputKind = Literal["softmax", "sigmoid"]
+_CERTAIN = 20.0  # a logit whose probability rounds to 1 in float32
 
 
 @dataclass(frozen=True)
@@ -77,9 +78,6 @@ class Output:
         if self.kind == "sigmoid":
             return logits.where(~where, -logits.abs())
         return logits.where(~where, _with_top(logits, 0))
-
-
-_CERTAIN = 20.0  # a logit whose probability rounds to 1 in float32
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,8 @@
-"""Learning how an unknown network behaves by running it."""
+"""Learning how an unknown network behaves, by running it.
+
+`locate` finds the segmentation among the several things that it may return, `find_ending` whether
+that holds logits or probabilities, and `find_feature_layer` where its last features are.
+"""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -6,55 +10,17 @@ from contextlib import ExitStack
 from dataclasses import fields, is_dataclass
 from functools import cached_property
 from itertools import pairwise
+from traceback import walk_stack
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointFunction
 
 from medtta.errors import InputError
 from medtta.models.outputs import Output, OutputKind
-
-
-def first_convolution(module: nn.Module) -> _ConvNd | None:
-    """One that reads an image: channel attention and text encoders have 1D ones."""
-    convolutions = (layer for layer in module.modules() if isinstance(layer, _ConvNd))
-    return next((layer for layer in convolutions if len(layer.kernel_size) > 1), None)
-
-
-def spatial_dims(module: nn.Module) -> int:
-    first = first_convolution(module)
-    return 2 if first is None else len(first.kernel_size)
-
-
-def find_feature_layer(module: nn.Module, run: Callable[[Tensor], Tensor], example: Tensor) -> str:
-    """Name the last convolution on the way to the logits that takes more channels than they have.
-
-    That is the classifier of most networks. It passes over auxiliary heads, and over the
-    class-to-class convolutions that end MONAI's UNet.
-    """
-    names = {layer: name for name, layer in module.named_modules() if isinstance(layer, _ConvNd)}
-    ran: list[tuple[Any, Tensor]] = []
-    with ExitStack() as hooks, torch.enable_grad():
-        for layer in names:
-            hooks.enter_context(layer.register_forward_hook(lambda m, _, y: ran.append((m, y))))
-        logits = run(example.clone().requires_grad_())
-        for layer, result in reversed(ran):
-            if layer.in_channels > logits.shape[1] and _feeds(result, logits):
-                return names[layer]
-    raise InputError(
-        "No feature layer was found in this network: set `features` to the name of the module "
-        "whose input is the last feature map."
-    )
-
-
-def _feeds(tensor: Tensor, logits: Tensor) -> bool:
-    if not (tensor.requires_grad and logits.requires_grad):
-        return False
-    (gradient,) = torch.autograd.grad(logits.sum(), tensor, retain_graph=True, allow_unused=True)
-    return gradient is not None
-
 
 _MOST_CHANNELS = 256  # masks are uint8
 _OVERSHOOT = 0.5  # probabilities that were resized by cubic splines leave 0 to 1
@@ -67,169 +33,12 @@ LABELS = (
     "The network returns labels, and adapting needs its logits or probabilities. Leave out its "
     "last argmax or threshold."
 )
-
-
-class Ending(NamedTuple):
-    """What a network does after its last learnt layer."""
-
-    form: Literal["logits", "probabilities", "log-probabilities"] = "logits"
-    kind: OutputKind | Literal["part of a softmax"] | None = None
-    """None where raw logits leave it open."""
-
-    def logits(self, run: Callable[[], Tensor]) -> Tensor:
-        if self.form == "logits" or (self.form, self.kind) == ("log-probabilities", "softmax"):
-            return run()
-        with ActivationWatch() as watch:
-            result = run()
-        if made := watch.behind(result):
-            return made.logits
-        # They were changed afterwards, or made by hand, so invert the activation.
-        result = result.float()
-        if self.form == "log-probabilities":
-            result = result.clamp(-80, -1e-7)
-            return result - (-result.expm1()).log()
-        return result.clamp_min(1e-12).log() if self.kind == "softmax" else result.logit(1e-7)
-
-    def output(self, channels: int, declared: Any) -> Output:
-        """How to read the logits, given what the user `declared`."""
-        if channels > _MOST_CHANNELS:
-            raise InputError(
-                f"The network has {channels} outputs; the limit is {_MOST_CHANNELS}. Wrap it in a "
-                "module that keeps the channels that you need."
-            )
-        if self.kind == "part of a softmax":
-            if declared != "sigmoid":
-                raise InputError(
-                    "The network returns only some of the channels of a softmax. Return them all, "
-                    "or set `output: sigmoid` to cut each at a probability of 0.5."
-                )
-        elif declared == "auto":
-            declared = self.kind or ("sigmoid" if channels == 1 else "softmax")
-        elif self.kind not in (None, declared) and self.form != "logits":
-            raise InputError(f"output is {declared}, but the network ends in a {self.kind}.")
-        if declared == "sigmoid" and channels == _MOST_CHANNELS:
-            raise InputError(f"The network has {channels} sigmoid outputs; their limit is 255.")
-        if declared == "softmax" and channels == 1:
-            raise InputError("A softmax over one channel is always 1: set output to sigmoid.")
-        return Output(declared, channels)
-
-
-def find_ending(run: Callable[[Tensor], Tensor], example: Tensor, result: Tensor) -> Ending:
-    """Of a network whose `result` for `example` does not come straight from an activation.
-
-    One scan's outputs may stay in a range by chance. So the network runs again with wild values in
-    place of those of its learnt layers: a range that still holds is built into it.
-    """
-    if result.min() < -_OVERSHOOT and result.max() > _NEAR_ZERO:
-        return Ending()
-    copies = -(-_FEWEST_PIXELS // result[:, 0].numel())
-    try:
-        with _WildLayers() as wild:
-            values = run(wild.like(torch.cat([example] * copies)))
-    except torch.OutOfMemoryError:
-        raise
-    except Exception:  # the user's own code may check its values
-        return Ending()
-    pixels = values.float().cpu().movedim(1, -1).flatten(0, -2)
-    pixels = pixels[~(pixels.isnan() | pixels.isposinf()).any(1)]
-    if not len(pixels):
-        return Ending()
-    if pixels.min() >= -_OVERSHOOT and pixels.max() <= 1 + _OVERSHOOT:
-        return Ending("probabilities", _kind_of(pixels)) if _varies(pixels) else Ending()
-    if pixels.max() <= _NEAR_ZERO:
-        kind = _kind_of(pixels.exp())
-        both_sure = ((pixels > -_NEAR_ZERO).sum(1) > 1).float().mean() > 0.02
-        if kind == "sigmoid" and pixels.shape[1] > 1 and not both_sure:
-            return Ending("logits", "softmax")  # distances to each class's prototype
-        return Ending("log-probabilities", kind)
-    if pixels.min() >= 0 and torch.equal(pixels, pixels.round()):
-        raise InputError(LABELS)
-    return Ending()
-
-
-def _varies(pixels: Tensor) -> bool:
-    """Zero weights, as in a head that is yet to be trained, give one value whatever comes in."""
-    return bool((pixels != pixels[0]).any())
-
-
-def _kind_of(probabilities: Tensor) -> OutputKind | Literal["part of a softmax"]:
-    sums = probabilities.sum(1)
-    if probabilities.shape[1] == 1 or sums.max() > 1 + _ROUNDING:
-        return "sigmoid"
-    # A network may blank whatever lies outside the body.
-    whole = ((sums - 1).abs() < _ROUNDING) | (sums == 0)
-    return "softmax" if whole.all() else "part of a softmax"
-
-
-class _WildLayers(TorchFunctionMode):
-    """Replaces the result of each convolution and linear layer by noise."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._generator = torch.Generator().manual_seed(0)
-
-    def like(self, maps: Tensor) -> Tensor:
-        """From pixel to pixel, its size ranges from 0.1 to 1000."""
-        sizes = 10 ** (4 * torch.rand(maps[:, :1].shape, generator=self._generator) - 1)
-        noise = sizes * torch.randn(maps.shape, generator=self._generator)
-        return torch.empty_like(maps).copy_(noise)
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        learnt = getattr(func, "__name__", "").startswith(_WEIGHTED)
-        return self.like(result) if learnt and result.dim() > 1 else result
-
-
-class _Activation(NamedTuple):
-    kind: OutputKind
-    logits: Tensor
-    result: Tensor
-
-
-class ActivationWatch(TorchFunctionMode):
-    """Notes the sigmoids and softmaxes that a forward pass applies, as modules or as functions."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._calls: list[_Activation] = []
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        name: Any = getattr(func, "__name__", "")
-        in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-        if in_place and args:  # which parts an activation's result from its logits
-            self._calls = [
-                call for call in self._calls if not any(args[0] is one for one in call[1:])
-            ]
-        if name == "sigmoid_":  # the logits must outlive the call
-            self._calls.append(_Activation("sigmoid", args[0].clone(), args[0]))
-        result = func(*args, **(kwargs or {}))
-        if name in ("sigmoid", "softmax") and args:
-            self._calls.append(_Activation(name, args[0], result))
-        return result
-
-    def behind(self, output: Tensor) -> _Activation | None:
-        """The activation whose very result this is, if any."""
-        return next((call for call in reversed(self._calls) if call.result is output), None)
-
-
 Key = str | int
 Place = tuple[Key, ...]
 
 _USUAL_KEYS = ("logits", "out", "output", "seg", "segmentation", "pred", "mask", "masks")
 _TELLING = re.compile(r"^(?!.*(aux|deep|ds|side|coarse|low)).*(seg|mask|logit|pred|prob)", re.I)
 _LEARNT = re.compile(r"Convolution|Addmm|^Mm|Checkpoint")  # among autograd's names
-
-
-def at(result: Any, place: Place) -> Tensor:
-    """The entry in that place. In training mode, a list of heads may stand there: its first."""
-    for key in place:
-        result = result if isinstance(result, Tensor) else _entries(result)[key]
-    maps = dict(_maps(result, ()))
-    return maps[_finest(maps)]
 
 
 def locate(run: Callable[[Tensor], Any], example: Tensor, result: Any, key: Key | None) -> Place:
@@ -251,13 +60,20 @@ def locate(run: Callable[[Tensor], Any], example: Tensor, result: Any, key: Key 
         deepest := graph.deepest_of_supervised(heads)
     ):
         return deepest
-    listed = ", ".join(
-        f"{_written(one)} ({'×'.join(map(str, maps[one].shape[1:]))})" for one in heads
-    )
+    sizes = {".".join(map(str, one)): "×".join(map(str, maps[one].shape[1:])) for one in heads}
+    listed = ", ".join(f"{key} ({size})" for key, size in sizes.items())
     raise InputError(
         f"The network returns several maps that could be the segmentation: {listed}. Set "
         "`output_key` (under `model`) to the one that your own pipeline uses."
     )
+
+
+def at(result: Any, place: Place) -> Tensor:
+    """The entry in that place. In training mode, a list of heads may stand there: its first."""
+    for key in place:
+        result = result if isinstance(result, Tensor) else _entries(result)[key]
+    maps = dict(_maps(result, ()))
+    return maps[_finest(maps)]
 
 
 def _rivals(other: Place, first: Place, maps: dict[Place, Tensor], graph: "_Graph") -> bool:
@@ -356,20 +172,11 @@ class _Graph:
 
     @cached_property
     def _operations(self) -> dict[Place, list[Any]]:
-        """The last one first. A map that was detached has none."""
         # Only the graph is wanted, and none of the activations that a backward pass would need.
         forgetting = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda saved: saved)
         with torch.inference_mode(False), torch.enable_grad(), forgetting:
             result = self._run(self._example.clone().requires_grad_())
-        found = {}
-        for place in self._places:
-            seen, waiting = dict[Any, None](), [at(result, place).grad_fn]
-            while waiting:
-                if (node := waiting.pop()) is not None and node not in seen:
-                    seen[node] = None
-                    waiting += [parent for parent, _ in node.next_functions]
-            found[place] = list(seen)
-        return found
+        return {place: _operations_behind(at(result, place)) for place in self._places}
 
     def _layers(self, place: Place) -> set[Any]:
         return {node for node in self._operations[place] if _LEARNT.search(node.name())}
@@ -410,5 +217,193 @@ class _Graph:
         return None
 
 
-def _written(place: Place) -> str:
-    return ".".join(map(str, place))
+def _operations_behind(result: Tensor) -> list[Any]:
+    """Autograd's nodes, the last one first. A tensor that was detached has none."""
+    seen, waiting = dict[Any, None](), list[Any]([result.grad_fn])
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen[node] = None
+            waiting += [parent for parent, _ in node.next_functions]
+    return list(seen)
+
+
+class Ending(NamedTuple):
+    """What a network does after its last learnt layer."""
+
+    form: Literal["logits", "probabilities", "log-probabilities"] = "logits"
+    kind: OutputKind | Literal["part of a softmax"] | None = None
+    """None where raw logits leave it open."""
+
+    def logits(self, run: Callable[[], Tensor]) -> Tensor:
+        if self.form == "logits" or (self.form, self.kind) == ("log-probabilities", "softmax"):
+            return run()
+        with ActivationWatch() as watch:
+            result = run()
+        if made := watch.behind(result):
+            return made.logits
+        # They were changed afterwards, or made by hand, so invert the activation.
+        result = result.float()
+        if self.form == "log-probabilities":
+            result = result.clamp(-80, -1e-7)
+            return result - (-result.expm1()).log()
+        return result.clamp_min(1e-12).log() if self.kind == "softmax" else result.logit(1e-7)
+
+    def output(self, channels: int, declared: Any) -> Output:
+        """How to read the logits, given what the user `declared`."""
+        if channels > _MOST_CHANNELS:
+            raise InputError(
+                f"The network has {channels} outputs; the limit is {_MOST_CHANNELS}. Wrap it in a "
+                "module that keeps the channels that you need."
+            )
+        if self.kind == "part of a softmax":
+            if declared != "sigmoid":
+                raise InputError(
+                    "The network returns only some of the channels of a softmax. Return them all, "
+                    "or set `output: sigmoid` to cut each at a probability of 0.5."
+                )
+        elif declared == "auto":
+            declared = self.kind or ("sigmoid" if channels == 1 else "softmax")
+        elif self.kind not in (None, declared) and self.form != "logits":
+            raise InputError(f"output is {declared}, but the network ends in a {self.kind}.")
+        if declared == "sigmoid" and channels == _MOST_CHANNELS:
+            raise InputError(f"The network has {channels} sigmoid outputs; their limit is 255.")
+        if declared == "softmax" and channels == 1:
+            raise InputError("A softmax over one channel is always 1: set output to sigmoid.")
+        return Output(declared, channels)
+
+
+def find_ending(run: Callable[[Tensor], Tensor], example: Tensor, result: Tensor) -> Ending:
+    """Of a network whose `result` for `example` does not come straight from an activation.
+
+    One scan's outputs may stay in a range by chance. So the network runs again with wild values in
+    place of those of its learnt layers: a range that still holds is built into it.
+    """
+    if result.min() < -_OVERSHOOT and result.max() > _NEAR_ZERO:
+        return Ending()
+    copies = -(-_FEWEST_PIXELS // result[:, 0].numel())
+    try:
+        with _WildLayers() as wild:
+            values = run(wild.like(torch.cat([example] * copies)))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:  # the user's own code may check its values
+        return Ending()
+    pixels = values.float().cpu().movedim(1, -1).flatten(0, -2)
+    pixels = pixels[~(pixels.isnan() | pixels.isposinf()).any(1)]
+    if not len(pixels):
+        return Ending()
+    if pixels.min() >= -_OVERSHOOT and pixels.max() <= 1 + _OVERSHOOT:
+        # Zero weights, as in a head that is yet to be trained, give one value whatever comes in.
+        varies = (pixels != pixels[0]).any()
+        return Ending("probabilities", _kind_of(pixels)) if varies else Ending()
+    if pixels.max() <= _NEAR_ZERO:
+        kind = _kind_of(pixels.exp())
+        both_sure = ((pixels > -_NEAR_ZERO).sum(1) > 1).float().mean() > 0.02
+        if kind == "sigmoid" and pixels.shape[1] > 1 and not both_sure:
+            return Ending("logits", "softmax")  # distances to each class's prototype
+        return Ending("log-probabilities", kind)
+    if pixels.min() >= 0 and torch.equal(pixels, pixels.round()):
+        raise InputError(LABELS)
+    return Ending()
+
+
+def _kind_of(probabilities: Tensor) -> OutputKind | Literal["part of a softmax"]:
+    sums = probabilities.sum(1)
+    if probabilities.shape[1] == 1 or sums.max() > 1 + _ROUNDING:
+        return "sigmoid"
+    # A network may blank whatever lies outside the body.
+    whole = ((sums - 1).abs() < _ROUNDING) | (sums == 0)
+    return "softmax" if whole.all() else "part of a softmax"
+
+
+class _WildLayers(TorchFunctionMode):
+    """Replaces the result of each convolution and linear layer by noise."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._generator = torch.Generator().manual_seed(0)
+
+    def like(self, maps: Tensor) -> Tensor:
+        """From pixel to pixel, its size ranges from 0.1 to 1000."""
+        sizes = 10 ** (4 * torch.rand(maps[:, :1].shape, generator=self._generator) - 1)
+        noise = sizes * torch.randn(maps.shape, generator=self._generator)
+        return torch.empty_like(maps).copy_(noise)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        learnt = getattr(func, "__name__", "").startswith(_WEIGHTED)
+        return self.like(result) if learnt and result.dim() > 1 else result
+
+
+class _Activation(NamedTuple):
+    kind: OutputKind
+    logits: Tensor
+    result: Tensor
+
+
+class ActivationWatch(TorchFunctionMode):
+    """Notes the sigmoids and softmaxes that a forward pass applies, as modules or as functions,
+    and whether a learnt layer runs under reentrant gradient checkpointing."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._calls: list[_Activation] = []
+        self.saw_reentrant_block = False
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        name: Any = getattr(func, "__name__", "")
+        if name.startswith(_WEIGHTED):
+            callers = (frame.f_code for frame, _ in walk_stack(None))
+            self.saw_reentrant_block |= CheckpointFunction.forward.__code__ in callers
+        in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+        if in_place and args:  # which parts an activation's result from its logits
+            self._calls = [
+                call for call in self._calls if not any(args[0] is one for one in call[1:])
+            ]
+        if name == "sigmoid_":  # the logits must outlive the call
+            self._calls.append(_Activation("sigmoid", args[0].clone(), args[0]))
+        result = func(*args, **(kwargs or {}))
+        if name in ("sigmoid", "softmax") and args:
+            self._calls.append(_Activation(name, args[0], result))
+        return result
+
+    def behind(self, output: Tensor) -> _Activation | None:
+        """The activation whose very result this is, if any."""
+        return next((call for call in reversed(self._calls) if call.result is output), None)
+
+
+def find_feature_layer(module: nn.Module, run: Callable[[Tensor], Tensor], example: Tensor) -> str:
+    """Name the last convolution on the way to the logits that takes more channels than they have.
+
+    That is the classifier of most networks. It passes over auxiliary heads, and over the
+    class-to-class convolutions that end MONAI's UNet.
+    """
+    names = {layer: name for name, layer in module.named_modules() if isinstance(layer, _ConvNd)}
+    ran: list[tuple[Any, Tensor]] = []
+    with ExitStack() as hooks, torch.enable_grad():
+        for layer in names:
+            hooks.enter_context(layer.register_forward_hook(lambda m, _, y: ran.append((m, y))))
+        logits = run(example.clone().requires_grad_())
+    on_the_way = _operations_behind(logits)
+    for layer, result in reversed(ran):
+        if layer.in_channels > logits.shape[1] and result.grad_fn in on_the_way:
+            return names[layer]
+    raise InputError(
+        "No feature layer was found in this network: set `features` to the name of the module "
+        "whose input is the last feature map."
+    )
+
+
+def first_convolution(module: nn.Module) -> _ConvNd | None:
+    """One that reads an image: channel attention and text encoders have 1D ones."""
+    convolutions = (layer for layer in module.modules() if isinstance(layer, _ConvNd))
+    return next((layer for layer in convolutions if len(layer.kernel_size) > 1), None)
+
+
+def spatial_dims(module: nn.Module) -> int:
+    first = first_convolution(module)
+    return 2 if first is None else len(first.kernel_size)

@@ -96,6 +96,11 @@ class ChannelLabels:
         return sorted(set(self.drawn) - {0})
 
     @property
+    def covered(self) -> tuple[tuple[int, ...], ...]:
+        """The labels that each channel covers, be they one or several."""
+        return self.regions or tuple((label,) for label in self.drawn)
+
+    @property
     def background(self) -> Tensor:
         """Each channel's logit where there is certainly nothing."""
         return torch.tensor([-_CERTAIN if label else _CERTAIN for label in self.drawn])
@@ -123,10 +128,8 @@ class ChannelLabels:
 
 
 def names_background(name: str) -> bool:
-    return (
-        re.fullmatch(r"back_?ground(_class|_label)?|bg|bkg|bkgd|unlabell?ed", folded(name))
-        is not None
-    )
+    words = r"back_?ground(_class|_label)?|bg|bkg|bkgd|unlabell?ed"
+    return bool(re.fullmatch(words, folded(name)))
 
 
 def names_regions(names: Iterable[str]) -> bool:

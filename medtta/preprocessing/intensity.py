@@ -1,4 +1,4 @@
-"""Intensity steps. Each changes a float32 (channels, slices, rows, columns) array in place."""
+"""A scan's values: the intensity steps, a picture's bit depth, and the units of PET."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,9 +13,13 @@ from medtta.user_code import resolve
 # Values that are, on average, this many times a window's furthest end are in other units.
 _FAR_BEYOND = 20
 _SAMPLE = 100_003
+_EIGHT_BITS, _SIXTEEN_BITS = 255, 65535
+_WHITES = [2**bits - 1 for bits in (8, 10, 12, 14, 16)]
+_FAR_DEVIATIONS = 4
 
 
 def apply(step: Step, channels: np.ndarray) -> None:
+    """Change a float32 (channels, slices, rows, columns) array in place."""
     if step.range or step.window or step.clip:
         _check_units(channels, *step.clip or _bounds(step, channels))
     if step.function:
@@ -96,11 +100,6 @@ def _call(function: str | Function, channels: np.ndarray) -> None:
             f"{channels.shape}. Return an array of the shape that it was given."
         )
     channels[...] = result
-
-
-_EIGHT_BITS, _SIXTEEN_BITS = 255, 65535
-_WHITES = [2**bits - 1 for bits in (8, 10, 12, 14, 16)]
-_FAR_DEVIATIONS = 4
 
 
 def in_stated_depth(volume: Volume, steps: Sequence[Step]) -> Volume:

@@ -5,6 +5,7 @@ from typing import Protocol, Self, runtime_checkable
 
 import numpy as np
 import torch
+from scipy.ndimage import find_objects
 from torch.nn.functional import pad
 
 from medtta.config.model import Cropping, Padding, PreprocessSpec
@@ -38,10 +39,10 @@ class Preprocess(PreprocessSpec):
         """A MONAI pipeline leaves a volume whole, to be sliced if the network is 2D."""
         if self.monai is None:
             return self
-        from medtta.preprocessing.pipeline import Pipeline, named_by
+        from medtta.preprocessing.pipeline import MonaiPipeline, named_by
 
         compose = named_by(self.monai) if isinstance(self.monai, str) else self.monai
-        return Pipeline(compose, spatial_dims, self.layout, self.pet)
+        return MonaiPipeline(compose, spatial_dims, self.layout, self.pet)
 
     def prepare(self, volume: Volume) -> Prepared:
         """The network's input for this scan, with the way back to the scan's grid."""
@@ -136,10 +137,9 @@ def _foreground(channels: np.ndarray, cropping: Cropping) -> tuple[slice, ...]:
             f"no voxel is above {cropping.above:g}, so `crop_foreground` leaves nothing. "
             "Give `above` in the scan's own units."
         )
-    spans = (np.flatnonzero(inside.any(others)).tolist() for others in ((1, 2), (0, 2), (0, 1)))
     return tuple(
-        slice(max(span[0] - cropping.margin, 0), min(span[-1] + 1 + cropping.margin, length))
-        for span, length in zip(spans, inside.shape, strict=True)
+        slice(max(side.start - cropping.margin, 0), min(side.stop + cropping.margin, length))
+        for side, length in zip(find_objects(inside.view(np.uint8))[0], inside.shape, strict=True)
     )
 
 

@@ -34,6 +34,12 @@ from medtta.training.cases import SourceCase, SourceData
 _QUANTILES = 257
 _FISHER_BATCHES = 32
 _CONFIDENCE_BINS = 1000
+_PRIOR_BATCHES = 8
+_STEPS = 64
+_LEARNING_RATE = 0.02
+_PRIOR_WEIGHT = 0.1
+
+LabelledBatches = list[tuple[Tensor, Tensor]]
 
 
 @torch.inference_mode(False)
@@ -60,13 +66,15 @@ def calibrate(
         raise InputError(f"There is no part {unknown[0]!r}. The parts are: {', '.join(PARTS)}.")
     data = SourceData(Network(network, **options), cases, patch, context)
     data.network.inspect(next(data.batches()))
+    if not data.network.is_white_box:
+        wanted -= {"fisher", "ttn"}
     needed = wanted | {"statistics"} if wanted & {"shift", "ttn"} else wanted
     measured = {part: measure(data) for part, measure in _MEASURES.items() if part in needed}
     if "shift" in wanted:
-        measured["shift"] = shift_limit(data, Calibration(tensors=measured))
+        measured["shift"] = _shift_limit(data, Calibration(tensors=measured))
     if "ttn" in wanted:
         generator = torch.Generator().manual_seed(seed)
-        measured["ttn"] = learn_alpha(data, Calibration(tensors=measured), generator)
+        measured["ttn"] = _learn_alpha(data, Calibration(tensors=measured), generator)
     found = {part: tensors for part, tensors in measured.items() if tensors}
     return Calibration(weights_hash(network), found).only(wanted)
 
@@ -119,7 +127,7 @@ def _fisher(data: SourceData) -> dict[str, Tensor]:
     return {name: total / scale for name, total in totals.items()}
 
 
-def layer_statistics(data: SourceData) -> dict[str, Tensor]:
+def _layer_statistics(data: SourceData) -> dict[str, Tensor]:
     """Each layer's `LayerStatistics`, as rows."""
     layers = watched_layers(data.network.module)
     by_case: dict[str, list[Moments]] = defaultdict(list)
@@ -136,7 +144,15 @@ def layer_statistics(data: SourceData) -> dict[str, Tensor]:
     return {name: _summary(cases, groups.get(name)) for name, cases in by_case.items()}
 
 
-def shift_limit(data: SourceData, statistics: Calibration) -> dict[str, Tensor]:
+def _summary(cases: list[Moments], groups: int | None) -> Tensor:
+    slices = Moments.joined(cases)
+    whole = Moments.joined([case.pooled() for case in cases])
+    by_slice = torch.stack([*slices.grouped(groups)]).std(1, correction=0)
+    by_case = torch.stack([whole.mean, whole.var.sqrt()]).std(1, correction=0)
+    return LayerStatistics(slices.pooled(), by_slice, by_case).rows()
+
+
+def _shift_limit(data: SourceData, statistics: Calibration) -> dict[str, Tensor]:
     """The widest gap among the source's own cases, in units of their spread."""
     count = len(data)
     if count < 3 or not statistics["statistics"]:
@@ -148,38 +164,11 @@ def shift_limit(data: SourceData, statistics: Calibration) -> dict[str, Tensor]:
     return {"limit": torch.tensor(max(widest * ((count + 1) / (count - 1)) ** 0.5, 1e-3))}
 
 
-def _summary(cases: list[Moments], groups: int | None) -> Tensor:
-    slices = Moments.joined(cases)
-    whole = Moments.joined([case.pooled() for case in cases])
-    by_slice = torch.stack([*slices.grouped(groups)]).std(1, correction=0)
-    by_case = torch.stack([whole.mean, whole.var.sqrt()]).std(1, correction=0)
-    return LayerStatistics(slices.pooled(), by_slice, by_case).rows()
-
-
-_MEASURES: dict[str, Callable[[SourceData], dict[str, Tensor]]] = {
-    "statistics": layer_statistics,
-    "intensity": _intensity,
-    "confidence": _confidence,
-    "prior": _prior,
-    "fisher": _fisher,
-    "anatomy": lambda data: Anatomy.measure(data, data.network.output.classes),
-}
-PARTS = (*_MEASURES, "shift", "ttn")
-
-
-_PRIOR_BATCHES = 8
-_STEPS = 64
-_LEARNING_RATE = 0.02
-_PRIOR_WEIGHT = 0.1
-
-LabelledBatches = list[tuple[Tensor, Tensor]]
-
-
 @torch.enable_grad()
-def learn_alpha(
+def _learn_alpha(
     data: SourceData, statistics: Calibration, generator: torch.Generator
 ) -> dict[str, Tensor]:
-    """Each layer's per-channel α; nothing if the source has no labels."""
+    """TTN's two stages (Lim et al. 2023): a prior for each layer's α, then α. They need labels."""
     batches = data.labelled_batches(_STEPS, generator)
     if not batches or not statistics["statistics"] or not norm_layers(data.network.module):
         return {}
@@ -215,24 +204,6 @@ def learn_alpha(
     return {name: layer.alpha.detach() for name, layer in layers.items()}
 
 
-def gradient_distance_prior(clean: Tensor, shifted: Tensor) -> Tensor:
-    """A = (1 − (s_γ + s_β)/2)², from (batches, 2, channels) gradients of γ and β.
-
-    s is the cosine between a channel's clean and shifted gradients across the batches, from 0 to 1.
-    """
-    similarity = (1 + cosine_similarity(clean, shifted, dim=0, eps=1e-20)) / 2
-    return (1 - similarity.mean(0)).square()
-
-
-def task_loss(network: Network, images: Tensor, targets: Tensor) -> Tensor:
-    """Cross-entropy plus the batch's soft Dice loss."""
-    log_p = network.output.log_choices(network(images)).flatten(3)
-    truth = one_hot(targets.to(log_p.device).long().flatten(2), log_p.shape[2]).mT
-    overlap, total = (log_p.exp() * truth).sum((0, 3)), (log_p.exp() + truth).sum((0, 3))
-    dice = ((2 * overlap + 1) / (total + 1))[:, 1:].mean()
-    return -(truth * log_p).sum(2).mean() + 1 - dice
-
-
 def _priors(
     network: Network, layers: list[TTN], batches: LabelledBatches, generator: torch.Generator
 ) -> list[Tensor]:
@@ -251,3 +222,34 @@ def _priors(
         prior if layer.groups is None else torch.ones_like(prior)
         for layer, prior in zip(layers, priors, strict=True)
     ]
+
+
+def gradient_distance_prior(clean: Tensor, shifted: Tensor) -> Tensor:
+    """A = (1 − (s_γ + s_β)/2)², from (batches, 2, channels) gradients of γ and β.
+
+    s is the cosine between a channel's clean and shifted gradients across the batches, from 0 to 1.
+    """
+    similarity = (1 + cosine_similarity(clean, shifted, dim=0, eps=1e-20)) / 2
+    return (1 - similarity.mean(0)).square()
+
+
+def task_loss(network: Network, images: Tensor, targets: Tensor) -> Tensor:
+    """Cross-entropy plus the batch's soft Dice loss."""
+    log_p = network.output.log_choices(network(images)).flatten(3)
+    truth = one_hot(targets.to(log_p.device).long().flatten(2), log_p.shape[2]).mT
+    overlap, total = (log_p.exp() * truth).sum((0, 3)), (log_p.exp() + truth).sum((0, 3))
+    dice = ((2 * overlap + 1) / (total + 1))[:, 1:].mean()
+    return -(truth * log_p).sum(2).mean() + 1 - dice
+
+
+_MEASURES: dict[str, Callable[[SourceData], dict[str, Tensor]]] = {
+    "statistics": _layer_statistics,
+    "intensity": _intensity,
+    "confidence": _confidence,
+    "prior": _prior,
+    "fisher": _fisher,
+    "anatomy": lambda data: Anatomy.measure(data, data.network.output.classes),
+}
+
+
+PARTS = (*_MEASURES, "shift", "ttn")

@@ -1,7 +1,6 @@
 """Supervised training, of a source model or of one that is being fitted to a site."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from tempfile import TemporaryFile
 from typing import Any, Literal, NamedTuple
@@ -9,7 +8,6 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 from monai import losses, transforms
-from monai.data import get_track_meta, set_track_meta
 from torch import Generator, Tensor, nn
 from torch.nn import functional
 from tqdm import trange
@@ -22,11 +20,12 @@ from medtta.models.windows import Slices, windows_for
 from medtta.quality import perturbations
 from medtta.training.cases import SourceCase
 
-FOREGROUND_SHARE = 1 / 3
+_FOREGROUND_SHARE = 1 / 3
 _CERTAIN = 30.0  # a logit whose probability is 1 in float32
 _MOST_CHANNELS = 256
 
 Augment = Literal["plain", "shading", "robust"]
+_HIDDEN_CHANNELS = (2, 2, 2)
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ def train(
     **network_options: Any,
 ) -> None:
     """Train `module` in place, with AdamW under a one-cycle schedule."""
-    network = Network(module, **network_options)
+    network = Network(module, for_training=True, **network_options)
     pools = [_Examples(lesson, network.spatial_dims, patch, context) for lesson in lessons]
     if not any(pool.with_foreground for pool in pools):
         raise InputError("Every training label is empty. Check the folder and its `label_map`.")
@@ -79,7 +78,6 @@ def _fit(
     weights = [weight.requires_grad_() for name, weight in named if name in network.original_keys]
     optimiser = torch.optim.AdamW(weights, recipe.lr)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, recipe.lr, recipe.steps)
-    network.checkpointing = True
     network.module.train()
     network.module.training = False  # Deep supervision would change the output's shape.
     progress = trange(recipe.steps, desc="Training", unit="step", disable=None, leave=False)
@@ -152,7 +150,7 @@ class _Examples:
                         self.with_foreground.append((number, index))
 
     def draw(self, random: Any) -> dict[str, Tensor]:
-        pool = (random.random() < FOREGROUND_SHARE and self.with_foreground) or self.all
+        pool = (random.random() < _FOREGROUND_SHARE and self.with_foreground) or self.all
         number, index = pool[random.randint(len(pool))]
         windows, slices, label, undrawn = self._cases[number]
         image, label = windows.inputs(slices, index)[0], windows.cut(label, index)[0]
@@ -161,14 +159,13 @@ class _Examples:
 
 def _batches(pools: list[_Examples], recipe: Recipe) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     size = [max(sides) for sides in zip(*(pool.size for pool in pools), strict=True)]
-    move = plain_augmentation(size, recipe.flips).set_random_state(recipe.seed)
+    move = _plain_augmentation(size, recipe.flips).set_random_state(recipe.seed)
     generator = torch.Generator().manual_seed(recipe.seed)
     weights = torch.tensor([float(pool.lesson.weight) for pool in pools])
     while True:
         images, labels, undrawn = [], [], []
         for number in weights.multinomial(recipe.batch_size, True, generator=generator):
-            with _without_metadata():
-                example, augment = move(pools[number].draw(move.R)), pools[number].lesson.augment
+            example, augment = move(pools[number].draw(move.R)), pools[number].lesson.augment
             image, label = (example[key].as_subclass(Tensor) for key in ("image", "label"))
             if augment != "plain":
                 image = as_by_another_scanner(image, generator, tone=augment == "robust")
@@ -176,17 +173,6 @@ def _batches(pools: list[_Examples], recipe: Recipe) -> Iterator[tuple[Tensor, T
             labels.append(label)
             undrawn.append(example["undrawn"])
         yield torch.stack(images), torch.stack(labels).float(), torch.stack(undrawn)
-
-
-@contextmanager
-def _without_metadata() -> Iterator[None]:
-    """MONAI's record of each transform would double the time that augmenting takes."""
-    tracked = get_track_meta()
-    set_track_meta(False)
-    try:
-        yield
-    finally:
-        set_track_meta(tracked)
 
 
 def _mapped(cases: Iterable[SourceCase]) -> list[tuple[Tensor, Tensor, Tensor]]:
@@ -212,10 +198,7 @@ def _mapped(cases: Iterable[SourceCase]) -> list[tuple[Tensor, Tensor, Tensor]]:
     return list(zip(views[::3], views[1::3], views[2::3], strict=True))
 
 
-_HIDDEN_CHANNELS = (2, 2, 2)
-
-
-def plain_augmentation(size: Sequence[int], flips: bool) -> transforms.Compose:
+def _plain_augmentation(size: Sequence[int], flips: bool) -> transforms.Compose:
     """Mild changes of pose, gain and noise. In 3D, rotation stays within the slices."""
     both = ("image", "label")
     return transforms.Compose(

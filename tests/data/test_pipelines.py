@@ -24,7 +24,7 @@ from medtta.data.io.reading import read_scan
 from medtta.data.io.volume import Activity
 from medtta.engine.prediction import predict
 from medtta.errors import InputError
-from medtta.preprocessing.pipeline import Pipeline
+from medtta.preprocessing.pipeline import MonaiPipeline
 from medtta.service.batch import segment_scans
 
 KEYS = ["image", "label"]
@@ -126,7 +126,7 @@ class OwnMirror(T.Flipd):
 )
 def test_labels_go_where_the_image_goes_and_come_back(scan, step):
     volume = read_scan(scan)
-    prepared = Pipeline(T.Compose(usual(step)), 2).prepare(volume)
+    prepared = MonaiPipeline(T.Compose(usual(step)), 2).prepare(volume)
     labels = np.zeros(volume.grid.shape, np.uint8)
     labels[8:18, 14:25, 3:9] = 1
     targets = prepared.targets(Mask(labels, volume.grid), "softmax", 2)
@@ -188,7 +188,7 @@ UNTRACED = {
 @pytest.mark.parametrize("name", UNTRACED)
 def test_voxels_that_moved_without_a_trace_come_back(scan, name):
     volume, compose = read_scan(scan), T.Compose(UNTRACED[name])
-    prepared = Pipeline(compose, 3).prepare(volume)
+    prepared = MonaiPipeline(compose, 3).prepare(volume)
     np.testing.assert_allclose(prepared.slices.transpose(0, 1), compose(scan), atol=1e-4)
     cropped = {"on a cube": 16**3, "crop and pad": 36 * 32 * 17, "found crop": 30 * 26 * 14}
     assert kept_voxels(prepared, volume).sum() == cropped.get(name, volume.array.size)
@@ -197,7 +197,7 @@ def test_voxels_that_moved_without_a_trace_come_back(scan, name):
 def test_a_flip_of_a_symmetric_scan_is_seen(tmp_path):
     voxels = noise(4, 5, 3)
     volume = read_scan(nifti(tmp_path / "a.nii", np.concatenate([voxels, voxels[::-1]])))
-    prepared = Pipeline(T.Compose([LOAD, mirrored]), 3).prepare(volume)
+    prepared = MonaiPipeline(T.Compose([LOAD, mirrored]), 3).prepare(volume)
     first_slice = torch.zeros_like(prepared.slices).index_fill(0, torch.tensor(0), 1)
     assert prepared.image(first_slice)[0].sum((1, 2)).argmax() == 7
 
@@ -213,14 +213,14 @@ def test_a_flip_of_a_symmetric_scan_is_seen(tmp_path):
     ],
 )
 def test_a_filter_moves_nothing(scan, function):
-    prepared = Pipeline(T.Compose([LOAD, T.ToNumpy(), function]), 3).prepare(read_scan(scan))
+    prepared = MonaiPipeline(T.Compose([LOAD, T.ToNumpy(), function]), 3).prepare(read_scan(scan))
     np.testing.assert_allclose(prepared.image(prepared.slices)[0], prepared.slices[:, 0], atol=0.1)
 
 
 def test_a_users_resizing_comes_back_by_its_own_inverse(scan):
     step = T.Lambda(resized((50, 40, 30), mirrored), resized((39, 32, 17), mirrored))
     volume = read_scan(scan)
-    prepared = Pipeline(T.Compose([LOAD, step]), 3).prepare(volume)
+    prepared = MonaiPipeline(T.Compose([LOAD, step]), 3).prepare(volume)
     assert np.corrcoef(prepared.image(prepared.slices).ravel(), volume.array.ravel())[0, 1] > 0.97
 
 
@@ -246,7 +246,7 @@ def test_a_users_resizing_comes_back_by_its_own_inverse(scan):
 )
 def test_what_cannot_be_undone_is_refused_by_name(scan, steps, named):
     with pytest.raises(InputError, match=named):
-        Pipeline(T.Compose(steps), 3).prepare(read_scan(scan))
+        MonaiPipeline(T.Compose(steps), 3).prepare(read_scan(scan))
 
 
 class Stacked(T.MapTransform):
@@ -284,7 +284,7 @@ def load_both(first, second, *labels):
 def test_each_key_takes_one_of_the_scans_channels(scan, tmp_path, keys, steps, taken):
     other = nifti(tmp_path / "b.nii", noise(39, 32, 17), nib.load(scan).affine)
     volume, compose = read_scan([scan, other]), T.Compose([*load_both(*keys), *steps])
-    prepared = Pipeline(compose, 3).prepare(volume)
+    prepared = MonaiPipeline(compose, 3).prepare(volume)
     theirs = compose(dict(zip(keys, [scan, other, other], strict=False)))[taken]
     np.testing.assert_allclose(prepared.slices.transpose(0, 1), theirs, atol=1e-4)
     assert kept_voxels(prepared, volume).all()
@@ -296,7 +296,9 @@ def test_each_key_takes_one_of_the_scans_channels(scan, tmp_path, keys, steps, t
 )
 def test_keys_that_leave_the_input_in_doubt_are_refused(scan, steps, named):
     with pytest.raises(InputError, match=named):
-        Pipeline(T.Compose([*load_both("t2", "adc"), *steps]), 3).prepare(read_scan([scan, scan]))
+        MonaiPipeline(T.Compose([*load_both("t2", "adc"), *steps]), 3).prepare(
+            read_scan([scan, scan])
+        )
 
 
 @pytest.mark.parametrize(
@@ -306,7 +308,7 @@ def test_keys_that_leave_the_input_in_doubt_are_refused(scan, steps, named):
 def test_the_network_takes_the_key_that_was_prepared(scan, loaded, copy, changed, taken):
     steps = [T.LoadImaged(loaded, ensure_channel_first=True), T.CopyItemsd(loaded, names=copy)]
     compose = T.Compose([*steps, T.ScaleIntensityd(changed), T.Lambdad(changed, mirrored)])
-    prepared = Pipeline(compose, 3).prepare(volume := read_scan(scan))
+    prepared = MonaiPipeline(compose, 3).prepare(volume := read_scan(scan))
     np.testing.assert_allclose(prepared.slices.transpose(0, 1), compose({loaded: scan})[taken])
     kept_voxels(prepared, volume)
 
@@ -314,7 +316,7 @@ def test_the_network_takes_the_key_that_was_prepared(scan, loaded, copy, changed
 def test_one_file_of_several_channels_is_loaded_with_them_last(tmp_path):
     file = nifti(tmp_path / "a.nii", noise(9, 8, 7, 2))
     compose = T.Compose([T.LoadImage(), T.Transpose((3, 2, 0, 1))])
-    prepared = Pipeline(compose, 3).prepare(volume := read_scan(file))
+    prepared = MonaiPipeline(compose, 3).prepare(volume := read_scan(file))
     np.testing.assert_array_equal(prepared.slices.transpose(0, 1), compose(file))
     np.testing.assert_allclose(prepared.image(prepared.slices), volume.array, atol=1e-3)
 
@@ -324,7 +326,7 @@ def test_one_file_of_several_channels_is_loaded_with_them_last(tmp_path):
 )
 def test_a_readers_axis_order_holds_for_any_format(scan, options, order):
     load = T.LoadImage(ensure_channel_first=True, **options)
-    prepared = Pipeline(T.Compose([load]), 3).prepare(volume := read_scan(scan))
+    prepared = MonaiPipeline(T.Compose([load]), 3).prepare(volume := read_scan(scan))
     np.testing.assert_array_equal(prepared.slices[:, 0], volume.array[0].transpose(order))
     np.testing.assert_allclose(prepared.image(prepared.slices), volume.array, atol=1e-2)
 
@@ -333,7 +335,7 @@ def test_a_readers_axis_order_holds_for_any_format(scan, options, order):
 def test_outside_a_crop_is_background_however_sure_the_network(scan, channels, output):
     everywhere = nn.Conv3d(1, channels, 1)
     everywhere.weight.data[:], everywhere.bias.data[:] = 0, 9 * torch.arange(1, 1 + channels)
-    prepared = Pipeline(T.Compose([LOAD, T.CenterSpatialCrop(9)]), 3).prepare(read_scan(scan))
+    prepared = MonaiPipeline(T.Compose([LOAD, T.CenterSpatialCrop(9)]), 3).prepare(read_scan(scan))
     result = predict(prepared, source(everywhere, output=output), probabilities=True)
     assert result.mask.select(1).sum() == 9**3
     assert result.probabilities[-1].sum() == pytest.approx(9**3, abs=0.5)
@@ -341,15 +343,15 @@ def test_outside_a_crop_is_background_however_sure_the_network(scan, channels, o
 
 def test_pet_needs_its_units_only_where_they_change_the_input(scan):
     pet = replace(read_scan(scan), activities=(Activity(0, "BQML", 0.001),))
-    Pipeline(T.Compose([LOAD, T.NormalizeIntensity()]), 3).prepare(pet)
+    MonaiPipeline(T.Compose([LOAD, T.NormalizeIntensity()]), 3).prepare(pet)
     with pytest.raises(InputError, match="pet: suv"):
-        Pipeline(T.Compose([LOAD, T.ScaleIntensityRange(0, 15, 0, 1)]), 3).prepare(pet)
+        MonaiPipeline(T.Compose([LOAD, T.ScaleIntensityRange(0, 15, 0, 1)]), 3).prepare(pet)
 
 
 def test_a_deep_picture_is_not_clipped_to_8_bits(tmp_path):
     compose = T.Compose([LOAD, T.ScaleIntensityRange(0, 255, 0, 1, clip=True)])
     plain, deep = (
-        Pipeline(compose, 2).prepare(read_scan(picture(tmp_path / "a.png", pixels))).slices
+        MonaiPipeline(compose, 2).prepare(read_scan(picture(tmp_path / "a.png", pixels))).slices
         for pixels in (noise(9, 8), noise(9, 8) * np.uint16(257))
     )
     torch.testing.assert_close(deep, plain)
@@ -372,7 +374,7 @@ def test_a_picture_is_loaded_as_monai_loads_it(tmp_path, options):
     Image.fromarray(pixels).save(file := tmp_path / "picture.png")
     steps = [T.LoadImage(**options), T.ScaleIntensity(), T.EnsureChannelFirst(), T.Flip(0)]
     volume, compose = read_scan(file), T.Compose([*steps, T.SpatialPad((40, 40))])
-    prepared = Pipeline(compose, 2).prepare(volume)
+    prepared = MonaiPipeline(compose, 2).prepare(volume)
     torch.testing.assert_close(prepared.slices[0], compose(file).as_tensor())
     back = prepared.image(prepared.slices)
     assert np.corrcoef(back.mean(0).ravel(), volume.array.mean(0).ravel())[0, 1] > 0.85
@@ -381,7 +383,7 @@ def test_a_picture_is_loaded_as_monai_loads_it(tmp_path, options):
 @pytest.mark.parametrize("step", [T.Flip(1), lambda x: x.flip(0), lambda x: x[:1].flip(2)])
 def test_a_colour_pictures_channels_are_not_taken_for_an_axis(tmp_path, step):
     file, compose = picture(tmp_path / "a.png", noise(20, 32, 3)), T.Compose([LOAD, step])
-    prepared = Pipeline(compose, 2).prepare(volume := read_scan(file))
+    prepared = MonaiPipeline(compose, 2).prepare(volume := read_scan(file))
     torch.testing.assert_close(prepared.slices[0], compose(file).as_tensor())
     back = prepared.image(prepared.slices)
     assert any(np.allclose(channel, volume.array[0], atol=0.01) for channel in back)
@@ -393,7 +395,7 @@ def test_dicom_and_channels_need_no_other_pipeline(tmp_path, scan):
     nib.save(nib.Nifti1Image(volume.array[0], volume.grid.affine), file := tmp_path / "same.nii")
     compose = T.Compose([LOAD, T.Orientation("SAR")], map_items=False)
     for ours, theirs in ((volume, file), (read_scan([scan, scan]), [scan, scan])):
-        slices = Pipeline(compose, 3).prepare(ours).slices
+        slices = MonaiPipeline(compose, 3).prepare(ours).slices
         torch.testing.assert_close(slices.transpose(0, 1), compose(theirs).as_tensor())
 
 

@@ -10,13 +10,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 from monai.networks.nets import BasicUNetPlusPlus, UNet
-from tiny_networks import EXACT, adapt, scan, tiny
+from tiny_networks import EXACT, Tiny, adapt, calibration_of, scan, tiny
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils import checkpoint
 
 from medtta import InputError
+from medtta.adapter.registry import METHODS
 from medtta.models.network import Network, weights_hash
 from medtta.models.outputs import Output
 
@@ -145,21 +146,43 @@ def test_coarse_logits_are_upsampled(shrink, shape, mode):
         assert_near(network(x), functional.interpolate(shrink(x), x.shape[2:], mode=mode))
 
 
-@pytest.mark.parametrize("reentrant", [True, False])
-@pytest.mark.parametrize("method", ["tent", "note", "auto"])
-def test_gradient_checkpointing_changes_no_result(method, reentrant):
-    class Saving(Wrapped):
+def checkpointed(reentrant):
+    class Saving(Tiny):
         def forward(self, x):
-            body = checkpoint.checkpoint(self.inner.body, x, use_reentrant=reentrant)
-            return self.inner.head(body)
+            if not getattr(self, "use_checkpoint", True):
+                return super().forward(x)
+            return self.head(checkpoint.checkpoint(self.body, x, use_reentrant=reentrant))
 
-    before, volume = checkpoint.CheckpointFunction, 2 * scan(1, slices=8) + 1
+    module = tiny()
+    module.__class__ = Saving
+    return module
+
+
+def adapts_as_the_plain_network(module, method):
+    settings = {"every": 2} if method == "note" else {}
+    calibration, volume = calibration_of(), 2 * scan(1, slices=8) + 1
     found, expected = (
-        adapt(module, method, batch_size=2).predict_volume(volume)
-        for module in (Saving(None), tiny())
+        adapt(one, method, batch_size=2, calibration=calibration, **settings).predict_volume(volume)
+        for one in (module, tiny())
     )
     assert_near(found, expected)
-    assert checkpoint.CheckpointFunction is before
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_gradient_checkpointing_changes_no_result(method):
+    adapts_as_the_plain_network(checkpointed(reentrant=False), method)
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+def test_reentrant_checkpointing_is_switched_off_or_else_refused_a_gradient():
+    module = checkpointed(reentrant=True)
+    adapts_as_the_plain_network(module, "bn")
+    for method in ("tent", "harmonize"):
+        with pytest.raises(InputError, match="use_reentrant=False"):
+            adapts_as_the_plain_network(module, method)
+    module.use_checkpoint = True
+    adapts_as_the_plain_network(module, "tent")
+    assert module.use_checkpoint
 
 
 def test_a_network_that_cuts_its_gradient_predicts_but_is_refused_a_gradient_step():

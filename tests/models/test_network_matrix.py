@@ -9,7 +9,8 @@ from nnunetv2.utilities.get_network_from_plans import get_network_from_plans
 
 import medtta
 from medtta.adapter.registry import METHODS
-from medtta.models.nnunet.loading import Ensemble, Mirrored
+from medtta.models.loaded import Mirrored
+from medtta.models.nnunet.loading import Ensemble
 from medtta.training.calibration import calibrate
 from medtta.training.cases import SourceCase
 

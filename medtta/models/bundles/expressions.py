@@ -1,4 +1,4 @@
-"""A bundle config's values, worked out without running any of its code."""
+"""A bundle config's references, expressions and lambdas, worked out without running its code."""
 
 import ast
 import operator
@@ -44,6 +44,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "str": str,
     "os.path.join": os.path.join,
 }
+_OF_TORCH = {"where", "sigmoid", "softmax", "argmax", "clamp", "logical_and", "logical_or"}
+_METHODS = {"float", "long", "int", "byte", "bool", "sigmoid", "softmax", "argmax", "clamp"}
 
 
 class NeedsCode(Exception):
@@ -53,7 +55,7 @@ class NeedsCode(Exception):
 def plain(value: Any, config: dict[str, Any], file: Path | None) -> Any:
     """The value with its `@` references followed, and its `$` arithmetic and choices made."""
     try:
-        return Reader(config).value(value)
+        return _Reader(config).value(value)
     except (OverflowError, RecursionError):
         raise InputError(
             f"{file}: its references loop, or expand to over {MOST_VALUES:,} values. "
@@ -63,7 +65,36 @@ def plain(value: Any, config: dict[str, Any], file: Path | None) -> Any:
         raise NeedsCode from None  # Relative references, too, are left to MONAI's parser.
 
 
-class Reader:
+def function_of(written: Any, config: dict[str, Any]) -> Callable[[Any], Any]:
+    """Raises NeedsCode for anything else."""
+    with suppress(SyntaxError, ValueError):
+        match parsed(written) if isinstance(written, str) and written.startswith("$") else None:
+            case ast.Lambda(ast.arguments([], [ast.arg(name)], None, [], [], None, []), body):
+
+                def function(image: Any) -> Any:
+                    return _Evaluator(config, name, image).result(body)
+
+                # Other errors may come of this trial's shape, and show when it is run in earnest.
+                with suppress(ArithmeticError, LookupError, RuntimeError, TypeError, ValueError):
+                    function(torch.zeros(256, 2, 2, 2))
+                return function
+    raise NeedsCode
+
+
+def linked(value: Any, config: dict[str, Any]) -> Any:
+    """Follows `@a` and `$@a + @b` only, so that a list's other expressions can stay unread."""
+    bare = re.sub(r"^\$(?:monai\.transforms\.)?Compose\((.*)\)$", r"\1", str(value))
+    names = [part.strip() for part in bare.removeprefix("$").split("+")]
+    if not (isinstance(value, str) and all(map(_REFERENCE.fullmatch, names))):
+        return value
+    try:
+        first, *others = (linked(_referenced(name, config), config) for name in names)
+        return sum(others, first)
+    except (LookupError, RecursionError, TypeError, ValueError):
+        return value
+
+
+class _Reader:
     def __init__(self, config: dict[str, Any]) -> None:
         self._config = config
         self._left = MOST_VALUES
@@ -78,7 +109,7 @@ class Reader:
             case str() if written.startswith("%"):
                 raise NeedsCode
             case str() if written.startswith("@"):
-                return self.value(referenced(written, self._config))
+                return self.value(_referenced(written, self._config))
             case str() if written.startswith("$"):
                 return self.result(parsed(written))
         return written
@@ -121,62 +152,7 @@ class Reader:
             raise OverflowError
 
 
-def parsed(expression: str) -> ast.expr:
-    """A `$` expression, with each reference spelt as a name, which an f-string can hold too."""
-    source = _REFERENCE.sub(lambda found: f"_at_{found[0].encode().hex()}", expression[1:].strip())
-    return ast.parse(source, mode="eval").body
-
-
-def unparsed(node: ast.expr) -> str:
-    return "$" + _decoded(ast.unparse(node))
-
-
-def _decoded(source: str) -> str:
-    return _ENCODED.sub(lambda found: bytes.fromhex(found[1]).decode(), source)
-
-
-def referenced(reference: str, config: dict[str, Any]) -> Any:
-    """What `@name::part` points to, as it is written."""
-    value: Any = config
-    for part in re.split("::|#", reference[1:]):
-        value = value[int(part) if isinstance(value, list) else part]
-    return value
-
-
-def linked(value: Any, config: dict[str, Any]) -> Any:
-    """Follows `@a` and `$@a + @b` only, so that a list's other expressions can stay unread."""
-    bare = re.sub(r"^\$(?:monai\.transforms\.)?Compose\((.*)\)$", r"\1", str(value))
-    names = [part.strip() for part in bare.removeprefix("$").split("+")]
-    if not (isinstance(value, str) and all(map(_REFERENCE.fullmatch, names))):
-        return value
-    try:
-        first, *others = (linked(referenced(name, config), config) for name in names)
-        return sum(others, first)
-    except (LookupError, RecursionError, TypeError, ValueError):
-        return value
-
-
-_OF_TORCH = {"where", "sigmoid", "softmax", "argmax", "clamp", "logical_and", "logical_or"}
-_METHODS = {"float", "long", "int", "byte", "bool", "sigmoid", "softmax", "argmax", "clamp"}
-
-
-def function_of(written: Any, config: dict[str, Any]) -> Callable[[Any], Any]:
-    """Raises NeedsCode for anything else."""
-    with suppress(SyntaxError, ValueError):
-        match parsed(written) if isinstance(written, str) and written.startswith("$") else None:
-            case ast.Lambda(ast.arguments([], [ast.arg(name)], None, [], [], None, []), body):
-
-                def function(image: Any) -> Any:
-                    return _Evaluator(config, name, image).result(body)
-
-                # Other errors may come of this trial's shape, and show when it is run in earnest.
-                with suppress(ArithmeticError, LookupError, RuntimeError, TypeError, ValueError):
-                    function(torch.zeros(256, 2, 2, 2))
-                return function
-    raise NeedsCode
-
-
-class _Evaluator(Reader):
+class _Evaluator(_Reader):
     def __init__(self, config: dict[str, Any], name: str, image: Any) -> None:
         super().__init__(config)
         self._name, self._image = name, image
@@ -196,3 +172,25 @@ class _Evaluator(Reader):
     def _called(self, function: Callable[..., Any], call: ast.Call) -> Any:
         options = {str(keyword.arg): self.result(keyword.value) for keyword in call.keywords}
         return function(*map(self.result, call.args), **options)
+
+
+def parsed(expression: str) -> ast.expr:
+    """A `$` expression, with each reference spelt as a name, which an f-string can hold too."""
+    source = _REFERENCE.sub(lambda found: f"_at_{found[0].encode().hex()}", expression[1:].strip())
+    return ast.parse(source, mode="eval").body
+
+
+def unparsed(node: ast.expr) -> str:
+    return "$" + _decoded(ast.unparse(node))
+
+
+def _decoded(source: str) -> str:
+    return _ENCODED.sub(lambda found: bytes.fromhex(found[1]).decode(), source)
+
+
+def _referenced(reference: str, config: dict[str, Any]) -> Any:
+    """What `@name::part` points to, as it is written."""
+    value: Any = config
+    for part in re.split("::|#", reference[1:]):
+        value = value[int(part) if isinstance(value, list) else part]
+    return value

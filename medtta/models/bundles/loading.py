@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from monai import transforms as monai
 from torch import nn
@@ -23,8 +23,12 @@ from medtta.models.checkpoints import load_weights, read_checkpoint
 from medtta.models.loaded import LoadedModel
 from medtta.models.probing import spatial_dims
 from medtta.preprocessing.channel_labels import ChannelLabels, names_background, names_regions
-from medtta.preprocessing.pipeline import Pipeline
+from medtta.preprocessing.pipeline import MonaiPipeline
 from medtta.preprocessing.prepared import Interpolated
+
+_SLIDING = ("SlidingWindowInferer", "SlidingWindowInfererAdapt", "SliceInferer")
+_LAYOUTS = ("xyz", "yxz", "zxy")  # by SliceInferer's `spatial_dim`
+_MONAI_DEFAULTS = {"overlap": 0.25, "blend": "constant"}
 
 
 def load_bundle(bundle: Bundle, own_preprocess: bool) -> LoadedModel:
@@ -34,17 +38,19 @@ def load_bundle(bundle: Bundle, own_preprocess: bool) -> LoadedModel:
     named = bundle.weights.key if isinstance(entries.get(bundle.weights.key), Mapping) else None
     load_weights(network, checkpoint, spec.weights_key or named)
     try:
-        meaning = Meaning(bundle, _last_channels(network))
+        meaning = _Meaning(bundle, _last_channels(network))
     except InputError as error:
         located = str(error).startswith(str(spec.path))
         raise error if located else InputError(f"{bundle.config_file}: {error}") from None
     dims = spatial_dims(network)
-    options, layout = inferer_of(bundle, dims)
+    options, layout = _inferer_of(bundle, dims)
     options |= {"output": meaning.output} if meaning.output else {}
     pipeline = None
     if own_preprocess and bundle.transforms("preprocessing"):
         compose, back = preprocessing_of(bundle), meaning.interpolated()
-        pipeline = Pipeline(compose, dims, layout, spec.pet, back, key="image", section="model")
+        pipeline = MonaiPipeline(
+            compose, dims, layout, spec.pet, back, key="image", section="model"
+        )
     channel_labels = meaning.channel_labels if meaning.channel_labels != ChannelLabels() else None
     classes = meaning.classes() or None
     return LoadedModel(
@@ -59,74 +65,7 @@ def _last_channels(network: nn.Module) -> int:
     return next((count for count in (*stated, *layers) if isinstance(count, int)), 1)
 
 
-_SLIDING = ("SlidingWindowInferer", "SlidingWindowInfererAdapt", "SliceInferer")
-_LAYOUTS = ("xyz", "yxz", "zxy")  # by SliceInferer's `spatial_dim`
-_MONAI_DEFAULTS = {"overlap": 0.25, "blend": "constant"}
-
-
-class Inferer(NamedTuple):
-    options: dict[str, Any]
-    layout: str | None = None
-
-
-def inferer_of(bundle: Bundle, spatial_dims: int) -> Inferer:
-    """Keys under `model` take precedence, so what they replace is not even read."""
-    spec, steps = bundle.spec, bundle.transforms("inferer")
-    if not steps:
-        image = bundle.described("inputs")
-        size = image.get("spatial_shape") if image.get("is_patch_data") is True else None
-        whole = isinstance(size, list) and all(isinstance(n, int) and n > 0 for n in size)
-        return Inferer({"patch": tuple(size)} if size and whole and len(size) in (2, 3) else {})
-    target, settings = _settings(bundle, steps[0][1])
-    name = target.rpartition(".")[2] if target.startswith("monai.") else target
-    if name not in _SLIDING:
-        if name == "SimpleInferer" or spec.patch:
-            return Inferer({})
-        raise InputError(
-            f"{bundle.config_file}: medtta cannot repeat its inferer, {target}. If that is only a "
-            "sliding window, give `patch`, `overlap` and `blend` under `model`."
-        )
-
-    def read(key: str, option: str) -> Any:
-        return bundle.value(f"inferer::{key}", settings[key], f"give `{option}`")
-
-    options: dict[str, Any] = dict(_MONAI_DEFAULTS)
-    for option in sorted(SLIDING_OPTIONS):
-        key = "mode" if option == "blend" else option
-        if key in settings and getattr(spec, option) is None:
-            value = read(key, option)
-            options[option] = value.lower() if isinstance(value, str) else value
-    if not spec.patch and (patch := _patch(bundle, read("roi_size", "patch"), spatial_dims)):
-        options["patch"] = patch
-    if name != "SliceInferer":
-        return Inferer(options)
-    return Inferer(
-        options, _LAYOUTS[read("spatial_dim", "patch") if "spatial_dim" in settings else 0]
-    )
-
-
-def _settings(bundle: Bundle, written: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    if EXPRESSION not in written:
-        return str(written.get("_target_")), {"roi_size": None} | written
-    if bundle.spec.patch and not bundle.spec.trust:
-        return "an expression", {}
-    made = bundle.evaluated("inferer", written[EXPRESSION], "give the window size as `patch`")
-    return f"{type(made).__module__}.{type(made).__name__}", vars(made)
-
-
-def _patch(bundle: Bundle, size: Any, spatial_dims: int) -> tuple[int, ...] | None:
-    """To MONAI, a side that is not positive is the whole of the scan's."""
-    sides = list(size) if isinstance(size, list | tuple) else [size] * spatial_dims
-    if size is None or not all(isinstance(side, int | None) for side in sides):
-        raise InputError(
-            f"{bundle.config_file}: `roi_size` is {size}, which is not the size of a window. "
-            "Set `patch` under `model`."
-        )
-    patch = tuple(side if side and side > 0 else -1 for side in sides)
-    return patch if max(patch) > 0 else None
-
-
-class Meaning:
+class _Meaning:
     """`channels` is how many the network's last layer has."""
 
     def __init__(self, bundle: Bundle, channels: int) -> None:
@@ -145,23 +84,17 @@ class Meaning:
         self.channel_labels = replace(self._numbering(), **self._threshold())
 
     def classes(self) -> dict[int, str]:
-        names, channel_labels, by_channel = self._names(), self.channel_labels, self._channel_names
-        if by_channel and len(by_channel) == len(channel_labels.drawn):
-            regions = channel_labels.regions or [(label,) for label in channel_labels.drawn]
+        names, drawn, by_channel = self._names(), self.channel_labels.drawn, self._channel_names
+        if by_channel and len(by_channel) == len(drawn):
+            regions = self.channel_labels.covered
             # As for nnU-Net, a label keeps a channel's name only where they cover the same.
-            names = {
-                label: name
-                if len(region) == channel_labels.drawn.count(label) == 1
-                else f"label_{label}"
-                for label, region, name in zip(
-                    channel_labels.drawn, regions, by_channel, strict=True
-                )
-            }
+            names = {}
+            for label, region, name in zip(drawn, regions, by_channel, strict=True):
+                names[label] = name if len(region) == drawn.count(label) == 1 else f"label_{label}"
         elif by_channel:
-            names = dict(
-                enumerate(by_channel, int(self._kind == "sigmoid" or len(by_channel) == 1))
-            )
-        elif self._effect and channel_labels.drawn and not set(names) <= {0, *channel_labels.drawn}:
+            first = int(self._kind == "sigmoid" or len(by_channel) == 1)
+            names = dict(enumerate(by_channel, first))
+        elif self._effect and drawn and not set(names) <= {0, *drawn}:
             names = {}  # they name values that the mask does not hold
         return {label: names[label] for label in sorted(names) if label}
 
@@ -192,9 +125,8 @@ class Meaning:
             labels = [effect.drawn[channel] for channel in effect.order]
             covered = {channel: tuple(labels[turn:]) for turn, channel in enumerate(effect.order)}
             regions = tuple(covered.get(channel, (0,)) for channel in range(len(effect.drawn)))
-            return ChannelLabels(
-                effect.drawn, regions if names_regions(names) else (), effect.order
-            )
+            nested = names_regions(names)
+            return ChannelLabels(effect.drawn, regions if nested else (), effect.order)
         first = int(self._kind == "sigmoid")
         if effect and effect.drawn != tuple(range(first, first + len(effect.drawn))):
             return ChannelLabels(effect.drawn)
@@ -213,11 +145,8 @@ class Meaning:
         listed = sorted(self._names())
         gaps = listed and listed[-1] - listed[0] >= len(listed) and listed[-1] < 256
         whole = len(listed) == self._described.get("num_channels")
-        return (
-            ChannelLabels(tuple(listed))
-            if gaps and whole and (first or listed[0] == 0)
-            else ChannelLabels()
-        )
+        are_labels = gaps and whole and (first or listed[0] == 0)
+        return ChannelLabels(tuple(listed) if are_labels else ())
 
     def _threshold(self) -> dict[str, Any]:
         """Without an activation, it cuts whatever the network returns."""
@@ -266,3 +195,57 @@ def _deciding(chain: Chain) -> Chain:
         return chain
     step = monai.AsDiscrete(argmax=True) if kind == "softmax" else monai.AsDiscrete(threshold=0.5)
     return chain._replace(late=(*chain.late, BundleStep(step, "pred")))
+
+
+def _inferer_of(bundle: Bundle, dims: int) -> tuple[dict[str, Any], str | None]:
+    """Options of `medtta.adapt`, and a SliceInferer's layout. Keys under `model` come first."""
+    spec, steps = bundle.spec, bundle.transforms("inferer")
+    if not steps:
+        image = bundle.described("inputs")
+        size = image.get("spatial_shape") if image.get("is_patch_data") is True else None
+        whole = isinstance(size, list) and all(isinstance(n, int) and n > 0 for n in size)
+        return {"patch": tuple(size)} if size and whole and len(size) in (2, 3) else {}, None
+    target, settings = _settings(bundle, steps[0][1])
+    name = target.rpartition(".")[2] if target.startswith("monai.") else target
+    if name not in _SLIDING:
+        if name == "SimpleInferer" or spec.patch:
+            return {}, None
+        raise InputError(
+            f"{bundle.config_file}: medtta cannot repeat its inferer, {target}. If that is only a "
+            "sliding window, give `patch`, `overlap` and `blend` under `model`."
+        )
+
+    def read(key: str, option: str) -> Any:
+        return bundle.value(f"inferer::{key}", settings[key], f"give `{option}`")
+
+    options: dict[str, Any] = dict(_MONAI_DEFAULTS)
+    for option in sorted(SLIDING_OPTIONS):
+        key = "mode" if option == "blend" else option
+        if key in settings and getattr(spec, option) is None:
+            value = read(key, option)
+            options[option] = value.lower() if isinstance(value, str) else value
+    if not spec.patch and (patch := _patch(bundle, read("roi_size", "patch"), dims)):
+        options["patch"] = patch
+    axis = read("spatial_dim", "patch") if "spatial_dim" in settings else 0
+    return options, _LAYOUTS[axis] if name == "SliceInferer" else None
+
+
+def _settings(bundle: Bundle, written: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    if EXPRESSION not in written:
+        return str(written.get("_target_")), {"roi_size": None} | written
+    if bundle.spec.patch and not bundle.spec.trust:
+        return "an expression", {}
+    made = bundle.evaluated("inferer", written[EXPRESSION], "give the window size as `patch`")
+    return f"{type(made).__module__}.{type(made).__name__}", vars(made)
+
+
+def _patch(bundle: Bundle, size: Any, spatial_dims: int) -> tuple[int, ...] | None:
+    """To MONAI, a side that is not positive is the whole of the scan's."""
+    sides = list(size) if isinstance(size, list | tuple) else [size] * spatial_dims
+    if size is None or not all(isinstance(side, int | None) for side in sides):
+        raise InputError(
+            f"{bundle.config_file}: `roi_size` is {size}, which is not the size of a window. "
+            "Set `patch` under `model`."
+        )
+    patch = tuple(side if side and side > 0 else -1 for side in sides)
+    return patch if max(patch) > 0 else None

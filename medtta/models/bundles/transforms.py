@@ -1,4 +1,7 @@
-"""Building a bundle's transforms. Without `trust`, only MONAI's harmless ones are built."""
+"""A bundle's transforms: its preprocessing, and the chain of steps that lead to its saved mask.
+
+Without `trust`, only MONAI's harmless transforms are built.
+"""
 
 import re
 from collections.abc import Iterator
@@ -25,6 +28,14 @@ _HARMLESS = re.compile(
     "|CopyItems|ConcatItems|DeleteItems|SelectItems)d?"
 )
 _READERS = ("ITKReader", "NibabelReader", "NrrdReader", "PydicomReader", "PILReader")
+_INPUT_KEYS, _OUTPUT = {"image", "label"}, "pred"
+# They change neither a mask's values nor where it lies in the patient.
+_IDLE = re.compile(
+    "(EnsureType|ToTensor|ToNumpy|ToDevice|FromMetaTensor|ToMetaTensor|Identity|Orientation"
+    "|DeleteItems|SelectItems|DataStats)d?"
+)
+_DECIDING = ("Activations", "AsDiscrete", "CopyItems")
+_WAY_OUT = "set `postprocessing: false`"
 
 
 def preprocessing_of(bundle: Bundle) -> monai.Compose:
@@ -44,77 +55,6 @@ def preprocessing_of(bundle: Bundle) -> monai.Compose:
     return monai.Compose(steps, **settings)
 
 
-def built(bundle: Bundle, section: str, step: dict[str, Any], alternative: str) -> list[Any]:
-    """The transforms that one entry stands for: none if it is disabled, many if it is a list."""
-    try:
-        return [_harmless(step, bundle)]
-    except NeedsCode:
-        alternative += f" to do without its {step.get('_target_', 'expression')}"
-        found = bundle.evaluated(section, step.get(EXPRESSION, step), alternative)
-    return [one for one in (found if isinstance(found, list | tuple) else [found]) if one]
-
-
-def monai_class(step: dict[str, Any]) -> type | None:
-    kind = getattr(
-        monai, re.sub(r"^monai\.transforms\.(\w+\.)*", "", str(step.get("_target_"))), None
-    )
-    return kind if isinstance(kind, type) else None
-
-
-def _harmless(step: dict[str, Any], bundle: Bundle) -> Any:
-    kind = monai_class(step)
-    if kind is None or not (
-        kind.__module__.startswith(_HARMLESS_MODULES) or _HARMLESS.fullmatch(kind.__name__)
-    ):
-        raise NeedsCode
-    arguments = {key: step[key] for key in step if not key.startswith("_") and key != "device"}
-    if "dtype" in arguments:
-        arguments["dtype"] = _number_type(arguments["dtype"])
-    if arguments.get("reader"):
-        arguments["reader"] = _reader(arguments)
-    for key in arguments.keys() & {"func", "select_fn", "other"}:
-        arguments[key] = arguments[key] and function_of(arguments[key], bundle.config)
-    options = getattr(arguments.get("reader"), "kwargs", None)
-    if re.search(r"""['"]([$@%]|_target_)""", repr([arguments, options, step.get("_disabled_")])):
-        raise NeedsCode
-    try:
-        return kind(**arguments)
-    except Exception as error:
-        raise InputError(
-            f"{bundle.config_file}: this MONAI cannot build its {step['_target_']} ({error}). "
-            "Install the version that the bundle names, or repair its config."
-        ) from error
-
-
-def _reader(arguments: dict[str, Any]) -> NamedReader:
-    """A reader that is given by name gets the loader's other arguments."""
-    given = arguments["reader"]
-    options = given if isinstance(given, dict) else arguments | {"_target_": given}
-    stated = re.sub(r"^monai\.data\.(\w+\.)*", "", str(options.get("_target_"))).lower()
-    for name in _READERS:
-        if name.lower() == stated:
-            return NamedReader(
-                name, {k: options[k] for k in options.keys() - {"_target_", "reader"}}
-            )
-    raise NeedsCode
-
-
-def _number_type(written: Any) -> Any:
-    if isinstance(written, str):
-        return re.sub(r"^\$(?:torch|np|numpy)\.((?:u?int|float)\d+)$", r"\1", written)
-    return written
-
-
-_INPUT_KEYS, _OUTPUT = {"image", "label"}, "pred"
-# They change neither a mask's values nor where it lies in the patient.
-_IDLE = re.compile(
-    "(EnsureType|ToTensor|ToNumpy|ToDevice|FromMetaTensor|ToMetaTensor|Identity|Orientation"
-    "|DeleteItems|SelectItems|DataStats)d?"
-)
-_DECIDING = ("Activations", "AsDiscrete", "CopyItems")
-_WAY_OUT = "set `postprocessing: false`"
-
-
 class BundleStep(NamedTuple):
     transform: Any
     key: str
@@ -123,9 +63,8 @@ class BundleStep(NamedTuple):
     def name(self) -> str:
         """Without the d of a dictionary transform. A user's class never passes for MONAI's."""
         own = not type(self.transform).__module__.startswith("monai.")
-        return (
-            f"own {name_of(self.transform)}" if own else name_of(self.transform).removesuffix("d")
-        )
+        name = name_of(self.transform)
+        return f"own {name}" if own else name.removesuffix("d")
 
     def setting(self, name: str) -> Any:
         """A dictionary transform has one for each of its keys."""
@@ -225,7 +164,7 @@ class _Saving(NamedTuple):
 def _transforms(bundle: Bundle) -> Iterator[Any]:
     """Invertd and SaveImaged are never run, so that what their arguments name is not needed."""
     for name, step in bundle.transforms("postprocessing"):
-        kind, keys = monai_class(step), step.get("keys", _OUTPUT)
+        kind, keys = _monai_class(step), step.get("keys", _OUTPUT)
         keys = bundle.value("postprocessing", keys, _WAY_OUT)
         keys = tuple(keys) if isinstance(keys, list | tuple) else (keys,)
         if _INPUT_KEYS.issuperset(keys) or (kind and _IDLE.fullmatch(kind.__name__)):
@@ -239,9 +178,8 @@ def _transforms(bundle: Bundle) -> Iterator[Any]:
             yield monai.Invertd(keys, monai.Compose([]), nearest_interp=nearest)
         elif bundle.spec.postprocessing or (kind and name in _DECIDING):
             keyed = kind and issubclass(kind, monai.MapTransform)
-            made = built(
-                bundle, "postprocessing", step | {"keys": keys} if keyed else step, _WAY_OUT
-            )
+            entry = step | {"keys": keys} if keyed else step
+            made = built(bundle, "postprocessing", entry, _WAY_OUT)
             for transform in steps_of(monai.Compose(made)):
                 if isinstance(transform, monai.SaveImaged):
                     yield _Saving(tuple(map(str, transform.keys)), False)
@@ -264,3 +202,62 @@ def _chain(transforms: list[Any], key: str, resampled: bool) -> tuple[str, Chain
         return key, Chain(tuple(steps), resampled=resampled)
     late = tuple(step for step in steps[turn:] if step.name != "Invert")
     return key, Chain(tuple(steps[:turn]), late, bool(steps[turn].setting("nearest_interp")))
+
+
+def built(bundle: Bundle, section: str, step: dict[str, Any], alternative: str) -> list[Any]:
+    """The transforms that one entry stands for: none if it is disabled, many if it is a list."""
+    try:
+        return [_harmless(step, bundle)]
+    except NeedsCode:
+        alternative += f" to do without its {step.get('_target_', 'expression')}"
+        found = bundle.evaluated(section, step.get(EXPRESSION, step), alternative)
+    return [one for one in (found if isinstance(found, list | tuple) else [found]) if one]
+
+
+def _monai_class(step: dict[str, Any]) -> type | None:
+    name = re.sub(r"^monai\.transforms\.(\w+\.)*", "", str(step.get("_target_")))
+    kind = getattr(monai, name, None)
+    return kind if isinstance(kind, type) else None
+
+
+def _harmless(step: dict[str, Any], bundle: Bundle) -> Any:
+    kind = _monai_class(step)
+    if kind is None or not (
+        kind.__module__.startswith(_HARMLESS_MODULES) or _HARMLESS.fullmatch(kind.__name__)
+    ):
+        raise NeedsCode
+    arguments = {key: step[key] for key in step if not key.startswith("_") and key != "device"}
+    if "dtype" in arguments:
+        arguments["dtype"] = _number_type(arguments["dtype"])
+    if arguments.get("reader"):
+        arguments["reader"] = _reader(arguments)
+    for key in arguments.keys() & {"func", "select_fn", "other"}:
+        arguments[key] = arguments[key] and function_of(arguments[key], bundle.config)
+    options = getattr(arguments.get("reader"), "kwargs", None)
+    if re.search(r"""['"]([$@%]|_target_)""", repr([arguments, options, step.get("_disabled_")])):
+        raise NeedsCode
+    try:
+        return kind(**arguments)
+    except Exception as error:
+        raise InputError(
+            f"{bundle.config_file}: this MONAI cannot build its {step['_target_']} ({error}). "
+            "Install the version that the bundle names, or repair its config."
+        ) from error
+
+
+def _reader(arguments: dict[str, Any]) -> NamedReader:
+    """A reader that is given by name gets the loader's other arguments."""
+    given = arguments["reader"]
+    options = given if isinstance(given, dict) else arguments | {"_target_": given}
+    stated = re.sub(r"^monai\.data\.(\w+\.)*", "", str(options.get("_target_"))).lower()
+    for name in _READERS:
+        if name.lower() == stated:
+            others = options.keys() - {"_target_", "reader"}
+            return NamedReader(name, {key: options[key] for key in others})
+    raise NeedsCode
+
+
+def _number_type(written: Any) -> Any:
+    if isinstance(written, str):
+        return re.sub(r"^\$(?:torch|np|numpy)\.((?:u?int|float)\d+)$", r"\1", written)
+    return written

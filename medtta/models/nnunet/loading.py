@@ -7,7 +7,6 @@ import logging
 import pydoc
 from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
-from itertools import combinations
 from threading import Lock
 from typing import Any
 
@@ -27,13 +26,14 @@ from medtta.data.io.volume import Volume
 from medtta.errors import InputError
 from medtta.models.checkpoints import Checkpoint, load_weights, read_checkpoint
 from medtta.models.hardware import choose_device
-from medtta.models.loaded import LoadedModel
+from medtta.models.loaded import LoadedModel, Mirrored
 from medtta.models.nnunet.folder import FINAL, ResultsFolder, training_of
 from medtta.models.nnunet.preprocessing import EarlierStage, PlannedPreprocess
 
 log = logging.getLogger(__name__)
 
 STOCK_TRAINER = "nnUNetTrainer"
+_ONE_AT_A_TIME = Lock()  # Scans may be prepared in several threads.
 
 
 def load_nnunet(folder: ResultsFolder, spec: ModelSpec) -> LoadedModel:
@@ -176,32 +176,11 @@ class Ensemble(nn.Module):
         return sum((member(images) for member in others), first(images)) / len(self.members)
 
 
-class Mirrored(nn.Module):
-    """The mean logits over every combination of flips along the given spatial axes."""
-
-    def __init__(self, network: nn.Module, axes: Sequence[int]) -> None:
-        super().__init__()
-        self.network = network
-        dims = [axis + 2 for axis in axes]
-        self.flips = [flip for n in range(1, len(dims) + 1) for flip in combinations(dims, n)]
-
-    def forward(self, images: Tensor) -> Tensor:
-        flipped = sum(self.network(images.flip(dims)).flip(dims) for dims in self.flips)
-        # The plain pass runs last, so that hooks are left holding features that match the output.
-        return (flipped + self.network(images)) / (len(self.flips) + 1)
-
-
-def unmirrored(network: nn.Module) -> nn.Module:
-    return network.network if isinstance(network, Mirrored) else network
-
-
-_ONE_AT_A_TIME = Lock()  # Scans may be prepared in several threads.
-
-
 class PreviousStage(nn.Module):
-    """Runs its network on `device`, while nnU-Net's predictor slides the window on the CPU.
+    """A cascade's previous stage. It is part of the preprocessing, and so is never adapted.
 
-    On a GPU, that predictor would change torch's settings for the whole process.
+    Its network runs on `device`, while nnU-Net's predictor slides the window on the CPU. On a GPU,
+    that predictor would change torch's settings for the whole process.
     """
 
     def __init__(self, network: nn.Module, preprocess: PlannedPreprocess) -> None:

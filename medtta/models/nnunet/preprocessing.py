@@ -28,6 +28,9 @@ _LINEAR = {
     "resample_data_or_seg_to_shape": {"is_seg": False, "order": 1, "order_z": 0},
     "resample_torch_fornnunet": {"is_seg": False, "memefficient_seg_resampling": False},
 }
+_SCALE_FREE = ("ZScoreNormalization", "RescaleTo01Normalization")
+# A tissue's mean uptake is a few standardised uptake values (SUV), or thousands of Bq/ml.
+_HIGHEST_MEAN_SUV, _LOWEST_MEAN_BQ = 100, 500
 
 
 class EarlierStage(Protocol):
@@ -35,52 +38,6 @@ class EarlierStage(Protocol):
 
     def labels(self, volume: Volume) -> np.ndarray:
         """Its mask, as (X, Y, Z) on the scan's grid."""
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class PlannedScan(Prepared):
-    """A scan that nnU-Net cropped to `box` and resampled."""
-
-    resample: Callable[[np.ndarray, Shape], np.ndarray]
-    """The plans' way back, for a whole (channels, slices, rows, columns)."""
-    linear: bool
-    """Whether that way is the usual one, which can be taken a few slices at a time."""
-    coarse_axis: int | None
-    """The axis of thick slices, along which nnU-Net repeats voxels and does not blend them."""
-
-    def _resized(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        count, shape = len(self.slices), self.cropped_shape
-        if not self.linear:
-            return self._resized_whole(batches)
-        if self.coarse_axis is None:
-            return resized_batches(batches, count, shape)
-        axis, origins = self.coarse_axis, self._origins(self.coarse_axis)
-        if axis == 0:
-            return _repeated(resized_batches(batches, count, (count, *shape[1:])), origins)
-        repeated = ((indices, part.index_select(axis + 1, origins)) for indices, part in batches)
-        return resized_batches(repeated, count, shape)
-
-    def _origins(self, axis: int) -> Tensor:
-        """Which voxel each new one repeats. Rounding decides ties, so nnU-Net itself is asked."""
-        old, new = [1, 1, 1], [1, 1, 1]
-        old[axis] = (len(self.slices), *self.slices.shape[2:])[axis]
-        new[axis] = self.cropped_shape[axis]
-        numbers = np.arange(old[axis], dtype=np.float32).reshape(1, *old)
-        return torch.as_tensor(self.resample(numbers, tuple(new))).round().long().ravel()
-
-    def _resized_whole(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        indices, parts = zip(*batches, strict=True)
-        whole = torch.cat(parts)[torch.cat(indices).argsort()].transpose(0, 1)
-        resized = torch.as_tensor(self.resample(whole.numpy(), self.cropped_shape))
-        yield torch.arange(resized.shape[1]), resized.transpose(0, 1)
-
-
-def _repeated(batches: Iterable[Batch], origins: Tensor) -> Iterator[Batch]:
-    for indices, slices in batches:
-        for index, plane in zip(indices, slices, strict=True):
-            copies = torch.nonzero(origins == index).ravel()
-            if len(copies):
-                yield copies, plane.expand(len(copies), *plane.shape)
 
 
 class PlannedPreprocess:
@@ -107,19 +64,13 @@ class PlannedPreprocess:
         planned = [original[0], *self.configuration.spacing][-3:]
         self._check_size(volume, original, planned)
         data, box = self._preprocessed(volume, scan)
-        regions = self.labels.foreground_regions if self.labels.has_regions else []
         after = self._postprocessing
         linear, coarse_axis = self._way_back(planned, original)
         return PlannedScan(
             torch.as_tensor(data, dtype=torch.float32).transpose(0, 1).contiguous(),
             volume.grid,
             Axes(tuple(scan.axes.order[axis] for axis in forward), scan.axes.flipped),
-            channel_labels=ChannelLabels(
-                drawn=tuple(self.labels.regions_class_order) if regions else (),
-                regions=tuple(tuple(np.atleast_1d(region).tolist()) for region in regions),
-                order=tuple(range(len(regions))),
-                thresholds=(0.0,) if regions else (),
-            ),
+            channel_labels=self._channel_labels(),
             box=box,
             ignored=() if self.labels.ignore_label is None else (self.labels.ignore_label,),
             postprocessing=(partial(after.apply, axes=scan.axes),) if after else (),
@@ -132,11 +83,18 @@ class PlannedPreprocess:
             coarse_axis=coarse_axis,
         )
 
+    def _channel_labels(self) -> ChannelLabels:
+        if not self.labels.has_regions:
+            return ChannelLabels()
+        regions = [tuple(np.atleast_1d(one).tolist()) for one in self.labels.foreground_regions]
+        drawn, order = tuple(self.labels.regions_class_order), tuple(range(len(regions)))
+        return ChannelLabels(drawn, tuple(regions), order, thresholds=(0.0,))
+
     def _read(self, volume: Volume) -> ReadScan:
         if len(volume.array) == self.channels:
             schemes = self.configuration.normalization_schemes
             statistics = self.plans.foreground_intensity_properties_per_channel
-            volume = in_training_units(volume, self._pet, schemes, statistics)
+            volume = _in_training_units(volume, self._pet, schemes, statistics)
         scan = self._reader.read(volume, self.channels, self.configuration.spacing)
         if len(scan.voxels) != self.channels:
             raise InputError(
@@ -184,15 +142,10 @@ class PlannedPreprocess:
         return linear, int(axis) if separate else None
 
 
-_SCALE_FREE = ("ZScoreNormalization", "RescaleTo01Normalization")
-# A tissue's mean uptake is a few standardised uptake values (SUV), or thousands of Bq/ml.
-_HIGHEST_MEAN_SUV, _LOWEST_MEAN_BQ = 100, 500
-
-
-def in_training_units(
+def _in_training_units(
     volume: Volume, pet: str | None, schemes: list[str], statistics: dict[str, dict]
 ) -> Volume:
-    """Only DICOM states its units. Other files go in as they are, as in nnU-Net."""
+    """PET in the units that the plans' statistics give away. Only DICOM states its own."""
     for activity in volume.activities:
         mean = statistics.get(str(activity.channel), {}).get("mean", 0)
         units = pet or _by_plans(activity, schemes[activity.channel], mean)
@@ -207,3 +160,49 @@ def _by_plans(activity: Activity, scheme: str, mean: float) -> str | None:
     if scheme in _SCALE_FREE or (mean > _LOWEST_MEAN_BQ and activity.units == "Bq/ml"):
         return "stored"
     return "suv" if 0 < mean < _HIGHEST_MEAN_SUV else None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PlannedScan(Prepared):
+    """A scan that nnU-Net cropped to `box` and resampled."""
+
+    resample: Callable[[np.ndarray, Shape], np.ndarray]
+    """The plans' way back, for a whole (channels, slices, rows, columns)."""
+    linear: bool
+    """Whether that way is the usual one, which can be taken a few slices at a time."""
+    coarse_axis: int | None
+    """The axis of thick slices, along which nnU-Net repeats voxels and does not blend them."""
+
+    def _resized(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        count, shape = len(self.slices), self.cropped_shape
+        if not self.linear:
+            return self._resized_whole(batches)
+        if self.coarse_axis is None:
+            return resized_batches(batches, count, shape)
+        axis, origins = self.coarse_axis, self._origins(self.coarse_axis)
+        if axis == 0:
+            return _repeated(resized_batches(batches, count, (count, *shape[1:])), origins)
+        repeated = ((indices, part.index_select(axis + 1, origins)) for indices, part in batches)
+        return resized_batches(repeated, count, shape)
+
+    def _origins(self, axis: int) -> Tensor:
+        """Which voxel each new one repeats. Rounding decides ties, so nnU-Net itself is asked."""
+        old, new = [1, 1, 1], [1, 1, 1]
+        old[axis] = (len(self.slices), *self.slices.shape[2:])[axis]
+        new[axis] = self.cropped_shape[axis]
+        numbers = np.arange(old[axis], dtype=np.float32).reshape(1, *old)
+        return torch.as_tensor(self.resample(numbers, tuple(new))).round().long().ravel()
+
+    def _resized_whole(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        indices, parts = zip(*batches, strict=True)
+        whole = torch.cat(parts)[torch.cat(indices).argsort()].transpose(0, 1)
+        resized = torch.as_tensor(self.resample(whole.numpy(), self.cropped_shape))
+        yield torch.arange(resized.shape[1]), resized.transpose(0, 1)
+
+
+def _repeated(batches: Iterable[Batch], origins: Tensor) -> Iterator[Batch]:
+    for indices, slices in batches:
+        for index, plane in zip(indices, slices, strict=True):
+            copies = torch.nonzero(origins == index).ravel()
+            if len(copies):
+                yield copies, plane.expand(len(copies), *plane.shape)
