@@ -34,7 +34,7 @@ def rows_of(study: Study, out: Path) -> pd.DataFrame:
         if not file.exists():
             config = load_config(study.config(), {"precision": "fp32"})
             pipeline = Pipeline(config)
-            calibration = _calibration(pipeline, out / "calibrations" / study.network)
+            calibration = calibration_of(pipeline, out / "calibrations" / study.network)
             adapter = pipeline.adapter(Method(method, method), calibration=calibration)
             rows = []
             for site, scans in study.sites(config):
@@ -48,7 +48,7 @@ def rows_of(study: Study, out: Path) -> pd.DataFrame:
     return rows.assign(group=study.group, study=study.name, organ=study.organ)
 
 
-def _calibration(pipeline: Pipeline, file: Path) -> Calibration:
+def calibration_of(pipeline: Pipeline, file: Path) -> Calibration:
     if not file.exists():
         options = pipeline.model.options | {"precision": "fp32"}
         parts = ["statistics", "shift", "anatomy"]

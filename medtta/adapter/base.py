@@ -151,7 +151,7 @@ class Adapter(Generic[S]):
         """The masks to choose from. With no guard, or on recording `source`, the first stands."""
         return [self.stepping(self.look(case))]
 
-    def hear(self, choice: Choice) -> None:
+    def note_choice(self, choice: Choice) -> None:
         """Learn what the guard made of the candidates. It comes after any rollback."""
 
     def stored_fields(self) -> Fields:
@@ -361,7 +361,7 @@ class Adapter(Generic[S]):
             state.restore(before)
             decision = decision if self.learns else "fallback"
         self.record(decision, choice.outcome.reason)
-        self.hear(choice)
+        self.note_choice(choice)
         return choice.chosen
 
     def _unlearn_if_unsound(self, before: state.State) -> None:

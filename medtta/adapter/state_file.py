@@ -172,7 +172,7 @@ def _as_fields(
     for key, tensor in stored.items():
         path = _path_of(key) if header["version"] == "1" else key
         own = path.removeprefix(".learner")  # the `tsd` that `auto` may run
-        start = next(start for start in _FIELDS_BY_PATH if own.startswith(start))
+        start = next(filter(own.startswith, _FIELDS_BY_PATH), ".")
         name = _FIELDS_BY_PATH[start] + own.removeprefix(start)
         # Format 2 also stored what a layer works out again on every pass.
         if name in known or not (start.endswith(".module.") and path in made_anew):
@@ -260,6 +260,7 @@ def _recipe(value: Any, owner: Any) -> list[Any] | None:
 def _class(module: str, name: str, owner: object) -> Any:
     """Only plain containers, records and the method's own classes, so that loading runs no code."""
     own = type(owner).__module__
+    module = "medtta.norms" if module.startswith("medtta.norms.") else module  # of format 2
     kind = getattr(sys.modules.get(module, sys.modules.get(own)), name, None)
     if not isinstance(kind, type) or issubclass(kind, nn.Module | Optimizer):
         return None

@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 import medtta
 from medtta.adapter.calibration import Calibration
+from medtta.adapter.registry import METHODS
 from medtta.adapter.state_file import holds_slices
 from medtta.report.page import write_report
 
@@ -103,6 +104,18 @@ def test_each_methods_state_opens_whole_and_carries_on(stored, expected_in):
         expected = load_file(expected_in(name) / "carried_on_logits.safetensors")[name]
         # Other instruction sets move logits by about 1e-5, and a lost state by 2e-4 or more.
         assert_close(logits, expected, rtol=0, atol=1e-4, msg=name)
+
+
+@pytest.mark.parametrize("name", ["eta", "t3a", "vptta"])
+def test_a_users_method_carries_on_from_a_state_that_is_keyed_by_attribute(
+    stored, name, monkeypatch
+):
+    monkeypatch.setitem(METHODS, name, type("Mine", (METHODS[name],), {}))
+    adapter = stored_adapter(stored, name)
+    adapter.load(stored / "states" / name)
+    logits = adapter.predict_volume(slices_of(stored / "later/images/c.nii.gz"))[:, 1]
+    expected = load_file(stored / "carried_on_logits.safetensors")[name]
+    assert_close(logits, expected, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("stored", RELEASES[:1], ids=["0.1.0"], indirect=True)

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -172,3 +173,48 @@ def test_a_rollback_forgets_the_correction_too(monkeypatch):
     adapter.predict_volume(shifted_scan(1))
     assert (adapter.outcome.decision, adapter.corrected) == ("rolled back", None)
     assert not len(adapter.fit.recent.fits)
+
+
+class Offsets(Adapter):
+    """Proposes the logits plus each of `offsets`."""
+
+    untracked = {"choice"}
+
+    def propose(self, case, guard):
+        return [self.candidate(str(n), case, partial(torch.add, other=n)) for n in self.offsets]
+
+    def note_choice(self, choice):
+        self.choice = choice
+
+
+@pytest.mark.parametrize("offsets", [(-10, 0.01, 0.02), (-10, *[0] * 12)])
+def test_a_method_may_propose_many_candidates_and_is_told_their_weights(offsets):
+    adapter = adapt(nn.Identity(), Offsets, guard=True)
+    adapter.offsets, volume = offsets, 2 * square(12, 28)
+    assert torch.equal(adapter.predict_volume(volume) > 0, volume > 0)
+    weights = adapter.choice.weights
+    assert [one.name for one in weights] == ["unadapted", *map(str, offsets[1:])]
+    assert list(weights.values()) == pytest.approx([1 / len(offsets)] * len(offsets), abs=0.01)
+
+
+def test_a_preview_predicts_only_a_few_windows_and_does_not_take_them_for_neighbours():
+    volume, sizes = square(4, 14, slice(0, 3)).maximum(square(20, 36, slice(3, 6))), []
+    adapter = adapt(nn.Identity(), "source")
+    adapter.inspect(volume)
+    whole = adapter.candidate("", adapter.as_case(volume), lambda x: sizes.append(len(x)) or x)
+    preview = whole.preview(3)  # slices 1, 3 and 5
+    assert (int(preview.areas), sizes) == (10**2 + 2 * 16**2, [3])
+    assert torch.equal(preview.continuity, preview.stability)
+
+
+def test_a_step_that_is_not_finite_is_rolled_back_though_its_case_kept_the_sources_mask():
+    class Late(Scripted):
+        change, increment = staticmethod(torch.clone), torch.inf
+
+        def look(self, case):
+            self.record("source", "")
+            return case
+
+    adapter = adapt(nn.Identity(), Late, guard=True)
+    adapter.predict_volume(square(12, 28))
+    assert (adapter.outcome.decision, adapter.steps.item()) == ("rolled back", 0)

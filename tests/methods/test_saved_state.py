@@ -1,5 +1,7 @@
 """What an adapter has learnt, as a state file or as plain weights."""
 
+import re
+
 import pytest
 import torch
 from safetensors import safe_open
@@ -8,6 +10,9 @@ from tiny_networks import adapt, calibration_of, shifted_scan, tiny
 from torch.testing import assert_close
 
 from medtta import InputError
+from medtta.adapter import Adapter
+from medtta.adapter.registry import METHODS
+from medtta.methods.tent import Tent
 
 X = shifted_scan(0)
 LEARNING = {"norm": "source", "predict": "after", "parameters": "norm", "lr": 0.01}
@@ -70,6 +75,104 @@ def test_a_missing_truncated_or_foreign_file_is_refused(saved):
     for name in ("missing", "truncated", "foreign"):
         with pytest.raises(InputError, match=f"{name}: .* medtta adapter state file"):
             adapt(tiny(), "tent", **LEARNING).load(saved.with_name(name))
+
+
+def names(text):
+    return set(text.split())
+
+
+ADAM = names("optimizer.N.step optimizer.N.exp_avg optimizer.N.exp_avg_sq")
+TRAINED = ADAM | names("network.body.N.weight network.body.N.bias")
+BANK = names("generator bank.features bank.probabilities bank.rank")
+CORRECTIONS = names("corrections.gaps corrections.fits")
+STATISTICS = {f"network.body.N.{x}" for x in names("running_mean running_var num_batches_tracked")}
+# Released files hold these keys, so a change to one needs a new format and a migration.
+STORED_KEYS = {
+    "auto": CORRECTIONS | {"shift.gaps"},
+    "cotta": TRAINED | names("generator teacher.body.N.weight teacher.body.N.bias"),
+    "eata": TRAINED | {"kept_mean"},
+    "eta": TRAINED | {"kept_mean"},
+    "grata": TRAINED | {"generator"},
+    "harmonize": CORRECTIONS,
+    "note": TRAINED | STATISTICS | {"generator", "since_update"},
+    "pl": TRAINED,
+    "sar": TRAINED | {"average_and_peak"},
+    "shot": TRAINED | {"shares_so_far"},
+    "t3a": BANK,
+    "tent": TRAINED,
+    "tsd": TRAINED | BANK,
+    "vptta": ADAM | names("prompt keys prompts images_seen"),
+}
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_built_in_method_stores_the_keys_that_it_always_has(method, tmp_path):
+    eager = {"every": 3, "capacity": 2, "gate": False, "guard": False}
+    settings = {key: eager[key] for key in eager.keys() & METHODS[method].Settings.model_fields}
+    calibration = None if method == "shot" else calibration_of()
+    adapter = adapt(tiny(), method, calibration=calibration, **settings)
+    adapter.predict_volume(X)
+    adapter.save(tmp_path / "state")
+    keys = {re.sub(r"\d+", "N", key) for key in load_file(tmp_path / "state")}
+    assert keys == STORED_KEYS.get(method, set())
+
+
+class LaterTent(Tent):
+    """With one more field, and its optimiser under another attribute."""
+
+    __module__ = Tent.__module__
+    optimizer = property(lambda self: self.adam, lambda self, new: setattr(self, "adam", new))
+
+    def setup(self):
+        super().setup()
+        self.count = torch.tensor(7)
+
+    def step(self, batch):
+        self.count += 1
+        return super().step(batch)
+
+    def stored_fields(self):
+        return super().stored_fields() | {"count": self.count}
+
+
+def test_a_state_outlasts_a_renamed_attribute_and_a_newer_field_starts_afresh(saved, monkeypatch):
+    earlier = adapt(tiny(), "tent", **LEARNING)
+    earlier(X)
+    monkeypatch.setitem(METHODS, "tent", LaterTent)
+    later = adapt(tiny(), "tent", **LEARNING)
+    later(-X)
+    later.load(saved)
+    assert later.count == 7
+    assert torch.equal(later(X), earlier(X))
+
+
+@pytest.mark.parametrize(
+    ("key", "tensor"),
+    [("unheard_of", torch.ones(1)), ("network.body.1.bias", torch.ones(6, dtype=torch.long))],
+)
+def test_a_state_with_a_field_that_does_not_fit_is_refused_and_changes_nothing(saved, key, tensor):
+    with safe_open(saved, "pt") as file:
+        save_file(load_file(saved) | {key: tensor}, saved.with_name("odd"), file.metadata())
+    adapter, undisturbed = (adapt(tiny(), "tent", **LEARNING) for _ in "ab")
+    adapter(-X), undisturbed(-X)
+    with pytest.raises(InputError, match=f"does not fit.*{key}"):
+        adapter.load(saved.with_name("odd"))
+    assert torch.equal(adapter(X), undisturbed(X))
+
+
+def test_a_users_state_is_refused_once_its_attribute_has_another_name(tmp_path):
+    def counting(name):
+        members = {
+            "setup": lambda self: setattr(self, name, torch.zeros(())),
+            "step": lambda self, batch: self.network(batch) + getattr(self, name).add_(1),
+        }
+        return adapt(tiny(), type("Counting", (Adapter,), members))
+
+    adapter = counting("count")
+    adapter(X)
+    adapter.save(tmp_path / "state")
+    with pytest.raises(InputError, match=r"does not fit.*count"):
+        counting("total").load(tmp_path / "state")
 
 
 def test_a_state_holds_only_what_changed(saved):
