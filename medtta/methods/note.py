@@ -49,7 +49,7 @@ class NOTE(GradientAdapter[NOTESettings]):
         self.since_update = torch.tensor(0)
 
     def stored_fields(self) -> Fields:
-        own = {"since_update": self.since_update, "reservoir": self.reservoir}
+        own: Fields = {"since_update": self.since_update, "reservoir": self.reservoir}
         return {**super().stored_fields(), **own}
 
     def install_norm(self, choice: NormChoice) -> bool:
