@@ -34,7 +34,7 @@ _TITLE_ROWS = 20
 
 
 @dataclass(frozen=True)
-class Row:
+class ManifestRow:
     site: str
     patient: str
     case: str
@@ -46,7 +46,7 @@ def is_manifest(path: Path) -> bool:
     return path.suffix.lower() in (".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods")
 
 
-def read_manifest(path: Path, problems: list[str]) -> list[Row]:
+def read_manifest(path: Path, problems: list[str]) -> list[ManifestRow]:
     """Further image columns (`image2`, ...) are channels, from left to right."""
     records = read_rows(path, _is_image_column, "image")
     if not records:
@@ -79,7 +79,9 @@ def read_manifest(path: Path, problems: list[str]) -> list[Row]:
     ]
 
 
-def manifest_cases(rows: list[Row], series: Sequence[str], problems: list[str]) -> list[Case]:
+def manifest_cases(
+    rows: list[ManifestRow], series: Sequence[str], problems: list[str]
+) -> list[Case]:
     """Cases are named after their images, or after their folders too where those are alike."""
     stems = Counter(_stem(row).casefold() for row in rows)
     alike = any(count > 1 for count in stems.values())
@@ -100,7 +102,7 @@ def _is_image_column(heading: str) -> bool:
     return _IMAGE.fullmatch(heading) is not None and not heading.endswith("id")
 
 
-def _row(path: Path, line: int, cells: dict[str, str]) -> Row:
+def _row(path: Path, line: int, cells: dict[str, str]) -> ManifestRow:
     images = list(filter(_is_image_column, cells))
     try:
         for column in (*images, "site", "patient"):
@@ -113,7 +115,7 @@ def _row(path: Path, line: int, cells: dict[str, str]) -> Row:
                 checked_name(cells[column], f"{column} name")
     except InputError as error:
         raise InputError(f"{path}, line {line}: {error}") from None
-    return Row(
+    return ManifestRow(
         cells.get("site", ""),
         cells.get("patient", ""),
         cells.get("case", ""),
@@ -126,11 +128,11 @@ def _path(manifest: Path, cell: str) -> Path:
     return manifest.parent / Path(cell.replace("\\", "/")).expanduser()
 
 
-def _stem(row: Row) -> str:
+def _stem(row: ManifestRow) -> str:
     return shortened(stem_of(row.images[0]))
 
 
-def _channels(row: Row, series: Sequence[str], problems: list[str]) -> Channels | None:
+def _channels(row: ManifestRow, series: Sequence[str], problems: list[str]) -> Channels | None:
     """None for a row whose folder holds none of the wanted series."""
     if not series:
         return Channels(row.images)
