@@ -26,7 +26,7 @@ from medtta.config.validation import Section, validated
 from medtta.errors import InputError
 from medtta.models.folding import FoldedNetwork
 from medtta.models.hardware import in_full_float32
-from medtta.models.network import Network
+from medtta.models.network import EXPORTED, Network
 from medtta.models.outputs import Drawing, Output
 from medtta.models.windows import Batches, Predict, Sliding, TensorCase, windows_for
 from medtta.norms import mixes_windows
@@ -90,6 +90,7 @@ class Adapter(Generic[S]):
     Settings: ClassVar[type[Any]] = Settings
     search_space: ClassVar[dict[str, tuple[Any, ...]]] = {}  # what `medtta tune` tries
     learns = False  # whether state carries from one case to the next
+    needs_layers = False  # or their gradients or features, which an exported network hides
     whole_case = False  # whether `look` must see a case before its slices stream
     holds_scans: ClassVar[frozenset[str]] = frozenset()  # attributes that `save` empties first
     untracked: ClassVar[frozenset[str]] = frozenset(  # attributes that are not state
@@ -98,6 +99,8 @@ class Adapter(Generic[S]):
     )
 
     def __init__(self, name: str, network: Network, settings: S, conditions: Conditions) -> None:
+        if self.needs_layers and network.is_exported:
+            raise InputError(f"{name} needs more than forward passes. {EXPORTED}")
         self.name = name
         self.network = network  # in eval mode: call it for logits
         self.settings = self._given = settings

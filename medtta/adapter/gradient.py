@@ -43,6 +43,7 @@ class GradientAdapter(Adapter[G]):
     Settings = GradientSettings
     search_space = {"lr": (1e-4, 3e-4, 1e-3, 3e-3)}
     learns = True
+    needs_layers = True
 
     @classmethod
     def wanted_calibration(cls, settings: G) -> frozenset[str]:

@@ -11,6 +11,7 @@ from medtta.data.cohorts.sites import sites_in, survey
 from medtta.errors import InputError
 from medtta.models import hugging_face
 from medtta.models.bundles.bundle import METADATA, Bundle
+from medtta.models.exported import is_exported, is_onnx, load_exported
 from medtta.models.loading import model_files
 from medtta.models.nnunet.folder import results_folder
 
@@ -18,10 +19,12 @@ PLACEHOLDER = "FILL_IN"
 
 BARE_CHECKPOINT = f"""\
   class: {PLACEHOLDER}  # such as monai.networks.nets.UNet, or networks.py:MyNet
-  args: {{}}  # its arguments, such as {{spatial_dims: 2, in_channels: 1, out_channels: 2}}
+  args: {{}}  # its arguments, such as {{spatial_dims: 2, in_channels: 1, out_channels: 2}}"""
+OUTPUT = """\
   # patch: [96, 96, 96]  # the sliding window, for a 3D network or large images
   # output: sigmoid  # for a multi-label network that returns logits
   # output_labels: [[1, 3], [1, 2, 3], 3]  # each channel's labels, for regions or a background"""
+TORCHSCRIPT = f"  trust: {PLACEHOLDER}  # true, if you trust it: TorchScript can run any code"
 NNUNET = """\
   # orientation: LPS  # how the training scans were stored; unset, scans are taken as they are
   # folds: [0]  # unset, the ensemble of all finished folds
@@ -63,7 +66,11 @@ def write_starter(model: Path, scans: Path, out: Path) -> list[str]:
     elif hugging_face.is_folder(spec) and (model / hugging_face.PROCESSOR).is_file():
         lines += ["", OWN_PREPROCESS]
     else:
-        lines += [BARE_CHECKPOINT] if model.is_file() else [BUNDLE] * (model / METADATA).is_file()
+        lines += (
+            [*_about_file(spec), OUTPUT]
+            if model.is_file()
+            else [BUNDLE] * (model / METADATA).is_file()
+        )
         keys = ["intensity"] if _are_pictures(sites) else ["orientation", "layout", "intensity"]
         lines += _preprocess(keys)
     lines += ["", "sites:"]
@@ -76,6 +83,16 @@ def write_starter(model: Path, scans: Path, out: Path) -> list[str]:
     with written_whole(out) as scratch:
         scratch.write_text(text, encoding="utf-8")
     return re.findall(rf"(\w+): {PLACEHOLDER}", text)
+
+
+def _about_file(spec: ModelSpec) -> list[str]:
+    if not is_exported(spec):
+        return [BARE_CHECKPOINT]
+    if not is_onnx(spec.path):
+        return [TORCHSCRIPT]
+    channels, *sides = (size or "any" for size in load_exported(spec).shape)
+    size = "×".join(map(str, sides))
+    return [f"  # Channels: {channels}. Size: {size}. Match a fixed one by `size` or `patch`."]
 
 
 def _preprocess(keys: list[str]) -> list[str]:

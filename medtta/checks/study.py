@@ -27,6 +27,7 @@ from medtta.engine.session import Session, try_method
 from medtta.errors import InputError
 from medtta.evaluation.doubts import check_labelled
 from medtta.evaluation.metrics import score_masks
+from medtta.models.exported import Exported
 from medtta.names import some_of
 from medtta.preprocessing.channel_labels import check_regions
 from medtta.preprocessing.prepared import Prepared
@@ -91,7 +92,10 @@ def _check_model(spec: SetupSpec, topic: Topic) -> Pipeline | None:
         pipeline = Pipeline(spec)
         network = pipeline.model.network
         weights = sum(weight.numel() for weight in network.parameters())
-        topic.add("ok", f"{type(network).__name__} loads, with {weights:,} weights.")
+        if isinstance(network, Exported):
+            topic.add("ok", f"{spec.model.path.name} loads, for methods that only run it forward.")
+        else:
+            topic.add("ok", f"{type(network).__name__} loads, with {weights:,} weights.")
         return pipeline
     return None
 

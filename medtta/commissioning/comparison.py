@@ -35,6 +35,7 @@ from medtta.data.cohorts.case import Case
 from medtta.data.io.mask import Mask
 from medtta.engine.fingerprints import ChangedError, digest
 from medtta.errors import InputError
+from medtta.models.network import EXPORTED
 from medtta.names import BASELINE
 from medtta.quality.guard import Reliance
 from medtta.report.page import counted
@@ -156,6 +157,9 @@ class Comparison:
         self._rows.append(self._evidence(label, masks, self.cases))
 
     def _fine_tune(self, steps: int) -> None:
+        if self.candidates[BASELINE].pipeline.baseline.network.is_exported:
+            self.site.notes.append(f"The network was not fine-tuned. {EXPORTED}")
+            return
         if not (self.labelled or _has_something_to_learn(self.evidence)):
             self.site.notes.append(
                 "The network was not fine-tuned. There are no labels, and auto's masks seem no "

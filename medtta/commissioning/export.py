@@ -31,6 +31,7 @@ from medtta.errors import InputError
 from medtta.models import hugging_face
 from medtta.models.bundles.bundle import METADATA, Bundle
 from medtta.models.checkpoints import read_checkpoint, write_checkpoint
+from medtta.models.exported import exported_files, is_exported
 from medtta.models.loaded import read_description, unmirrored
 from medtta.models.loading import load_model, smp_spec
 from medtta.models.network import weights_hash
@@ -192,6 +193,13 @@ def write_model(
         _write_bundle(Bundle(spec), network, folder / path)
     elif hugging_face.is_folder(spec):
         hugging_face.save(network, spec.path, folder / path)
+    elif is_exported(spec):
+        graph, *weights = exported_files(spec.path)  # which the graph finds by their names
+        path /= graph.name
+        for file in (graph, *weights):
+            target = folder / name / file.relative_to(graph.parent)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, target)
     elif spec.class_name or spec.path.is_dir():
         spec, path = smp_spec(spec) if spec.path.is_dir() else spec, Path(f"{name}.safetensors")
         alpha = read_checkpoint(spec.path, trust=spec.trust).iabn_alpha
@@ -200,7 +208,7 @@ def write_model(
         return _stated(spec) | _write_pickled(spec, network, folder, name)
     if spec.class_name:
         own_class["class"] = _copy_code(spec.class_name, folder, "network")
-    return _stated(spec) | own_class | {"path": str(path)}
+    return _stated(spec) | own_class | {"path": path.as_posix()}
 
 
 def _stated(spec: ModelSpec) -> dict[str, Any]:

@@ -64,7 +64,7 @@ class ModelSpec(Section):
     model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
     path: ConfigPath
-    """A checkpoint, or an smp, nnU-Net, Hugging Face or MONAI bundle folder."""
+    """A checkpoint, TorchScript or ONNX file, or an smp, nnU-Net, Hugging Face or bundle folder."""
     class_name: Code | None = Field(default=None, alias="class")
     """The network's class, as `monai.networks.nets.UNet` or `networks.py:MyNet`."""
     args: dict[str, Any] = {}

@@ -6,6 +6,7 @@ class BN(Adapter[Settings]):
     """Batch norm takes its mean and variance from the test batch (Nado et al. 2020)."""
 
     summary = "Batch norm on each test batch's own statistics"
+    needs_layers = True
     search_space = {"order": ("sequential", "interleaved")}
 
     def setup(self) -> None:

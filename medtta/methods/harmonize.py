@@ -46,6 +46,7 @@ class Harmonize(FrozenAdapter[HarmonizeSettings]):
     """
 
     summary = "Fits a gain field and tone curve so that feature statistics match the source's"
+    needs_layers = True
     Settings = HarmonizeSettings
     search_space = {"penalty": (0.01, 0.1, 1.0), "pooling": (0.0, 0.5)}
     whole_case = True

@@ -21,6 +21,7 @@ class InTEnt(Adapter[InTEntSettings]):
     """
 
     summary = "Averages over blends of source and image statistics, weighted by entropy"
+    needs_layers = True
     Settings = InTEntSettings
 
     def setup(self) -> None:

@@ -22,6 +22,7 @@ class LAME(Adapter[LAMESettings]):
     """
 
     summary = "Smooths predictions over a sparse graph of similar pixels, with no gradients"
+    needs_layers = True
     Settings = LAMESettings
     search_space = {"reach": (1, 2, 4)}
 

@@ -20,6 +20,7 @@ class T3A(Adapter[T3ASettings]):
     """T3A (Iwasawa and Matsuo 2021): logit k = z·w_k, with w_k the bank's unit prototype."""
 
     summary = "Classifies features by prototypes of confident pixels, with no gradients"
+    needs_layers = True
     Settings = T3ASettings
     search_space = {"bank_size": (100, 500, 5000)}
     learns = True

@@ -12,6 +12,7 @@ class TTNAdapter(Adapter[TTNSettings]):
     """TTN (Lim et al. 2023): norm layers mix source and test statistics by α learnt beforehand."""
 
     summary = "Mixes source and test statistics by a share for each channel, learnt on source data"
+    needs_layers = True
     Settings = TTNSettings
     search_space = {"alpha": (None, 0.1, 0.3, 0.5)}
 

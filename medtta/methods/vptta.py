@@ -33,6 +33,7 @@ class VPTTA(Adapter[VPTTASettings]):
     """
 
     summary = "Fits a low-frequency prompt to each image so that batch-norm statistics align"
+    needs_layers = True
     Settings = VPTTASettings
     search_space = {"lr": (0.01, 0.05), "prompt_size": (3, 5)}
     learns = True

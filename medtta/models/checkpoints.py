@@ -29,11 +29,6 @@ from medtta.user_code import importing_beside, resolve
 _FORMAT_VERSION = 1
 _RECORD_KEY = "medtta"
 SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt")
-_GIVE_THE_NETWORK = (
-    "Adapting needs the layers themselves: give the network's `class` and `args` under `model`, "
-    "and let `path` name its `state_dict()` as saved by `torch.save`."
-)
-
 _EXPORTS = {
     ".onnx": "an ONNX graph",
     ".pt2": "a torch.export archive",
@@ -62,10 +57,10 @@ class Checkpoint:
 def read_checkpoint(path: Path, *, trust: bool = False) -> Checkpoint:
     """Read a safetensors or `torch.save` file. Only `trust` allows full unpickling."""
     refuse_exports(path)
-    if "constants.pkl" in _archived(path) and not trust:
+    if is_torchscript(path) and not trust:
         raise InputError(
-            f"{path}: is TorchScript, which cannot be adapted. {_GIVE_THE_NETWORK} "
-            "With `trust: true` as well, the weights can come from this file."
+            f"{path}: is TorchScript, a program that could run any code. If you trust its origin, "
+            "set `trust: true` under `model`, and the weights are taken from it."
         )
     try:
         content = _read_safetensors(path) if _is_safetensors(path) else _unpickle(path, trust)
@@ -87,12 +82,19 @@ def read_checkpoint(path: Path, *, trust: bool = False) -> Checkpoint:
 
 
 def refuse_exports(path: Path) -> None:
-    """Graphs that were exported for inference, which no other setting could make load."""
+    """Graphs that were exported for inference, from which no weights can be taken."""
     exported = _archived(path) & {"archive_format", "serialized_exported_program.json"}
     kind = _EXPORTS.get(".pt2" if exported else path.suffix.lower())
     # `torch.save` writes under any name.
     if kind and (exported or not _is_from_torch_save(path)):
-        raise InputError(f"{path}: is {kind}, which cannot be adapted. {_GIVE_THE_NETWORK}")
+        raise InputError(
+            f"{path}: is {kind}, whose weights medtta cannot read. Let `path` name the network's "
+            "`state_dict()`, with its `class` and `args`, or a TorchScript or ONNX file, without."
+        )
+
+
+def is_torchscript(path: Path) -> bool:
+    return "constants.pkl" in _archived(path)
 
 
 def _is_from_torch_save(path: Path) -> bool:

@@ -4,7 +4,6 @@ from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
-import torch
 from torch import nn
 
 from medtta.config.model import ModelSpec
@@ -19,6 +18,7 @@ from medtta.models.checkpoints import (
     read_checkpoint,
     refuse_exports,
 )
+from medtta.models.exported import exported_files, is_exported, load_exported
 from medtta.models.loaded import LoadedModel, read_description
 from medtta.models.nnunet.folder import ResultsFolder, results_folder
 from medtta.norms import with_iabn
@@ -56,6 +56,8 @@ def load_model(spec: ModelSpec, *, own_preprocess: bool = False) -> LoadedModel:
         loaded = load_bundle(Bundle(spec), own_preprocess)
     elif hugging_face.is_folder(spec):
         loaded = hugging_face.load(spec, own_preprocess)
+    elif is_exported(spec):
+        loaded = LoadedModel(load_exported(spec), files)
     else:
         loaded = LoadedModel(_load_file(smp_spec(spec) if spec.path.is_dir() else spec), files)
     loaded.network.eval()
@@ -79,6 +81,8 @@ def model_files(spec: ModelSpec) -> tuple[Path, ...]:
         files = (spec.path / SMP_CONFIG, smp_spec(spec).path)
     elif spec.path.is_dir():
         raise _not_a_model(spec.path)
+    elif is_exported(spec):
+        files = exported_files(spec.path)
     else:
         refuse_exports(spec.path)
         files = (spec.path, spec.class_file) if spec.class_file else (spec.path,)
@@ -98,7 +102,7 @@ def _not_a_model(folder: Path) -> InputError:
     inside = [
         file.parent for name in ("plans.json", SMP_CONFIG) for file in folder.glob(f"*/{name}")
     ]
-    inside += [file for file in folder.iterdir() if file.suffix in SUFFIXES]
+    inside += [file for file in folder.iterdir() if file.suffix in (*SUFFIXES, ".onnx", ".ts")]
     choices = f", such as {', '.join(sorted(path.name for path in inside))}" if inside else ""
     return InputError(
         f"{folder}: is not an smp or Hugging Face folder (config.json), an nnU-Net v2 "
@@ -139,11 +143,6 @@ def _load_file(spec: ModelSpec) -> nn.Module:
 
 def _pickled_network(checkpoint: Checkpoint) -> nn.Module:
     network = checkpoint.content
-    if isinstance(network, torch.jit.ScriptModule):
-        raise InputError(
-            f"{checkpoint.path}: is TorchScript, which cannot be adapted. Add the network's "
-            "`class` and `args` under `model`, and the weights are taken from this file."
-        )
     if not isinstance(network, nn.Module):
         raise InputError(
             f"{checkpoint.path}: holds weights but not the network's class. Add `class` and "

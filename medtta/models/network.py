@@ -16,9 +16,10 @@ from torch.nn import functional
 
 from medtta.errors import InputError
 from medtta.models import probing
+from medtta.models.exported import Exported
 from medtta.models.hardware import choose_device, full_float32, uses_bfloat16, voxels_at_once
 from medtta.models.outputs import Output
-from medtta.models.probing import LABELS, ActivationWatch, Ending, find_ending
+from medtta.models.probing import LABELS, ActivationWatch, Ending
 from medtta.norms import InstanceNorm, with_own_instance_norm
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -27,6 +28,7 @@ _CHECKPOINTING = ("use_checkpoint", "grad_checkpointing", "with_cp", "outside_bl
 _SIZE_MULTIPLES = (1, 8, 16, 32, 64, 128)
 
 Size = tuple[int, ...]
+EXPORTED = "A TorchScript or ONNX file hides its layers: give the `class` and a checkpoint instead."
 _REENTRANT = (
     "The network uses reentrant gradient checkpointing, which hides layers from the gradient. Give "
     "its `checkpoint` calls `use_reentrant=False`, or choose a method that takes no gradient steps."
@@ -74,7 +76,8 @@ class Network(nn.Module):
         self.to(self.device, torch.float32).eval().requires_grad_(False)
         self._lay_out(channels_last=True)
         self._for_training = for_training
-        self._obstacle = ""  # to gradients, with its remedy
+        self.is_exported = isinstance(module, Exported)
+        self._obstacle = EXPORTED if self.is_exported else ""  # to gradients, with its remedy
         self._declared_output = output
         self._output_key = output_key
         self._given = {"output_key": [output_key], "features": [features]}
@@ -132,8 +135,8 @@ class Network(nn.Module):
         return logits
 
     def _at_input_size(self, batch: Tensor) -> Tensor:
-        size, place = self._padded_sizes[batch.shape[1:]], self._place or ()
-        logits = self.ending.logits(lambda: probing.at(self._call(_pad(batch, size)), place))
+        size = self._padded_sizes[batch.shape[1:]]
+        logits = self.ending.logits(lambda: self._run(_pad(batch, size)))
         if logits.shape[2:] != size:
             mode = "bilinear" if len(size) == 2 else "trilinear"
             logits = functional.interpolate(logits.float(), size, mode=mode)
@@ -141,6 +144,8 @@ class Network(nn.Module):
 
     def original_state(self) -> dict[str, Tensor]:
         """The weights, under the keys of the caller's own network."""
+        if self.is_exported:
+            raise InputError(EXPORTED)
         weights = self.module.state_dict()
         return {key: weights[key].cpu().contiguous().clone() for key in self.original_keys}
 
@@ -176,6 +181,8 @@ class Network(nn.Module):
         """Find the output kind, and the least padding that this size of input needs."""
         if batch.shape[1:] in self._padded_sizes:
             return
+        if isinstance(self.module, Exported):
+            self.module.check_input(batch.shape[1:])
         example = batch[:1].detach()
         sizes = [tuple(-(-n // m) * m for n in batch.shape[2:]) for m in _SIZE_MULTIPLES]
         failures = []
@@ -248,7 +255,8 @@ class Network(nn.Module):
         def ending() -> Ending:
             if made := watch.behind(returned):
                 return Ending("probabilities", made.kind)
-            return find_ending(lambda x: probing.at(self._call(x), place), example, returned)
+            find = probing.guess_ending if self.is_exported else probing.find_ending
+            return find(lambda x: probing.at(self._call(x), place), example, returned)
 
         return _Trial(returned.shape, place, ending)
 
@@ -267,7 +275,19 @@ class Network(nn.Module):
                 "`preprocess.colour` converts between grey and rgb."
             )
         hint = " Try `precision: fp32`." if "bfloat16" in failure.lower() else ""
+        if self.is_exported:
+            hint = " If it takes one size only, give that as `preprocess.size` or `model.patch`."
         return f"The network cannot take an input of shape {tuple(example.shape)}: {failure}{hint}"
+
+    def _run(self, batch: Tensor) -> Tensor:
+        result = probing.at(self._call(batch), self._place or ())
+        guessed = self.is_exported and self.ending.form == "probabilities"
+        if guessed and not probing.are_probabilities(result):
+            raise InputError(
+                "The network seemed to return probabilities, but now leaves 0 to 1. Export it so "
+                "that it ends in its logits, a softmax or a sigmoid."
+            )
+        return result
 
     def _call(self, batch: Tensor) -> Any:
         layout = _CHANNELS_LAST[batch.dim()] if self._channels_last else torch.contiguous_format

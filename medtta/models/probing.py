@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from medtta.errors import InputError
+from medtta.models.exported import Exported
 from medtta.models.outputs import Output, OutputKind
 
 _MOST_CHANNELS = 256  # masks are uint8
@@ -288,8 +289,7 @@ def find_ending(run: Callable[[Tensor], Tensor], example: Tensor, result: Tensor
         raise
     except Exception:  # the user's own code may check its values
         return Ending()
-    pixels = values.float().cpu().movedim(1, -1).flatten(0, -2)
-    pixels = pixels[~(pixels.isnan() | pixels.isposinf()).any(1)]
+    pixels = _pixels(values)
     if not len(pixels):
         return Ending()
     if pixels.min() >= -_OVERSHOOT and pixels.max() <= 1 + _OVERSHOOT:
@@ -305,6 +305,29 @@ def find_ending(run: Callable[[Tensor], Tensor], example: Tensor, result: Tensor
     if pixels.min() >= 0 and torch.equal(pixels, pixels.round()):
         raise InputError(LABELS)
     return Ending()
+
+
+def guess_ending(run: Callable[[Tensor], Tensor], example: Tensor, result: Tensor) -> Ending:
+    """Where only the input can be made wild. Logits may then all be negative, or small, by chance,
+    so only the exact range of probabilities or the exact sum of a softmax counts."""
+    pixels = _pixels(torch.cat([result, run(_WildLayers().like(example))]))
+    if len(pixels) and are_probabilities(pixels):
+        return Ending("probabilities", _kind_of(pixels))
+    if pixels.shape[1] > 1 and (pixels.logsumexp(1).abs() < _ROUNDING).all():
+        return Ending("log-probabilities", "softmax")
+    if len(pixels) and pixels.min() >= 0 and torch.equal(pixels, pixels.round()):
+        raise InputError(LABELS)
+    return Ending()
+
+
+def are_probabilities(values: Tensor) -> bool:
+    return not (values.min() < -_NEAR_ZERO or values.max() > 1 + _NEAR_ZERO)
+
+
+def _pixels(values: Tensor) -> Tensor:
+    """As (pixels, channels), without those that overflowed."""
+    pixels = values.float().cpu().movedim(1, -1).flatten(0, -2)
+    return pixels[~(pixels.isnan() | pixels.isposinf()).any(1)]
 
 
 def _kind_of(probabilities: Tensor) -> OutputKind | Literal["part of a softmax"]:
@@ -405,5 +428,7 @@ def first_convolution(module: nn.Module) -> _ConvNd | None:
 
 
 def spatial_dims(module: nn.Module) -> int:
+    if isinstance(module, Exported):
+        return len(module.shape) - 1
     first = first_convolution(module)
     return 2 if first is None else len(first.kernel_size)
