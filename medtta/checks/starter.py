@@ -66,11 +66,8 @@ def write_starter(model: Path, scans: Path, out: Path) -> list[str]:
     elif hugging_face.is_folder(spec) and (model / hugging_face.PROCESSOR).is_file():
         lines += ["", OWN_PREPROCESS]
     else:
-        lines += (
-            [*_about_file(spec), OUTPUT]
-            if model.is_file()
-            else [BUNDLE] * (model / METADATA).is_file()
-        )
+        lines += [*_about_file(spec), OUTPUT] if model.is_file() else []
+        lines += [BUNDLE] * (model / METADATA).is_file()
         keys = ["intensity"] if _are_pictures(sites) else ["orientation", "layout", "intensity"]
         lines += _preprocess(keys)
     lines += ["", "sites:"]
