@@ -12,6 +12,7 @@ import statistics
 import time
 from collections.abc import Callable
 from copy import deepcopy
+from itertools import islice
 
 import segmentation_models_pytorch as smp
 import torch
@@ -139,7 +140,7 @@ def main() -> None:
     pipeline = Pipeline(load_config(PROSTATE))
     cases = [case for site in load_config(PROSTATE).sites.items() for case in find_cases(*site)]
     volumes = [pipeline.read(case).prepared.slices for case in cases[: 1 + 2 * arguments.rounds]]
-    source = list(pipeline.source_cases()[:3])
+    source = list(islice(pipeline.source_cases(), 3))
     torch.manual_seed(0)
     models = {
         "prostate": (pipeline.model.network, 1),

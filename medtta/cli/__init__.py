@@ -1,4 +1,23 @@
 """The command line: parse, call the library, print."""
 
+import re
+
+from medtta.errors import InputError
+
 SOME_CASES_FAILED = 1
 UNUSABLE_INPUT = 2
+
+
+def parse_pairs(
+    flag: str, arguments: list[str] | None, form: str, key: str = ".+", value: str = ".+"
+) -> dict[str, str]:
+    """A repeatable flag's KEY=VALUE arguments, whose two sides must match these patterns."""
+    pairs = {}
+    for argument in arguments or ():
+        left, _, right = (part.strip() for part in argument.partition("="))
+        if not (re.fullmatch(key, left) and re.fullmatch(value, right)):
+            raise InputError(f"{flag} {argument}: write {form}.")
+        if left in pairs:
+            raise InputError(f"{flag} {argument}: {left!r} is given twice. Give it once.")
+        pairs[left] = right
+    return pairs

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from medtta import __version__
-from medtta.cli import SOME_CASES_FAILED, UNUSABLE_INPUT
+from medtta.cli import SOME_CASES_FAILED, UNUSABLE_INPUT, parse_pairs
 from medtta.cli.scoring import compare, evaluate, report
 from medtta.errors import InputError
 
@@ -161,7 +161,7 @@ def run(
     results = run(
         config,
         methods=_method_names(methods),
-        sites=_sites(site or []),
+        sites=_sites(site),
         out=out,
         overrides=parse_assignments(assignments or []),
         workers=workers,
@@ -197,11 +197,10 @@ def commission(
     """Choose and fine-tune a model for each site, with a few labels or none."""
     from medtta.commissioning.command import commission
 
-    sites = _sites(site or [])
     results = commission(
         config,
         out=out,
-        sites=sites,
+        sites=_sites(site),
         minutes=minutes,
         steps=steps,
         keep_aside=keep_aside,
@@ -440,16 +439,8 @@ def _method_names(option: str | None) -> list[str] | None:
     return option.replace(",", " ").split() if option else None
 
 
-def _sites(arguments: list[str]) -> dict[str, str]:
-    sites = {}
-    for argument in arguments:
-        name, _, folder = argument.partition("=")
-        if not (name and folder):
-            raise InputError(f"--site {argument}: write NAME=DIR, such as milan=scans/milan.")
-        if name in sites:
-            raise InputError(f"--site {argument}: {name!r} is given twice. Rename one.")
-        sites[name] = folder
-    return sites
+def _sites(arguments: list[str] | None) -> dict[str, str]:
+    return parse_pairs("--site", arguments, "NAME=DIR, such as milan=scans/milan")
 
 
 for command in (

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from medtta.cli import SOME_CASES_FAILED
+from medtta.cli import SOME_CASES_FAILED, parse_pairs
 from medtta.errors import InputError
 
 
@@ -72,18 +72,17 @@ def evaluate(
         check_export_path(path)
     if not 0 <= tolerance < math.inf:
         raise InputError(f"--tolerance {tolerance}: give a distance of 0 or more.")
-    settings = Evaluation(tolerance=tolerance, regions=_parse_regions(region or []))
-    named = _parse_classes(classes or [])
+    settings = Evaluation(tolerance=tolerance, regions=_parse_regions(region))
     scored = evaluate(
         predictions,
         labels,
-        classes=named,
+        classes=_parse_classes(classes),
         settings=settings,
         voxels=voxels,
         resample=resample,
         ignore_labels=[key.strip() for keys in ignore_label or [] for key in keys.split(",")],
-        label_map=_parse_map(label_map or [], "--label-map"),
-        prediction_map=_parse_map(prediction_map or [], "--prediction-map"),
+        label_map=_parse_map(label_map, "--label-map"),
+        prediction_map=_parse_map(prediction_map, "--prediction-map"),
         scans=scans,
     )
     table = scored.table()
@@ -94,43 +93,28 @@ def evaluate(
         raise typer.Exit(SOME_CASES_FAILED)
 
 
-def _parse_classes(arguments: list[str]) -> dict[int, str]:
-    classes: dict[int, str] = {}
-    for argument in arguments:
-        value, _, name = (part.strip() for part in argument.partition("="))
-        if not (value.isdecimal() and name):
-            raise InputError(f"--class {argument}: write VALUE=NAME, such as 1=gland.")
-        if int(value) in classes or name in classes.values():
-            raise InputError(f"--class {argument}: give each value and each name once.")
-        classes[int(value)] = name
+def _parse_classes(arguments: list[str] | None) -> dict[int, str]:
+    pairs = parse_pairs("--class", arguments, "VALUE=NAME, such as 1=gland", key=r"\d+")
+    classes = {int(value): name for value, name in pairs.items()}
+    if len(set(classes.values())) < len(pairs):
+        raise InputError("--class: give each value and each name once.")
     return {value: name for value, name in classes.items() if value}
 
 
-def _parse_map(arguments: list[str], flag: str) -> dict[str, int]:
-    table: dict[str, int] = {}
-    for entry in (entry for argument in arguments for entry in argument.split(",")):
-        old, _, new = (part.strip() for part in entry.partition("="))
-        if not (old and new.isdecimal()) or old in table:
-            raise InputError(f"{flag} {entry}: write OLD=NEW, such as 4=3, once for each OLD.")
-        table[old] = int(new)
-    return table
+def _parse_map(arguments: list[str] | None, flag: str) -> dict[str, int]:
+    entries = [entry for argument in arguments or () for entry in argument.split(",")]
+    pairs = parse_pairs(flag, entries, "OLD=NEW, such as 4=3", value=r"\d+")
+    return {old: int(new) for old, new in pairs.items()}
 
 
-def _parse_regions(arguments: list[str]) -> dict[str, tuple[int, ...]]:
-    regions = {}
-    for argument in arguments:
-        name, _, listed = (part.strip() for part in argument.partition("="))
-        values = re.split(r"[\s,+]+", listed)
-        if not (name and all(value.isdecimal() and int(value) for value in values)):
-            raise InputError(f"--region {argument}: write NAME=LABELS, such as cord=1,2.")
-        if name in regions:
-            raise InputError(f"--region {argument}: {name!r} is given twice. Rename one.")
-        regions[name] = tuple(map(int, values))
-    return regions
+def _parse_regions(arguments: list[str] | None) -> dict[str, tuple[int, ...]]:
+    labels = r"[1-9]\d*([\s,+]+[1-9]\d*)*"
+    pairs = parse_pairs("--region", arguments, "NAME=LABELS, such as cord=1,2", value=labels)
+    return {name: tuple(map(int, re.findall(r"\d+", listed))) for name, listed in pairs.items()}
 
 
 def report(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder that `run` wrote.")],
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="The --out of run, segment or serve.")],
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write here, not to RUN/report.html.")
     ] = None,
@@ -146,7 +130,7 @@ def report(
         str, typer.Option(metavar="NAME", help="The metric to export, such as hd95_mm.")
     ] = "dice",
 ) -> None:
-    """Write a run's HTML report, and export its statistics."""
+    """Write a folder's HTML report, and export its statistics."""
     from medtta.report.page import write_report
     from medtta.report.results import load_results
 

@@ -34,7 +34,9 @@ from medtta.commissioning.site import (
 from medtta.data.cohorts.case import Case
 from medtta.data.io.mask import Mask
 from medtta.engine.fingerprints import ChangedError, digest
+from medtta.engine.labels import labelled_part
 from medtta.errors import InputError
+from medtta.evaluation.metrics import dice
 from medtta.models.network import EXPORTED
 from medtta.names import BASELINE
 from medtta.quality.guard import Reliance
@@ -221,8 +223,8 @@ class Comparison:
                 self.partly_labelled.add(case.name)
             for value, name in self.site.classes.scored.items():
                 figures = columns.estimates.get(value, np.nan), columns.volumes[value]
-                dice = _dice(*pair, value) * (case not in masks.failures) if pair else np.nan
-                rows.append((candidate, case.patient, case.name, name, *figures, dice))
+                score = _dice(*pair, value) * (case not in masks.failures) if pair else np.nan
+                rows.append((candidate, case.patient, case.name, name, *figures, score))
         figure_names = ["estimate", "volume", "dice"]
         names = ["contender", "patient", "case", "structure", *figure_names]
         return pd.DataFrame(rows, columns=names).astype(dict.fromkeys(figure_names, float))
@@ -239,11 +241,7 @@ def _dice(mask: Mask, label: Label, value: int) -> float:
     """Over the labelled voxels. Drawing nothing where there is nothing scores 1."""
     if value in label.undrawn:
         return np.nan
-    ours, true = mask.select(value), label.mask.select(value)
-    if label.mask.unlabelled is not None:
-        ours &= ~label.mask.unlabelled
-    total = np.count_nonzero(ours) + np.count_nonzero(true)
-    return 2 * np.count_nonzero(ours & true) / total if total else 1.0
+    return dice(labelled_part(mask, label.mask, value), label.mask.select(value))
 
 
 class Choice(NamedTuple):

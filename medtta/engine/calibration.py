@@ -20,7 +20,7 @@ from medtta.adapter.calibration import Calibration
 from medtta.config.study import Evaluation
 from medtta.data.cohorts.case import Case
 from medtta.engine.failures import reading
-from medtta.engine.pipeline import Method, Pipeline
+from medtta.engine.pipeline import Method, Pipeline, SourceCases
 from medtta.engine.prediction import predict
 from medtta.errors import InputError
 from medtta.evaluation.doubts import check_numbering
@@ -69,11 +69,13 @@ def measure_calibration(
     pipeline: Pipeline, parts: frozenset[str] | None, most_scans: int | None = None
 ) -> Calibration:
     hardware = pipeline.spec.model_dump(include={"device", "precision"})
-    model, cases = pipeline.model, pipeline.source_cases()[:most_scans]
-    pipeline.probe(cases.cases[0])  # which stops if the network's output is misread
-    check_source_labels(pipeline, cases.cases)
-    measured = calibrate(model.network, cases, parts, **hardware, **model.source_options)
-    return _with_origin(measured, pipeline, cases.cases[0])
+    model, cases = pipeline.model, pipeline.source_cases().cases[:most_scans]
+    pipeline.probe(cases[0])  # which stops if the network's output is misread
+    check_source_labels(pipeline, cases)
+    measured = calibrate(
+        model.network, SourceCases(pipeline, cases), parts, **hardware, **model.source_options
+    )
+    return _with_origin(measured, pipeline, cases[0])
 
 
 def check_source_labels(pipeline: Pipeline, cases: Sequence[Case]) -> None:

@@ -24,6 +24,7 @@ from medtta.data.io.volume import Volume
 from medtta.engine.store import LabelLearnt
 from medtta.errors import InputError
 from medtta.evaluation.doubts import Names, check_numbering
+from medtta.evaluation.metrics import dice
 from medtta.names import class_name
 
 RECORD, REVIEW, EVIDENCE, MODEL = "commission.json", "{}-review", "evidence.csv", "model"
@@ -140,8 +141,13 @@ def mask_dice(mask: Mask, label: Mask) -> float:
     """The mean over the structures in either, where the label says anything; 1 if there is none."""
     scores = []
     for value in {*mask.values(), *label.values()}:
-        ours, theirs = mask.select(value), label.select(value)
-        ours = ours if label.unlabelled is None else ours & ~label.unlabelled
-        if total := int(ours.sum() + theirs.sum()):
-            scores.append(2 * int((ours & theirs).sum()) / total)
+        ours, theirs = labelled_part(mask, label, value), label.select(value)
+        if ours.any() or theirs.any():
+            scores.append(dice(ours, theirs))
     return fmean(scores) if scores else 1.0
+
+
+def labelled_part(mask: Mask, label: Mask, value: int) -> np.ndarray:
+    """One structure of the mask, on the voxels of which the label says anything."""
+    inside = mask.select(value)
+    return inside if label.unlabelled is None else inside & ~label.unlabelled

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import product
 from pathlib import Path
-from typing import Any, Literal, overload
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
@@ -300,15 +300,7 @@ class SourceCases(Sequence[SourceCase]):
     def __len__(self) -> int:
         return len(self.cases)
 
-    @overload
-    def __getitem__(self, index: int) -> SourceCase: ...
-
-    @overload
-    def __getitem__(self, index: slice) -> SourceCases: ...
-
-    def __getitem__(self, index: int | slice) -> SourceCase | SourceCases:
-        if isinstance(index, slice):
-            return SourceCases(self._pipeline, self.cases[index])
+    def __getitem__(self, index: int) -> SourceCase:  # type: ignore[override]
         case = self.cases[index]
         prepared = self._pipeline.read(case).prepared
         with blamed_on(case):

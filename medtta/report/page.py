@@ -184,7 +184,7 @@ def _unscored_examples(review: pd.DataFrame) -> Chosen:
 def _example(
     results: Results, method: str, site: str, case: str, reason: str, finding: str
 ) -> _Example:
-    title = f"{reason}: {case} at {site}"
+    title = f"{reason}: {case} at {site}" if site else f"{reason}: {case}"
     try:
         overlay = Overlay.load(results, site, case, method)
     except InputError as error:

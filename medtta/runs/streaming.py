@@ -50,7 +50,7 @@ class _StreamRun:
 
     The state is saved from time to time under the digest of that history. Restoring loads the
     latest save and streams the cases since then again, which is exact because adapters are seeded.
-    A state that cannot be saved whole, as when it holds slices, is kept in memory only.
+    A state that cannot be saved whole, as when it holds slices, is made again from the scans.
     """
 
     def __init__(self, loaded: LoadedJob, visits: Sequence[Visit]) -> None:
@@ -68,7 +68,6 @@ class _StreamRun:
         self._held: str | None = None
         """The history that the adapter in memory reflects; None if unknown."""
         self._next_save = time.monotonic() + SECONDS_BETWEEN_SAVES
-        self._bookmark: tuple[str, Callable[[], None]] | None = None
 
     def run(self, tick: Tick) -> None:
         with self._files:
@@ -158,8 +157,6 @@ class _StreamRun:
         started, name = time.monotonic(), self._held
         if self._saved_whole(path := self._saves / f"{name}.safetensors"):
             path = path.replace(path.with_stem(f"{name}.{digest_files([path])}"))
-        else:
-            self._bookmark = self._histories[-1], self._adapter.bookmark()
         for earlier in set(self._saves.glob("*.safetensors")) - {path}:
             earlier.unlink(missing_ok=True)
         now = time.monotonic()
@@ -183,8 +180,7 @@ class _StreamRun:
 
     def _loads(self, step: int) -> bool:
         """A saved state only spares time, so one that is unusable is done without."""
-        if self._bookmark and self._bookmark[0] == self._histories[step]:
-            self._bookmark[1]()
+        if self._held == self._histories[step]:
             return True
         if path := self._saved_at(step):
             checksum = path.stem.partition(".")[2]  # 0.1.0 gave none

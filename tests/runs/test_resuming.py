@@ -232,7 +232,7 @@ def test_an_unfinished_run_among_the_scans_is_not_taken_for_more_of_them(study, 
     scans = study.folder / "site_a" / "images"
     arguments = {"sites": {"a": scans}, "out": scans / "run", "methods": ["source"]}
     with monkeypatch.context() as patch:
-        patch.setattr(study_module, "write_tables", lambda *_: sys.exit())
+        patch.setattr(study_module, "_write_tables", lambda *_: sys.exit())
         with pytest.raises(SystemExit):
             study.run(**arguments)
     assert list(study.run(**arguments).cases["case"]) == ["case_a", "case_b", "case_c"]
