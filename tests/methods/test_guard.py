@@ -8,7 +8,6 @@ from torch import nn
 from torch.nn.functional import one_hot
 
 from medtta.adapter.base import Adapter
-from medtta.adapter.registry import METHODS
 from medtta.quality import guard
 from medtta.quality.anatomy import Anatomy
 from medtta.quality.structures import strays
@@ -149,7 +148,13 @@ def test_a_mask_that_swells_without_gaining_quality_falls_back():
     assert torch.equal(logits, volume)
 
 
-@pytest.mark.parametrize("method", METHODS)
+def test_a_case_too_large_to_keep_is_learnt_from_only_once(monkeypatch):
+    monkeypatch.setattr("medtta.quality.candidate._MOST_KEPT", 0)
+    _, adapter = guarded(2 * square(12, 28), lambda x: x * 1.25)
+    assert (adapter.outcome.decision, adapter.steps.item()) == ("blended", 1)
+
+
+@pytest.mark.parametrize("method", ["auto", "harmonize", "note", "tsd", "vptta"])
 def test_a_case_too_large_to_keep_is_replayed_to_the_same_logits_and_state(method, monkeypatch):
     def two_cases():
         adapter = adapt(tiny(), method, guard=True, batch_size=2, calibration=calibration_of())
@@ -195,6 +200,20 @@ def test_a_method_may_propose_many_candidates_and_is_told_their_weights(offsets)
     weights = adapter.choice.weights
     assert [one.name for one in weights] == ["unadapted", *map(str, offsets[1:])]
     assert list(weights.values()) == pytest.approx([1 / len(offsets)] * len(offsets), abs=0.01)
+
+
+def test_a_blend_has_the_stability_of_its_parts_and_the_input_of_the_chief_one():
+    adapter = adapt(nn.Identity(), "source")
+    adapter.inspect(volume := 8 * square(12, 28))
+    cases = [adapter.as_case(volume) for _ in range(3)]
+    plain, *others = candidates = [adapter.candidate("", case, torch.clone) for case in cases]
+    for candidate, stability in zip(candidates, (0.9, 0.92, 0.96), strict=True):
+        candidate.stability = torch.tensor([[stability]])
+    _, chosen, weights = guard.Guard(plain, Anatomy({})).choose(others)
+    expected = (torch.tensor([0.9, 0.92, 0.96]) ** 0.66 / 0.05).softmax(0)
+    assert list(weights.values()) == pytest.approx(expected.tolist(), abs=1e-4)
+    assert float(chosen.stability) == pytest.approx(expected @ torch.tensor([0.9, 0.92, 0.96]))
+    assert chosen.case is cases[2]
 
 
 def test_a_preview_predicts_only_a_few_windows_and_does_not_take_them_for_neighbours():
