@@ -3,7 +3,8 @@
 MEDTTA_DATA=... python benchmarks/guard.py [--without prostate]
 
 `auto` runs once, and its candidates' logits are cached under --out. The guard then chooses among
-them again with one thing switched off. Dice is measured on the network's own grid.
+them again with one thing switched off, with and without the source's anatomy. Dice is measured on
+the network's own grid.
 """
 
 import argparse
@@ -23,6 +24,7 @@ from medtta.config.loading import load_config
 from medtta.data.cohorts.sites import find_cases
 from medtta.engine.pipeline import Pipeline
 from medtta.methods.auto import Auto
+from medtta.quality.anatomy import Anatomy
 from medtta.quality.candidate import Candidate
 from medtta.quality.estimate import Signs
 from medtta.quality.guard import Guard
@@ -129,6 +131,11 @@ def rows_of(targets, case, output, anatomy, kept):
         yield {"variant": name, "dice": score, "loss": unadapted - score, "changed": changed}
 
 
+def figures(rows):
+    dice = rows.groupby("study")["dice"].mean().mean()
+    return f"{dice:.2f}", str((rows["loss"] > HARM).sum()), str(rows["changed"].sum())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/guard"))
@@ -139,20 +146,17 @@ def main() -> None:
     for study in studies:
         if not (file := arguments.out / f"{study}.pickle").exists():
             cache(study, file)
-        cases = pickle.loads(file.read_bytes())
-        rows += [row | {"study": study} for case in cases for row in rows_of(*case)]
+        for targets, case, output, anatomy, kept in pickle.loads(file.read_bytes()):
+            for kind, known in (("anatomy", anatomy), ("none", Anatomy({}))):
+                found = rows_of(targets, case, output, known, kept)
+                rows += [row | {"study": study, "kind": kind} for row in found]
     table = [
-        [
-            name,
-            f"{own.groupby('study')['dice'].mean().mean():.2f}",
-            str((own["loss"] > HARM).sum()),
-            f"{own['loss'].max():.1f}",
-            f"{own['changed'].sum()} of {len(own)}",
-        ]
+        [name, *figures(own.query("kind == 'anatomy'")), *figures(own.query("kind == 'none'"))]
         for name, own in pd.DataFrame(rows).groupby("variant", sort=False)
     ]
-    header = ["Guard", f"Dice, {len(studies)} studies", "Harmed", "Worst loss", "Masks changed"]
-    print_table(header, table, "guard")
+    cases = len(rows) // (2 * len(table))
+    header = [f"{len(studies)} studies, {cases} cases", "Dice", "Harmed", "Masks changed"]
+    print_table([*header, "Dice without anatomy", *header[2:]], table, "guard")
 
 
 if __name__ == "__main__":
