@@ -347,7 +347,7 @@ def test_it_replaces_only_what_it_wrote(hospital):
     mine.rename("notes.txt")
     config = commission().config
     Path("notes.txt").rename(mine)
-    with FileLock("out/.work/lock"), pytest.raises(InputError, match="another process"):
+    with FileLock("out/.work/lock"), pytest.raises(InputError, match="another medtta is writing"):
         commission()
     with pytest.raises(InputError, match="original config"):
         medtta.commission(config, out="again", sites={"north": "north"})

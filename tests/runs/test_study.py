@@ -228,7 +228,7 @@ def test_a_label_on_another_grid_leaves_its_mask_unscored(study, caplog):
     assert (study.out / "masks/tent/site_b/case_a.nii.gz").exists()
     assert len(results.scores) == 8
     (message,) = caplog.messages
-    assert f"{label}: this label" in message
+    assert f"{label}: this mask" in message
 
 
 @pytest.mark.parametrize(
