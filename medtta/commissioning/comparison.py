@@ -244,7 +244,7 @@ def _dice(mask: Mask, label: Label, value: int) -> float:
     return dice(labelled_part(mask, label.mask, value), label.mask.select(value))
 
 
-class Choice(NamedTuple):
+class ChosenCandidate(NamedTuple):
     label: str
     reason: str
 
@@ -294,7 +294,7 @@ def reliance_from(evidence: pd.DataFrame) -> Reliance:
     return "high" if overrated.mean().mean() > by_chance else "medium"
 
 
-def choose(evidence: pd.DataFrame, labels_learnt: int, pictures: bool) -> Choice:
+def choose(evidence: pd.DataFrame, labels_learnt: int, pictures: bool) -> ChosenCandidate:
     """`auto` stays unless there is clear evidence for another."""
     supported = []
     for label in evidence["contender"].unique():
@@ -302,10 +302,14 @@ def choose(evidence: pd.DataFrame, labels_learnt: int, pictures: bool) -> Choice
         if label != DEFAULT and (reason := _support(label, against, labels_learnt, pictures)):
             measured = len(against.by_labels) >= FOLDS
             rank = against.by_labels.mean() if measured else against.by_estimate.mean()
-            supported.append((not measured and label == TUNED, rank, Choice(label, reason)))
+            supported.append(
+                (not measured and label == TUNED, rank, ChosenCandidate(label, reason))
+            )
     if supported:
         return max(supported)[-1]
-    return Choice(DEFAULT, "There was no clear evidence that anything does better, so auto stays.")
+    return ChosenCandidate(
+        DEFAULT, "There was no clear evidence that anything does better, so auto stays."
+    )
 
 
 def _support(label: str, against: PairedGains, labels_learnt: int, pictures: bool) -> str:
