@@ -75,7 +75,10 @@ def test_a_state_carries_on_from_a_cpu_to_a_gpu_to_another_and_back(gpu, method,
 
 
 @pytest.mark.parametrize("method", ["auto", "tsd", "eta", "shot"])
-def test_a_state_that_0_2_0_saved_on_the_default_gpu_loads(gpu, method, tmp_path):
+def test_a_state_that_0_2_0_saved_on_the_default_gpu_loads(gpu, method, tmp_path, monkeypatch):
+    built_in = adapter_on(None, method)
+    # A user's method is still stored by attribute, as all were then.
+    monkeypatch.setitem(METHODS, method, type("Mine", (METHODS[method],), {}))
     adapter, resumed, file = adapter_on(None, method), adapter_on(None, method), tmp_path / "state"
     adapter.predict_volume(FIRST)
     adapter.save(file)
@@ -86,9 +89,11 @@ def test_a_state_that_0_2_0_saved_on_the_default_gpu_loads(gpu, method, tmp_path
         if made and made[0] == "tensor":
             made[1] = False
     del header["device"]
-    save_file(load_file(file), file, header | {"changed": json.dumps(changed)})
-    resumed.load(file)
-    assert torch.equal(resumed.predict_volume(SECOND), adapter.predict_volume(SECOND))
+    save_file(load_file(file), file, header | {"changed": json.dumps(changed), "version": "2"})
+    expected = adapter.predict_volume(SECOND)
+    for later in (resumed, built_in):
+        later.load(file)
+        assert torch.equal(later.predict_volume(SECOND), expected)
 
 
 @pytest.mark.parametrize(

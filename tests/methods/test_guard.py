@@ -169,8 +169,7 @@ def test_a_case_too_large_to_keep_is_replayed_to_the_same_logits_and_state(metho
 def test_losing_one_class_among_others_is_a_collapse_unless_it_was_a_speck(last, collapsed):
     volume = torch.cat([torch.zeros(6, 1, 40, 40), square(8, 32), square(18, last, value=5)], 1)
     logits, adapter = guarded(volume, lambda x: x - torch.tensor([0, 0, 2]).view(3, 1, 1))
-    assert (adapter.outcome.decision == "rolled back") == collapsed
-    assert torch.equal(logits, volume)
+    assert (adapter.outcome.decision == "rolled back") == collapsed == torch.equal(logits, volume)
 
 
 def test_a_rollback_forgets_the_correction_too(monkeypatch):
