@@ -30,6 +30,7 @@ from medtta.engine.session import Session
 
 CURVES = ("abdomen_unet", "heart_unet", "prostate_monai")
 LABELS = (0, 1, 2, 4)
+PICTURES = ("breast", "polyp_smp")
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,11 @@ class Trial:
     @property
     def name(self) -> str:
         return f"{self.group}-{self.study}-{self.labels}-{'with' if self.with_source else 'no'}"
+
+    def matches(self, only: str) -> bool:
+        if only != "headline":
+            return only in self.name
+        return self in [Trial("first", s, int(s in CURVES)) for s in (*CURVES, *PICTURES)]
 
 
 def all_trials(panel: list[str]) -> list[Trial]:
@@ -165,7 +171,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/commissioning"))
     parser.add_argument("--networks", type=Path, default=Path("runs/panel/networks"))
-    parser.add_argument("--only", default="", help="part of a trial's name")
+    parser.add_argument("--only", default="", help="headline, or part of a trial's name")
     parser.add_argument("--print", action="store_true", help="only print what is cached")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
@@ -183,7 +189,7 @@ def main() -> None:
         file = out / f"{trial.name}.csv"
         lock = FileLock(out / f"{trial.study}-{trial.with_source}.lock", blocking=False)
         with suppress(Timeout), lock:
-            if arguments.only in trial.name and not (file.exists() or arguments.print):
+            if trial.matches(arguments.only) and not (file.exists() or arguments.print):
                 scores_of(trial, config_of(trial.study), out).to_csv(file, index=False)
         if file.exists():
             tables.append(pd.read_csv(file).assign(trial=trial.name, **vars(trial)))

@@ -62,7 +62,6 @@ def headline():
         row("Unadapted", "panel", "`source`"),
         row("`tsd`", "panel", "`tsd`"),
         row("`auto`", "panel", "`auto`"),
-        row("`commission`, no labels", "commissioning_first", "Commissioned"),
         row("`commission`, one label", "commissioning_one_label", "Commissioned", [*HEADLINE][:3]),
     )
 

@@ -1,5 +1,3 @@
-"""A small, smooth, monotone correction of a scan's intensities."""
-
 from dataclasses import dataclass
 
 import torch

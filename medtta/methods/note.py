@@ -1,5 +1,3 @@
-"""Prediction-balanced reservoir sampling (Gong et al. 2022, NOTE), for slices."""
-
 from collections import Counter
 from typing import Literal
 
@@ -104,7 +102,7 @@ def slice_classes(decisions: Tensor, classes: int) -> list[int]:
 
 
 class BalancedReservoir(nn.Module):
-    """Prediction-balanced reservoir sampling.
+    """Prediction-balanced reservoir sampling (Gong et al. 2022), for slices.
 
     It keeps `capacity` items: as many of each class as it can, uniform in time within a class.
     """

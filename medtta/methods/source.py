@@ -1,5 +1,3 @@
-"""A commissioned network, guarded case by case against the network that it was made from."""
-
 from copy import deepcopy
 
 from torch import Tensor, nn
