@@ -20,7 +20,7 @@ import numpy as np
 import pandas as pd
 import torch
 from filelock import FileLock, Timeout
-from studies import HARM, PANEL, dice_of, print_table
+from studies import PANEL, dice_and_harm, dice_of, print_table
 
 from medtta.commissioning import command
 from medtta.config.loading import load_config
@@ -120,8 +120,7 @@ def _dice(mask, truth, values):
 
 def show(rows: pd.DataFrame) -> None:
     def cell(own, column="commissioned"):
-        harmed = (own[column] - own["source"] < -HARM).sum()
-        return f"{own[column].mean():.1f} ({harmed})" if len(own) else "–"
+        return dice_and_harm(own[column], own["source"]) if len(own) else "–"
 
     first = rows.query("group == 'first' and with_source")
     plain = rows.query("labels == 0 and with_source")

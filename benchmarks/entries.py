@@ -11,7 +11,7 @@ import torch
 from filelock import FileLock
 from panel import calibration_of
 from panel_studies import own_sites
-from studies import HARM, config_file, dice_of
+from studies import config_file, dice_and_harm, dice_of
 
 from medtta.config.loading import load_config
 from medtta.engine.pipeline import Method, Pipeline
@@ -93,12 +93,9 @@ def _rows(study, entry, out, sites):
             yield site, case, np.mean(dice), seconds
 
 
-def harmed(own: pd.DataFrame, source: pd.DataFrame) -> int:
-    return int((own["dice"] - source["dice"] < -HARM).sum())
-
-
 def cell(own: pd.DataFrame, source: pd.DataFrame) -> str:
-    """Mean Dice, with the number of cases harmed."""
     if own.empty:
         return "refused"
-    return f"{own['dice'].mean():.1f}" + f" ({harmed(own, source)})" * (not own.equals(source))
+    if own.equals(source):
+        return f"{own['dice'].mean():.1f}"
+    return dice_and_harm(own["dice"], source["dice"])

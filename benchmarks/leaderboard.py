@@ -11,8 +11,8 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
-from entries import SOURCE, Entry, cell, harmed, scores
-from studies import print_table
+from entries import SOURCE, Entry, cell, scores
+from studies import harmed, print_table
 
 from medtta.adapter.registry import METHODS
 
@@ -35,7 +35,8 @@ def summary(tables, sources):
     dice = fmean((own if len(own) else source)["dice"].mean() for own, source in pairs)
     cost = fmean(own["seconds"].sum() / source["seconds"].sum() for own, source in ran)
     mark = "*" * (len(ran) < len(tables))
-    return dice, [f"{dice:.1f}{mark}", str(sum(harmed(*pair) for pair in ran)), f"{cost:.1f}"]
+    harm = sum(harmed(own["dice"], source["dice"]) for own, source in ran)
+    return dice, [f"{dice:.1f}{mark}", str(harm), f"{cost:.1f}"]
 
 
 def main() -> None:

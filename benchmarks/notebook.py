@@ -18,7 +18,7 @@ from tempfile import TemporaryDirectory
 import yaml
 from monai.networks.nets import UNet
 from safetensors.torch import load_file
-from studies import HARM, ROOT, print_table
+from studies import ROOT, dice_and_harm, print_table
 
 import medtta
 from medtta.evaluation.folders import evaluate
@@ -49,7 +49,7 @@ def main(data: Path) -> None:
 
     scores = (evaluate(out, "references", classes=study["classes"]) for out in FOLDERS.values())
     plain, *dice = (100 * one.scores.groupby("case")["dice"].mean() for one in scores)
-    adapted = [f"{one.mean():.1f} ({(one < plain - HARM).sum()})" for one in dice]
+    adapted = [dice_and_harm(one, plain) for one in dice]
     row = [f"abdomen_unet ({len(plain)})", f"{plain.mean():.1f}", *adapted, f"{minutes:.0f}"]
     print_table(["Study (cases)", *FOLDERS, "Minutes"], [row], "notebook")
 

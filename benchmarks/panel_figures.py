@@ -4,7 +4,7 @@ from itertools import product
 
 import pandas as pd
 from panel_studies import CALIBRATED
-from studies import HARM, cell, print_table
+from studies import HARM, dice_and_harm, print_table
 
 CASE = ["group", "organ", "study", "site", "case", "picture"]
 HEADINGS = {"auto": ["`auto`, alone", "Worst"], CALIBRATED: ["With source scans", "Its worst"]}
@@ -38,7 +38,8 @@ def _scores(cases: pd.DataFrame) -> None:
     for name, dice in parts:
         lines.append([f"{name} ({len(dice)})", f"{dice['source'].mean():.1f}"])
         for method in methods:
-            lines[-1] += [cell(dice, method), f"{(dice[method] - dice['source']).min():z.1f}"]
+            own, source = dice[method], dice["source"]
+            lines[-1] += [dice_and_harm(own, source), f"{(own - source).min():z.1f}"]
     header, last = ["Study (cases)", "Unadapted"], ["mean", f"{means['source']:.1f}"]
     for method in methods:
         header += HEADINGS[method]

@@ -35,12 +35,13 @@ def dice_of(a: np.ndarray, b: np.ndarray) -> float:
     return 200 * (a & b).sum() / n if (n := a.sum() + b.sum()) else 100
 
 
-def cell(dice: pd.DataFrame, method: str) -> str:
+def harmed(dice: pd.Series, source: pd.Series) -> int:
+    return int((dice - source < -HARM).sum())
+
+
+def dice_and_harm(dice: pd.Series, source: pd.Series) -> str:
     """Mean Dice, with the number of cases harmed."""
-    if method not in dice:
-        return "refused"
-    harmed = (dice[method] < dice["source"] - HARM).sum()
-    return f"{dice[method].mean():.1f}" + ("" if method == "source" else f" ({harmed})")
+    return f"{dice.mean():.1f} ({harmed(dice, source)})"
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], name: str = "") -> None:
