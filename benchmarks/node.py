@@ -28,6 +28,7 @@ from tiny_study import TinyStudy, load
 
 from medtta.config.loading import load_config
 from medtta.config.study import ServeSpec
+from medtta.engine.orientation import ENOUGH_SCANS
 from medtta.service.batch import segment_scans
 from medtta.service.node.incoming import describe
 
@@ -136,7 +137,9 @@ def overhead(folder):
     keys = load_config(data / "studies/prostate.yaml").model_dump(mode="json", exclude_unset=True)
     keys |= {"save": ["dicom_seg", "rtstruct"], "serve": {"quiet_seconds": QUIET}}
     (config := folder / "study.yaml").write_text(yaml.safe_dump(keys))
-    files = sorted(data.glob("data/prostate/bidmc/images/*"))
+    files = sorted(
+        file for s in ("bidmc", "hk") for file in data.glob(f"data/prostate/{s}/images/*")
+    )
     series = [as_dicom(file, folder / f"s{number}") for number, file in enumerate(files)]
     port, pacs, alone, served = free_port(), free_port(), [], []
     with archive(pacs) as received, start(config, folder / "out", port, pacs) as server:
@@ -157,10 +160,13 @@ def overhead(folder):
 
         segment_scans(config, series, folder / "alone", on_row=serve_the_same)
         server.kill()
-    own = np.mean(alone[1:])
-    print(f"{len(series) - 1} scans after the first: {own:.2f} s each alone")
-    for stage, seconds in zip(("written", "in the archive"), np.mean(served[1:], 0), strict=True):
-        print(f"{stage} after {seconds:.2f} s, {seconds / own - 1:+.0%}")
+    # The node checks a scanner's orientation as its first scans arrive, and `segment` beforehand.
+    for title, part in (("early", slice(1, ENOUGH_SCANS)), ("later", slice(ENOUGH_SCANS, None))):
+        own, (written, archived) = np.mean(alone[part]), np.mean(served[part], 0)
+        print(
+            f"{len(alone[part])} {title} scans: {own:.2f} s each alone; written after "
+            f"{written:.2f} s, in the archive after {archived:.2f} s ({archived / own - 1:+.0%})"
+        )
 
 
 if __name__ == "__main__":
