@@ -5,12 +5,11 @@ MEDTTA_DATA=... python benchmarks/label_doubts.py
 Labels are compared with the unadapted network's masks, which is harder than with `auto`'s.
 """
 
-import os
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from studies import print_table
+from studies import config_file, print_table
 
 from medtta.commissioning.labels import LabelledScan
 from medtta.config.loading import load_config
@@ -59,10 +58,9 @@ def doubted(scans: list) -> pd.DataFrame:
 
 
 def main() -> None:
-    studies = Path(os.environ["MEDTTA_DATA"]) / "studies"
     rows = []
     for name in (*CHOSEN_ON, *UNSEEN):
-        table = doubted(list(scans_of(studies / f"{name}.yaml")))
+        table = doubted(list(scans_of(config_file(name))))
         rows.append({"Study (cases)": f"{name} ({len(table)})"} | dict(table.sum().astype(str)))
     table = pd.DataFrame(rows).fillna("–")
     print_table(list(table), table.to_numpy().tolist(), "label_doubts")

@@ -166,14 +166,14 @@ def measure(who, folder):
 def dice(masks, references):
     """Of each case, in points, with all structures taken as one."""
     import nibabel
+    from studies import dice_of
 
     def read(folder, case):
         (file,) = folder.glob(f"**/{case}*.nii.gz")
         return nibabel.load(file).get_fdata(dtype="f4") > 0
 
     cases = [file.name.removesuffix(".nii.gz") for file in references.glob("*.nii.gz")]
-    pairs = ((read(masks, case), read(references, case)) for case in cases)
-    return [200 * (a & b).sum() / (a.sum() + b.sum()) if (a | b).any() else 100 for a, b in pairs]
+    return [dice_of(read(masks, case), read(references, case)) for case in cases]
 
 
 def tabulate(folder, study, contenders):
